@@ -1,0 +1,61 @@
+"""configs.json: settings per environment, the bundled file overlaid by the user's."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from distill.core import bundled
+from distill.core.errors import DistillError, suggest, warn
+from distill.core.files import PathLike, read_json
+from distill.core.progress import note
+from distill.core.schema import validate
+from distill.core.settings import FitSettings, TrainSettings
+
+_BOX_KEYS = ("initial_conditions", "specification", "slice_spec", "var_map", "spec_lens")
+
+
+class _Entry(TrainSettings):
+    model_path: str | None = None
+    fit: FitSettings | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """One environment's entry. `train` and `fit` hold only the keys that a file gave."""
+
+    train: dict[str, Any] = field(default_factory=dict)
+    fit: dict[str, Any] = field(default_factory=dict)
+    model_path: Path | None = None
+
+
+def load_config(env_name: str, path: PathLike | None, use_bundled: bool = True) -> Config:
+    base = (_read_entry(bundled.CONFIGS, env_name) if use_bundled else None) or Config()
+    if path is None:
+        return base
+    own = _read_entry(Path(path), env_name, warn_if_absent=True) or Config()
+    return Config(base.train | own.train, base.fit | own.fit, own.model_path or base.model_path)
+
+
+def _read_entry(path: Path, env_name: str, warn_if_absent: bool = False) -> Config | None:
+    entries = read_json(path)
+    if not isinstance(entries, dict):
+        raise DistillError(f"{path} should hold an object with one entry per environment.")
+    for key, value in entries.items():
+        if not isinstance(value, dict):
+            raise DistillError(
+                f"{path}: {key}: should be an environment's entry, "
+                f'as in {{"{env_name}": {{"{key}": ...}}}}.'
+            )
+    key = next((k for k in entries if env_name in (k, bundled.builtin_name(k))), None)
+    if key is None:
+        if warn_if_absent:
+            warn(f"{path} has no entry for {env_name}.{suggest(env_name, entries)}")
+        return None
+    keys = {name: value for name, value in entries[key].items() if name not in _BOX_KEYS}
+    entry = validate(_Entry, keys, f"{path}: {key}")
+    if ignored := [name for name in _BOX_KEYS if name in entries[key]]:
+        note(f"{path}: {', '.join(ignored)} not read; the plant's own boxes are used.")
+    train = entry.model_dump(exclude_unset=True, exclude={"model_path", "fit"})
+    fit = entry.fit.model_dump(exclude_unset=True) if entry.fit else {}
+    model = path.parent / entry.model_path.replace("\\", "/") if entry.model_path else None
+    return Config(train, fit, model)

@@ -1,0 +1,76 @@
+"""Reading what users saved, and writing without losing anything."""
+
+import codecs
+import hashlib
+import json
+import os
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+from distill.core.errors import DistillError, blame
+
+PathLike = str | os.PathLike[str]
+MIB = 1 << 20
+
+
+def require_file(path: Path, limit: int) -> None:
+    """Refuse what is missing, is no regular file, or is over `limit` bytes."""
+    with blame(f"Cannot read {path}"):
+        if not path.is_file():
+            raise DistillError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+        if path.stat().st_size > limit:
+            raise DistillError(f"{path} is larger than the limit of {limit // MIB:,} MiB.")
+
+
+def read_text(path: Path, limit: int = 64 * MIB) -> str:
+    """Return the text of a UTF-8 or UTF-16 file, with no byte-order mark and LF line ends."""
+    require_file(path, limit)
+    with blame(f"Cannot read {path}"), path.open("rb") as file:
+        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    with blame(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8"):
+        return path.read_text("utf-16" if wide else "utf-8-sig")
+
+
+def read_json(path: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise DistillError(f"{path}: the key {key!r} stands twice in one object.")
+            result[key] = value
+        return result
+
+    with blame(f"{path} is not valid JSON"):
+        return json.loads(read_text(path), object_pairs_hook=without_repeats)
+
+
+def check_output(path: Path) -> None:
+    """Fail now if `path` could not be written later."""
+    if path.is_dir():
+        raise DistillError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if not path.parent.is_dir():
+        raise DistillError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    if path.exists() and not path.is_file():
+        raise DistillError(f"Cannot write {path}: it is not a regular file.")
+    with blame(f"Cannot write in the folder {path.parent}"):
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace `path` whole, or leave it as it was."""
+    check_output(path)
+    target = path.resolve()
+    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with blame(f"Cannot write {path}"):
+            scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+            scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

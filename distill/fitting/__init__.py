@@ -1,0 +1,1 @@
+"""From a teacher to a linear controller."""

@@ -1,0 +1,1 @@
+"""Numbers that users type or save: tables, states, logs and bare matrices."""

@@ -1,0 +1,185 @@
+"""Tables of numbers in CSV and NPY files, as people and spreadsheets save them."""
+
+import csv
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from distill.core.errors import DistillError, blame
+from distill.core.files import MIB, read_text, require_file
+
+MAX_BYTES = 1024 * MIB
+MAX_COLUMNS = 4096
+_NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.I)
+_BLANK = " \t,;\"\u00a0"
+
+
+class Table(NamedTuple):
+    """`values` [rows, columns] is NaN where a cell holds no finite number."""
+
+    source: Path
+    header: list[str] | None
+    values: np.ndarray
+    faults: dict[int, str]  # by column: its first such cell, in words
+
+    def columns(self, indices: list[int] | range) -> np.ndarray:
+        for index in indices:
+            if index in self.faults:
+                raise DistillError(f"{self.source}: {self.faults[index]}")
+        return self.values[:, indices]
+
+    def find(self, name: str) -> int | None:
+        """The column with this name; failing that, with it in any case or followed by a unit."""
+        for simplify in (str.strip, lambda text: re.split(r"[(\[]", text)[0].strip().lower()):
+            found = [i for i, title in enumerate(self.header or ()) if simplify(title) == simplify(name)]
+            if len(found) > 1:
+                raise DistillError(f"{self.source} has more than one column called {name!r}.")
+            if found:
+                return found[0]
+        return None
+
+    def whole(self) -> np.ndarray:
+        return self.columns(range(self.values.shape[1]))
+
+
+def to_number(text: str) -> float | None:
+    text = text.strip().replace("−", "-")
+    return float(text) if len(text) < 400 and _NUMBER.fullmatch(text) else None
+
+
+def real_array(array: np.ndarray, source: object) -> np.ndarray:
+    """The array as float64 [rows, columns], if it is a vector or a matrix of finite numbers."""
+    if array.dtype.kind not in "biuf" or array.ndim > 2 or not array.size:
+        raise DistillError(
+            f"{source} should be a vector or a matrix of real numbers; "
+            f"it has shape {array.shape} and type {array.dtype}."
+        )
+    values = np.array(array, float, ndmin=2)
+    if not np.isfinite(values).all():
+        row = np.argwhere(~np.isfinite(values))[0][0]
+        raise DistillError(f"{source} holds NaN or inf, first in row {row + 1}.")
+    return values
+
+
+def read_table(path: Path) -> Table:
+    if path.suffix.lower() != ".npy":
+        return parse_table(read_text(path, MAX_BYTES), path)
+    require_file(path, MAX_BYTES)
+    with blame(f"{path} is not a readable NPY file of numbers"):
+        # Mapping checks the stated shape against the file's size before anything is allocated.
+        array = np.lib.format.open_memmap(path, mode="r")
+    return Table(path, None, real_array(array, path), {})
+
+
+def parse_table(text: str, source: Path) -> Table:
+    """Blank lines, `#` comments and titles above the header are passed over."""
+    numbers, lines = [], []
+    for number, line in enumerate(text.replace("−", "-").split("\n"), 1):
+        if (bare := line.lstrip(_BLANK)) and not bare.startswith(("#", "%", "sep=")):
+            numbers.append(number)
+            lines.append(line)
+    if not lines:
+        raise DistillError(f"{source} holds no numbers.")
+    dialect = _Dialect.of(lines, source)
+    first = _first_row(lines, dialect, source)
+    rows, numbers = lines[first:], numbers[first:]
+    width = len(dialect.cells(rows[0]))
+    header = dialect.cells(lines[first - 1]) if first else None
+    if header is not None and len(header) == 1 < width:  # a title
+        header = None
+    width = max(width, len(header or ()))
+    if width > MAX_COLUMNS:
+        raise DistillError(f"{source} has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
+    if header is not None:
+        header = [name.removeprefix("'") for name in header] + [""] * (width - len(header))
+    values = dialect.quickly(rows)
+    if values is not None and values.shape[1] == width:
+        return Table(source, header, values, {})
+    return _cell_by_cell(source, header, dict(zip(numbers, rows, strict=True)), dialect, width)
+
+
+class _Dialect(NamedTuple):
+    delimiter: str | None  # None is any run of spaces
+    decimal_comma: bool
+
+    @classmethod
+    def of(cls, lines: list[str], source: Path) -> "_Dialect":
+        """Judged by the last lines, where there is no title or header to mislead."""
+        sample = [line.strip() for line in lines[-20:]]
+        if max(map(len, lines)) > 64 * MAX_COLUMNS:
+            raise DistillError(f"{source} has a line too long for the limit of {MAX_COLUMNS:,} columns.")
+        last = re.sub(r'"[^"]*"', "0", sample[-1])
+        delimiter = next((mark for mark in ";\t|," if mark in last), None)
+        if delimiter == ",":
+            return cls(",", any(re.search(r'(^|,)"[-+]?\d+,\d+([eE].\d+)?"(,|$)', x) for x in sample))
+        return cls(delimiter, True)
+
+    def cells(self, line: str) -> list[str]:
+        reader = csv.reader([line.replace("\r", "")], delimiter=self.delimiter or " ", skipinitialspace=True)
+        with blame("A line cannot be split into cells"):
+            cells = [cell.strip() for cell in next(reader)]
+        while cells and not cells[-1]:
+            cells.pop()
+        return cells
+
+    def number(self, cell: str) -> float | None:
+        return to_number(cell.replace(",", ".") if self.decimal_comma else cell)
+
+    def quickly(self, rows: list[str]) -> np.ndarray | None:
+        """numpy's parser, for the usual table that holds nothing but finite numbers."""
+        if self.decimal_comma and self.delimiter == ",":
+            return None
+        if self.decimal_comma and any("," in row for row in rows):
+            if any("." in row for row in rows):
+                return None
+            rows = [row.replace(",", ".") for row in rows]
+        try:
+            values = np.loadtxt(rows, delimiter=self.delimiter, comments=None, quotechar='"', ndmin=2)
+        except ValueError:
+            return None
+        return values if np.isfinite(values).all() else None
+
+
+def _first_row(lines: list[str], dialect: _Dialect, source: Path) -> int:
+    """The first line that is mostly as numeric as the last ones are."""
+
+    def count(line: str) -> int:
+        return sum(dialect.number(cell) is not None for cell in dialect.cells(line))
+
+    usual = max(map(count, lines[-5:]))
+    for index, line in enumerate(lines[:100]):
+        if usual and 2 * count(line) >= usual:
+            return index
+    raise DistillError(f"{source} holds no rows of numbers; its last line is {lines[-1][:60]!r}.")
+
+
+def _cell_by_cell(
+    source: Path, header: list[str] | None, rows: dict[int, str], dialect: _Dialect, width: int
+) -> Table:
+    """Columns of text, such as timestamps, are only a fault if someone asks for them."""
+    if len(rows) * width > MAX_BYTES // 8:
+        raise DistillError(f"{source} has more than the limit of {MAX_BYTES // 8:,} cells.")
+    values, faults = np.full((len(rows), width), np.nan), {}
+    marks: dict[str, set[int]] = {".": set(), ",": set()}
+    for row, (line_number, line) in enumerate(rows.items()):
+        cells = dialect.cells(line)
+        if len(cells) > width:
+            raise DistillError(
+                f"{source}: line {line_number} has {len(cells)} cells; expected {width}. "
+                "With decimal commas, separate the cells by semicolons."
+            )
+        for index, cell in enumerate(cells + [""] * (width - len(cells))):
+            value = dialect.number(cell)
+            if value is not None and abs(value) < np.inf:
+                values[row, index] = value
+                marks["," if "," in cell else "."].update([index] * ("," in cell or "." in cell))
+            elif index not in faults:
+                column = repr(header[index]) if header else index + 1
+                found = repr(cell[:40]) if cell else "nothing"
+                faults[index] = f"line {line_number}, column {column}: expected a number, found {found}."
+    for index in marks["."] if marks[","] else ():
+        mixed = "has decimal points, and other cells have decimal commas. Use one of them throughout."
+        faults.setdefault(index, f"column {index + 1} {mixed}")
+    return Table(source, header, values, faults)

@@ -1,0 +1,1 @@
+"""Ask-and-tell optimisers on tensors. They know nothing of control."""

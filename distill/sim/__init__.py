@@ -1,0 +1,1 @@
+"""Environments, and ways to run episodes in them."""

@@ -1,0 +1,215 @@
+"""Making Gymnasium environments, and reading their spaces. Needs no torch."""
+
+import importlib
+import json
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import parse_env_id
+
+from distill.core import bundled
+from distill.core.errors import DistillError, blame, first_line, missing_extra, suggest
+from distill.core.schema import check_state_count
+from distill.core.spaces import Actions, Interface, numbered
+
+DEFAULT_HORIZON = 1000  # for an environment with no time limit of its own
+# Options that change the number of observations of Gymnasium's MuJoCo tasks.
+_SIZE_OPTIONS: list[dict[str, Any]] = [
+    {},
+    {"use_contact_forces": True},
+    {"exclude_current_positions_from_observation": False},
+]
+
+
+@dataclass(frozen=True)
+class GymSource:
+    """A recipe for one environment: an id, `module:Name-v0`, `module:factory` or a callable."""
+
+    target: str | Callable[..., gym.Env]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        target = self.target
+        return target if isinstance(target, str) else getattr(target, "__name__", "environment")
+
+    @property
+    def runs_code(self) -> bool:
+        return ":" in self.name
+
+    def make(self) -> gym.Env:
+        with warnings.catch_warnings(), blame(f"Cannot make the environment {self.name}"):
+            # Older versions are chosen on purpose, to match a teacher.
+            warnings.filterwarnings("ignore", message=".*out of date")
+            env = self._make()
+        if not isinstance(env, gym.Env):
+            raise DistillError(f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env.")
+        return env
+
+    def _make(self) -> Any:
+        if callable(self.target):
+            return self.target(**self.kwargs)
+        module_name, _, name = self.target.rpartition(":")
+        if module_name:
+            module = _import_from_working_folder(module_name)
+            if callable(factory := getattr(module, name, None)):
+                return factory(**self.kwargs)
+        try:
+            return gym.make(name, disable_env_checker=True, **self.kwargs)
+        except gym.error.DependencyNotInstalled as error:
+            for extra in ("mujoco", "box2d"):
+                if extra in str(error).lower():
+                    raise missing_extra(extra, name) from error
+            raise
+        except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv, ImportError) as error:
+            raise DistillError(_unknown(self.target, name, error)) from error
+
+
+def _import_from_working_folder(name: str) -> Any:
+    """An installed command does not have the working folder on its path; users expect it to."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def other_versions(env_id: str) -> list[str]:
+    """The other registered versions of a task that can still be made, oldest first."""
+    if not re.fullmatch(r"[\w/.-]+-v\d+", env_id):
+        return []
+    task = parse_env_id(env_id)[:2]
+    specs = [
+        spec
+        for spec in gym.registry.values()
+        if (spec.namespace, spec.name) == task and spec.id != env_id
+        # Retired ids stay registered, with a function that only raises.
+        if isinstance(spec.entry_point, str)
+    ]
+    return [spec.id for spec in sorted(specs, key=lambda spec: spec.version or 0)]
+
+
+def versions_with(env_id: str, states: int) -> str | None:
+    """A version of the task, with its options, that gives `states` observations."""
+    for options in _SIZE_OPTIONS:
+        for candidate in [env_id, *other_versions(env_id)] if env_id in gym.registry else []:
+            try:
+                with GymSource(candidate, options).make() as env:
+                    if describe(env, candidate).states == states:
+                        flag = f" --env-kwargs '{json.dumps(options)}'" if options else ""
+                        return candidate + flag
+            except DistillError:
+                continue
+    return None
+
+
+def _unknown(target: str, name: str, error: Exception) -> str:
+    if versions := other_versions(name):
+        return f"{name} is not available in this Gymnasium. Try {' or '.join(versions)}."
+    if isinstance(error, ImportError):
+        return f"Cannot make the environment {target}: {first_line(error)}"
+    hint = suggest(name, [*gym.registry, *bundled.plant_names()])
+    return (
+        f"{target!r} is no plant file, built-in plant, Gymnasium id or module:factory."
+        f"{hint or ' `distill envs` lists the built-in plants.'}"
+    )
+
+
+def describe(env: gym.Env, name: str) -> Interface:
+    seen, taken = env.observation_space, env.action_space
+    if not isinstance(seen, gym.spaces.Box):
+        raise DistillError(
+            f"{name} has {type(seen).__name__} observations; a linear law needs a Box of numbers."
+        )
+    if len(seen.shape) > 2 or (len(seen.shape) == 2 and seen.dtype == np.uint8):
+        raise DistillError(f"{name} observes images {seen.shape}; a linear law needs a state vector.")
+    states = int(np.prod(seen.shape))
+    check_state_count(states, name)
+    if isinstance(taken, gym.spaces.Discrete):
+        actions = Actions.choices(int(taken.n), int(taken.start))
+    elif isinstance(taken, gym.spaces.Box):
+        actions = Actions.box(taken.low, taken.high)
+    else:
+        raise DistillError(f"{name} has {type(taken).__name__} actions; Box or Discrete is needed.")
+    periods = (getattr(env.unwrapped, key, None) for key in ("dt", "tau"))
+    return Interface(
+        name,
+        numbered("x", states),
+        numbered("choice" if actions.discrete else "u", actions.size),
+        actions,
+        next((float(dt) for dt in periods if isinstance(dt, float) and dt > 0), None),
+        next((w._max_episode_steps for w in _time_limits(env)), DEFAULT_HORIZON),
+    )
+
+
+def _wrappers(env: gym.Env) -> list[gym.Wrapper]:
+    return [env, *_wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+
+
+def _time_limits(env: gym.Env) -> list[gym.wrappers.TimeLimit]:
+    return [w for w in _wrappers(env) if isinstance(w, gym.wrappers.TimeLimit)]
+
+
+def start_episode(env: gym.Env, seed: int, horizon: int, state: np.ndarray | None) -> np.ndarray:
+    """Reset, set the simulator's state where one is given, and return the flat observation."""
+    for limit in _time_limits(env):
+        limit._max_episode_steps = horizon
+    observation, _ = env.reset(seed=int(seed))
+    if state is not None:
+        observation = _set_state(env, state)
+    return np.array(observation, float).ravel()
+
+
+def to_action(env: gym.Env, action: np.ndarray) -> Any:
+    """An applied action, in the type and shape that the environment's space asks for."""
+    space = env.action_space
+    if isinstance(space, gym.spaces.Discrete):
+        return int(action)
+    return action.astype(space.dtype).reshape(space.shape or ())
+
+
+def simulator_state_names(env: gym.Env, interface: Interface) -> tuple[str, ...]:
+    """What `--state` sets: qpos then qvel on MuJoCo, the `state` attribute on classic control."""
+    inner: Any = env.unwrapped
+    env.reset(seed=0)
+    wrappers = [w for w in _wrappers(env) if not isinstance(w, gym.ObservationWrapper)]
+    passive = all(type(w).reset is gym.Wrapper.reset or _is_standard(w) for w in wrappers)
+    if passive and hasattr(inner, "set_state") and hasattr(inner, "model"):
+        return numbered("qpos", inner.model.nq) + numbered("qvel", inner.model.nv)
+    if passive and getattr(inner, "state", None) is not None:
+        size = np.size(inner.state)
+        if _observer(inner) is not None:
+            return numbered("state", size)
+        if size == interface.states:
+            return interface.state_names
+    raise DistillError(
+        f"The state of {interface.name} cannot be set from outside. "
+        "Use --reset-seed N to pick an episode; `distill evaluate` lists the worst ones."
+    )
+
+
+def _is_standard(wrapper: gym.Wrapper) -> bool:
+    return type(wrapper).__module__ == gym.wrappers.TimeLimit.__module__
+
+
+def _observer(inner: Any) -> Callable[[], np.ndarray] | None:
+    return getattr(inner, "_get_obs", None) or getattr(inner, "_get_ob", None)
+
+
+def _set_state(env: gym.Env, state: np.ndarray) -> np.ndarray:
+    inner: Any = env.unwrapped
+    if hasattr(inner, "set_state") and hasattr(inner, "model"):
+        inner.set_state(state[: inner.model.nq], state[inner.model.nq :])
+    else:
+        inner.state = state.copy()
+    observer = _observer(inner)
+    observation = observer() if observer else state.astype(inner.observation_space.dtype)
+    for wrapper in reversed(_wrappers(env)):
+        if isinstance(wrapper, gym.ObservationWrapper):
+            observation = wrapper.observation(observation)
+    return observation

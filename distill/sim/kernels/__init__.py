@@ -1,0 +1,1 @@
+"""Fused closed-loop rollouts of a whole population, generated from a plant."""

@@ -1,0 +1,1 @@
+"""Episodes of linear controllers on other processes and machines. Needs no torch."""

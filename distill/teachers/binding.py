@@ -1,0 +1,118 @@
+"""Fitting what a loader found to an environment, and checking that the two belong together."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from distill.core import bundled
+from distill.core.errors import DistillError, blame, warn
+from distill.core.progress import note
+from distill.core.spaces import Actions, Interface
+from distill.teachers.teacher import Options, Stored, Teacher
+
+SQUASHES = {
+    "tanh": "tanh scaled to the action limits",
+    "clip": "an output in the environment's units",
+    "rescale": "an output in ±1, mapped to the action limits",
+}
+
+
+class SizeMismatch(DistillError):
+    """The teacher was trained on another number of observations."""
+
+    def __init__(self, message: str, states: int, trained_on: str | None) -> None:
+        super().__init__(message)
+        self.states, self.trained_on = states, trained_on
+
+
+def bind(
+    stored: Stored, name: str, env: Interface | None, options: Options, record: dict[str, Any]
+) -> Teacher:
+    if options.squash not in (None, *SQUASHES):
+        raise DistillError(f"--squash takes tanh, clip or rescale; got {options.squash!r}.")
+    stored = replace(stored, squash=options.squash or stored.squash)
+    if env is not None:
+        _check_inputs(stored, name, env)
+    width = stored.inputs or (env and stored.view.inputs(env.states))
+    if not width:
+        raise DistillError(f"{name} does not say how many observations it takes; give its env.")
+    probe = probe_inputs(width)
+    with blame(f"The teacher {name} failed on {width} observations"), torch.no_grad():
+        first, second = (stored.network(probe).double().reshape(len(probe), -1) for _ in range(2))
+    if not torch.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True):
+        raise DistillError(
+            f"The teacher {name} samples: two calls on one input differ. "
+            "Export or pass its deterministic action, such as the mean."
+        )
+    actions = env.actions if env else stored.actions or Actions.unbounded(first.shape[1])
+    if env is not None:
+        _check_outputs(stored, first, name, env)
+    limits = stored.actions or actions
+    if not actions.discrete and stored.squash != "clip" and not limits.bounded:
+        raise DistillError(
+            f"{name} needs finite action limits to scale its output to. "
+            "Give an environment that has them, or use --squash clip."
+        )
+    if assumed := _assumptions(stored, options, actions):
+        note(f"{name}: assuming {assumed}.")
+    return Teacher(name, actions, stored, limits, env.horizon if env else 1000, record)
+
+
+def probe_inputs(width: int) -> torch.Tensor:
+    """A few observations, in a number that no width is likely to be confused with."""
+    generator = torch.Generator().manual_seed(0)
+    rows = 37 if width != 37 else 41
+    return 0.1 * torch.randn(rows, width, generator=generator, dtype=torch.float64, device="cpu")
+
+
+def _assumptions(stored: Stored, options: Options, actions: Actions) -> str:
+    parts = [part for part in stored.assumed if part != "squash"]
+    if "squash" in stored.assumed and not options.squash and not actions.discrete:
+        parts.append(f"{SQUASHES[stored.squash]} (--squash)")
+    return " and ".join(parts)
+
+
+def _task(env_name: str) -> str:
+    return re.sub(r"-v\d+$", "", env_name.rpartition(":")[2]).lower()
+
+
+def _check_inputs(stored: Stored, name: str, env: Interface) -> None:
+    view = stored.view
+    if stored.inputs not in (None, view.inputs(env.states)):
+        states = (stored.inputs or 0) // view.frames - view.time_feature
+        message = f"{name} takes {states} observations, and {env.name} gives {env.states}."
+        raise SizeMismatch(message, states, stored.trained_on)
+
+
+def _check_outputs(stored: Stored, sample: torch.Tensor, name: str, env: Interface) -> None:
+    theirs = stored.actions
+    if theirs is None:
+        choices = sample.shape[1] == 1 and bool((sample == sample.round()).all())
+        fits = sample.shape[1] == env.actions.size or (env.actions.discrete and choices)
+        gives = f"{sample.shape[1]} outputs"
+    else:
+        fits, gives = (theirs.kind, theirs.size) == (env.actions.kind, env.actions.size), str(theirs)
+    if not fits:
+        raise DistillError(f"{name} gives {gives}, and {env.name} takes {env.actions}.{_mix_up(env)}")
+    if theirs is not None and not theirs.same_limits(env.actions):
+        warn(
+            f"{name} was trained with action limits {theirs.low} to {theirs.high}, and {env.name} "
+            f"has {env.actions.low} to {env.actions.high}. It keeps its own, then is clipped."
+        )
+    elif stored.trained_on and _task(stored.trained_on) != _task(env.name):
+        warn(f"{name} was trained on {stored.trained_on}, not on {env.name}.")
+
+
+def _mix_up(env: Interface) -> str:
+    """Gymnasium and the built-in plants share some names, but not their actions."""
+    import gymnasium
+
+    if env.name in bundled.plant_names():
+        twins = [key for key in gymnasium.registry if _task(key) == env.name]
+        hint = f"Gymnasium's {twins[-1]}, which is not the built-in plant {env.name}" if twins else ""
+    else:
+        plant = bundled.builtin_name(_task(env.name))
+        hint = f"the built-in plant {plant}, which is not Gymnasium's {env.name}" if plant else ""
+    return f" Was it trained on {hint}?" if hint else ""

@@ -1,0 +1,134 @@
+"""Telling teacher files apart by their content, and handing each to its loader."""
+
+import re
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from distill.core import bundled
+from distill.core.errors import DistillError, first_line
+from distill.core.files import require_file, sha256
+from distill.core.spaces import Interface
+from distill.teachers import tensor_bundle
+from distill.teachers.binding import bind
+from distill.teachers.callables import read_callable
+from distill.teachers.native import read_native
+from distill.teachers.normalization import find_normalizer
+from distill.teachers.onnx import read_onnx
+from distill.teachers.programs import read_program
+from distill.teachers.sb3 import read_sb3
+from distill.teachers.state_dict import read_state_dict
+from distill.teachers.teacher import Options, Stored, Teacher, record
+from distill.teachers.tflearn import read_tflearn
+from distill.teachers.torch_files import MAX_BYTES, flatten, load_weights
+
+
+def teacher_from_file(path: Path, env: Interface | None, options: Options) -> Teacher:
+    require_file(path, MAX_BYTES)
+    try:
+        stored = _with_named_statistics(_read(path, env, options), options)
+    except DistillError as error:
+        raise DistillError(f"Cannot use the teacher {path}: {error}") from None
+    except Exception as error:  # every format's parser fails in its own way
+        reason = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        raise DistillError(f"The teacher {path} is truncated or corrupt: {reason}") from error
+    ours = path.resolve().parent == bundled.ENVS.resolve() and path.stem in bundled.plant_names()
+    place = {"bundled": path.stem} if ours else {"path": str(path.resolve())}
+    kept = place | {"sha256": sha256(path)} | _kept_options(options)
+    return bind(stored, path.name, env, options, kept)
+
+
+def teacher_from_object(policy: Any, env: Interface, options: Options) -> Teacher:
+    if isinstance(policy, Teacher):  # loaded earlier, maybe without this environment
+        stored = replace(policy._stored, assumed=())
+        return bind(stored, policy.name, env, options, record(policy))
+    name = getattr(policy, "__name__", type(policy).__name__)
+    stored = _with_named_statistics(read_callable(policy, name, env), options)
+    return bind(stored, name, env, options, {"python": name})
+
+
+def locate(path: Path) -> Path:
+    """The one file that stands for a Zoo folder, or for a TensorFlow checkpoint's prefix."""
+    if path.is_dir():
+        found = sorted([*path.glob("*.zip"), *path.glob("*.index")])
+        final = [file for file in found if file.with_suffix("").is_dir()]
+        if len(final or found) != 1:
+            names = ", ".join(file.name for file in found[:5]) or "no agent's zip or checkpoint"
+            raise DistillError(f"The folder {path} holds {names}. Name the teacher's file.")
+        return (final or found)[0]
+    prefix = re.sub(r"\.(meta|data-\d+-of-\d+)$", "", str(path))
+    if prefix != str(path) or not path.exists():
+        for candidate in (Path(f"{prefix}.index"), Path(f"{path}.zip")):
+            if candidate.is_file():
+                return candidate
+    return path
+
+
+def _read(path: Path, env: Interface | None, options: Options) -> Stored:
+    with path.open("rb") as file:
+        head = file.read(64)
+        file.seek(max(path.stat().st_size - 8, 0))
+        tail = file.read()
+    if head[8:9] == b"{" and head[4:8] == bytes(4):
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        if metadata.get("producer") == "distill":
+            return read_native(tensors, metadata, options)
+        return read_state_dict(flatten(tensors), path, env, options, ordered=False)
+    if head.startswith(b"PK"):
+        return _read_archive(path, env, options)
+    if head.startswith(b"\x80"):
+        return read_state_dict(load_weights(path), path, env, options, ordered=True)
+    if tail == tensor_bundle.MAGIC or head.startswith(b"\x00\x00\x06\x08"):
+        return read_tflearn(path, options)
+    if head.startswith(b"\x08"):
+        return read_onnx(path, env)
+    if head.startswith(b"version https://git-lfs"):
+        raise DistillError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    raise DistillError(
+        "it is empty, corrupt or in no known format (safetensors, torch, Stable-Baselines3, ONNX, "
+        "TorchScript, torch.export, TensorFlow 1)."
+    )
+
+
+def _read_archive(path: Path, env: Interface | None, options: Options) -> Stored:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.namelist()
+    names = {member.rpartition("/")[2] for member in members}
+    if {"data", "policy.pth"} <= set(members):
+        return read_sb3(path, options)
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return read_program(path, "torch.export", env, options)
+    if "constants.pkl" in names:
+        return read_program(path, "TorchScript", env, options)
+    if "data.pkl" in names:
+        return read_state_dict(load_weights(path), path, env, options, ordered=True)
+    raise DistillError(
+        f"it is a zip of {', '.join(members[:4]) or 'nothing'}, where a Stable-Baselines3 agent "
+        "has data and policy.pth at the top."
+    )
+
+
+def _with_named_statistics(stored: Stored, options: Options) -> Stored:
+    """`--normalize` serves every format."""
+    normalizer = stored.normalizer or find_normalizer([], options, None)
+    if normalizer and stored.inputs:
+        size = len(normalizer.mean)
+        if stored.inputs not in (size, size * stored.view.frames):
+            raise DistillError(
+                f"it takes {stored.inputs} inputs, and its normalisation statistics have {size}. "
+                "Name the right file with --normalize, or pass --no-normalize."
+            )
+    return replace(stored, normalizer=normalizer)
+
+
+def _kept_options(options: Options) -> dict[str, Any]:
+    """Trust is never saved."""
+    normalize = options.normalize
+    kept = {"activation": options.activation, "squash": options.squash}
+    path = str(Path(normalize).resolve()) if isinstance(normalize, str) else normalize
+    return {key: value for key, value in (kept | {"normalize": path}).items() if value is not None}

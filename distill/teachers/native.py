@@ -1,0 +1,55 @@
+"""The teacher files that `distill train` writes: safetensors, described by their metadata."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from safetensors.torch import save
+from torch import Tensor
+
+from distill.core.files import write_atomically
+from distill.core.schema import check_format
+from distill.core.spaces import Actions, Interface
+from distill.teachers.network import Layer, Network, refuse_leftovers, take_chain
+from distill.teachers.teacher import Options, Stored, concatenating
+
+FORMAT = 1
+
+
+def write_native(
+    path: Path,
+    env: Interface,
+    actor: Sequence[Layer],
+    critic: Sequence[Layer],
+    activation: str,
+    details: Mapping[str, object],
+) -> None:
+    """Both networks read raw observations, and the critic reads actions in the same units."""
+    actions = env.actions
+    tensors = {
+        f"{role}.{index}.{part}": tensor.detach().float().cpu().contiguous()
+        for role, layers in (("actor", actor), ("critic", critic))
+        for index, layer in enumerate(layers)
+        for part, tensor in zip(("weight", "bias"), layer, strict=True)
+    }
+    metadata = {"producer": "distill", "format": str(FORMAT), "env": env.name}
+    metadata |= {"activation": activation, "kind": actions.kind}
+    if actions.discrete:
+        metadata |= {"squash": "clip", "start": str(actions.start)}
+    else:
+        limits = {"low": json.dumps(actions.low.tolist()), "high": json.dumps(actions.high.tolist())}
+        metadata |= {"squash": "tanh", **limits}
+    write_atomically(path, save(tensors, metadata | {k: json.dumps(v) for k, v in details.items()}))
+
+
+def read_native(tensors: dict[str, Tensor], metadata: dict[str, str], options: Options) -> Stored:
+    check_format(json.loads(metadata["format"]), FORMAT, "the file")
+    actor = Network(take_chain(tensors, "actor."), options.activation or metadata["activation"])
+    layers = take_chain(tensors, "critic.")
+    refuse_leftovers(tensors)
+    if metadata["kind"] == "discrete":
+        actions = Actions.choices(actor.outputs, int(metadata["start"]))
+    else:
+        actions = Actions.box(json.loads(metadata["low"]), json.loads(metadata["high"]))
+    critic = concatenating(Network(layers, actor.activation)) if layers else None
+    return Stored(actor, actor.inputs, metadata["squash"], actions, critic, trained_on=metadata["env"])

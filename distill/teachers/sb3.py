@@ -1,0 +1,161 @@
+"""Stable-Baselines3 and sb3-contrib zips, read from `data` and `policy.pth` alone.
+
+The pickles inside `data` are never opened: each has its fields beside it as plain JSON.
+"""
+
+import io
+import json
+import re
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from distill.core.errors import DistillError
+from distill.core.spaces import Actions
+from distill.teachers.network import Network, find_activation, refuse_leftovers, take_chain
+from distill.teachers.normalization import find_normalizer
+from distill.teachers.teacher import Options, Stored, concatenating
+from distill.teachers.torch_files import MAX_BYTES, flatten, load_weights
+from distill.teachers.zoo import read_surroundings
+
+# For each family, the prefixes of its actor's layers, and those of tensors that no action needs.
+_FAMILIES = {
+    "td3": (("actor.mu.",), ("actor_target.", "critic_target.", "critic.")),
+    "sac": (("actor.latent_pi.", "actor.mu."), ("actor.log_std", "critic_target.", "critic.")),
+    "dqn": (("q_net.q_net.",), ("q_net_target.",)),
+    "qrdqn": (("quantile_net.quantile_net.",), ("quantile_net_target.",)),
+    "ars": (("action_net.",), ()),
+    "on-policy": (
+        ("mlp_extractor.shared_net.", "mlp_extractor.policy_net.", "action_net."),
+        ("log_std", "mlp_extractor.value_net.", "value_net."),
+    ),
+}
+_MODULES = {
+    "stable_baselines3.td3": "td3",
+    "stable_baselines3.sac": "sac",
+    "sb3_contrib.tqc": "sac",
+    "stable_baselines3.dqn": "dqn",
+    "sb3_contrib.qrdqn": "qrdqn",
+    "sb3_contrib.ars": "ars",
+    "stable_baselines3.common": "on-policy",
+    "stable_baselines3.ppo": "on-policy",
+}
+
+
+def read_sb3(path: Path, options: Options) -> Stored:
+    with zipfile.ZipFile(path) as archive:
+        if sum(archive.getinfo(name).file_size for name in ("data", "policy.pth")) > MAX_BYTES:
+            raise DistillError("it unpacks to more than the limit of 2 GiB.")
+        data = json.loads(archive.read("data"))
+        tensors = flatten(load_weights(io.BytesIO(archive.read("policy.pth"))))
+    kwargs = data.get("policy_kwargs") or {}
+    _check_observations(data["observation_space"], kwargs, tensors)
+    actions = _actions(data["action_space"])
+    family = _family(data["policy_class"], tensors)
+    activation = options.activation or _activation(kwargs, family)
+    actor_prefixes, unneeded = _FAMILIES[family]
+    actor = Network(take_chain(tensors, *actor_prefixes), activation)
+    critic = _critic(tensors, activation, actions)
+    refuse_leftovers({key: value for key, value in tensors.items() if not key.startswith(unneeded)})
+
+    around = read_surroundings(path)
+    why = None
+    if around.normalized:
+        why = "its config.yml says that observations were normalised"
+    elif family in ("on-policy", "ars") and data.get("_last_original_obs") is not None:
+        why = "it was trained behind VecNormalize"
+    return Stored(
+        _head(actor, family, data, actions),
+        actor.inputs,
+        "tanh" if _squashes(family, kwargs, data["policy_class"]) else "clip",
+        actions,
+        critic,
+        find_normalizer(around.folders, options, why),
+        around.view,
+        around.trained_on,
+    )
+
+
+def _check_observations(space: dict[str, Any], kwargs: dict[str, Any], tensors: Any) -> None:
+    kind = _class_name(space[":type:"])
+    if kind != "Box":
+        raise DistillError(f"it takes {kind} observations; a linear law needs a Box of numbers.")
+    if len(space.get("_shape") or space.get("shape") or ()) > 2:
+        raise DistillError("it takes images; a linear law needs a state vector.")
+    extractor = _class_name(kwargs.get("features_extractor_class", "FlattenExtractor"))
+    if extractor != "FlattenExtractor" or any("features_extractor" in key for key in tensors):
+        raise DistillError("it has a custom feature extractor. Export the policy to ONNX instead.")
+
+
+def _class_name(text: object) -> str:
+    return str(text).rstrip("'>").rpartition(".")[2]
+
+
+def _actions(space: dict[str, Any]) -> Actions:
+    kind = _class_name(space[":type:"])
+    if kind == "Discrete":
+        return Actions.choices(int(space["n"]), int(space.get("start", 0)))
+    if kind != "Box":
+        raise DistillError(f"it has {kind} actions; Box or Discrete is needed.")
+    low, high = (re.sub(r"[\[\],]", " ", str(space[key])).split() for key in ("low", "high"))
+    dtype = np.float64 if space.get("dtype") == "float64" else np.float32
+    return Actions.box(np.array(low, dtype), np.array(high, dtype))
+
+
+def _family(policy: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    module = str(policy.get("__module__"))
+    if "recurrent" in module or any("lstm" in key for key in tensors):
+        raise DistillError("it is a recurrent policy; a linear law has no memory to match it.")
+    family = _MODULES.get(module.removesuffix(".policies"))
+    if family is None:
+        raise DistillError(
+            f"its policy class is from {module}, whose forward pass is not known here. "
+            "Export the policy to ONNX, or pass the loaded model from Python."
+        )
+    return family
+
+
+def _activation(kwargs: dict[str, Any], family: str) -> str:
+    if "activation_fn" not in kwargs:
+        return "tanh" if family == "on-policy" else "relu"
+    text = str(kwargs["activation_fn"])
+    known = text.startswith("<class 'torch.nn.") and find_activation(_class_name(text))
+    if not known:
+        raise DistillError(f"its activation_fn is {text[:80]}. Say what that is with --activation.")
+    return known
+
+
+def _squashes(family: str, kwargs: dict[str, Any], policy: dict[str, Any]) -> bool:
+    if family == "ars":  # the linear policy clips by default, and the other squashes
+        linear = "ARSLinearPolicy" in str(policy.get("__init__"))
+        return bool(kwargs.get("squash_output", not linear))
+    return family in ("td3", "sac") or bool(kwargs.get("squash_output"))
+
+
+def _head(
+    actor: Network, family: str, data: dict[str, Any], actions: Actions
+) -> Callable[[Tensor], Tensor]:
+    kwargs = data.get("policy_kwargs") or {}
+    if family == "qrdqn":  # the mean over quantiles
+        return lambda x: actor(x).unflatten(-1, (-1, actions.size)).mean(-2)
+    bound = float(kwargs.get("clip_mean", 2.0))
+    if family == "sac" and kwargs.get("use_sde", data.get("use_sde")) and bound > 0:
+        return lambda x: actor(x).clamp(-bound, bound)
+    return actor
+
+
+def _critic(
+    tensors: dict[str, Tensor], activation: str, actions: Actions
+) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """The first critic, on actions scaled to ±1. TQC's quantiles are averaged."""
+    layers = take_chain(tensors, "critic.qf0.")
+    if not layers:
+        return None
+    network = Network(layers, activation)
+    value = concatenating(lambda both: network(both).mean(-1, keepdim=True))
+    middle, half = (actions.high + actions.low) / 2, (actions.high - actions.low) / 2
+    return lambda x, u: value(x, (u - u.new_tensor(middle)) / u.new_tensor(half))

@@ -1,0 +1,1 @@
+"""Trainers that make teachers."""

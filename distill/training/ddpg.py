@@ -1,0 +1,148 @@
+"""DDPG (Lillicrap et al., arXiv 1509.02971) on a batch of episodes at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from distill.core.errors import DistillError, warn
+from distill.core.seeds import search_seeds
+from distill.core.settings import TrainSettings
+from distill.search.calibration import calibrate
+from distill.search.optimizer import normal
+from distill.sim.environment import Environment
+from distill.sim.rollout import Driver, Episodes, Moment, run_episodes
+from distill.training.networks import MLP, Actor, fold_input, ordinary_rewards, scale_actor
+from distill.training.snapshot import Snapshot
+
+
+def train_ddpg(
+    env: Environment, settings: TrainSettings, rng: np.random.Generator, generator: Generator
+) -> Iterator[Snapshot]:
+    """Alternate between running a batch of exploring episodes and learning from the buffer."""
+    if env.interface.actions.discrete:
+        raise DistillError(f"DDPG needs continuous actions. For {env.interface.name}, use --algo nes.")
+    horizon = settings.max_episode_len or env.interface.horizon
+    hidden = [64, 64] if settings.actor_structure is None else settings.actor_structure
+    actor, warm_up = scale_actor(env, hidden, horizon, rng, generator)
+    replay = _Replay(actor, warm_up, settings, is_plant=env.plant is not None)
+    replay.add(warm_up)
+    learner = _Learner(actor, settings, generator, env.device)
+    batch, done = 32 if env.plant else 4, 0
+    while done < settings.max_episodes:
+        count = min(batch, settings.max_episodes - done)
+        noise = settings.exploration_noise * (1 - 0.7 * done / settings.max_episodes)
+        params = learner.actor_params.detach()
+        if settings.exploration == "parameter":
+            states = replay.sample(256, generator)[0]
+            driver = actor.driver(perturbed_actors(actor, params, states, count, noise, generator))
+        else:
+            driver = _with_action_noise(actor, params, noise, generator)
+        replay.add(run_episodes(env, driver, search_seeds(rng, count), horizon, record=True))
+        for _ in range(count * settings.updates_per_episode * (1 if env.plant else 8)):
+            learner.update(*replay.sample(settings.minibatch_size, generator))
+        done += count
+        yield learner.snapshot(replay.reward_scale, done, settings.max_episodes)
+
+
+def _with_action_noise(actor: Actor, params: Tensor, noise: float, generator: Generator) -> Driver:
+    def outputs(now: Moment) -> Tensor:
+        unit = actor.squash(actor.raw(params, actor.unit_state(now.frames[:, 0])))
+        return actor.outputs(unit + noise * normal(generator, unit, *unit.shape).to(unit.device))
+
+    return Driver(outputs)
+
+
+def perturbed_actors(
+    actor: Actor, params: Tensor, states: Tensor, count: int, distance: float, generator: Generator
+) -> Tensor:
+    """Copies [count, D] of the actor whose unit actions are `distance` from its own, on average.
+
+    Only weights are perturbed: the input scaling is no part of `params`.
+    """
+    noise = normal(generator, params, count, len(params)).to(params.device)
+    found = calibrate(lambda many: actor.squash(actor.raw(many, states)), params, noise, distance)
+    if not found.reached:
+        warn("The actor saturates, so parameter noise cannot reach exploration_noise.")
+    return params + found.sigma * noise
+
+
+class _Replay:
+    """A ring of transitions in unit scale: state, action, reward, next state, discount."""
+
+    def __init__(self, actor: Actor, warm_up: Episodes, settings: TrainSettings, is_plant: bool) -> None:
+        self._actor, self._gamma, self._capacity = actor, settings.gamma, settings.buffer_size
+        sizes = ordinary_rewards(warm_up).abs()
+        lookahead = 1 / max(1 - settings.gamma, 1e-3)
+        self.reward_scale = (sizes.mean().item() or 1.0) * lookahead / 4
+        # A plant's unsafe_cost is far too large to regress on. This one still outweighs staying.
+        worst = sizes[:1_000_000].quantile(0.99).item() or 1.0
+        self._floor = -worst * lookahead if is_plant else -np.inf
+        n, m = len(actor.centre), len(actor.middle)
+        self._widths = [n, m, 1, n, 1]
+        self._rows = sizes.new_zeros(0, sum(self._widths)).float()
+
+    def add(self, episodes: Episodes) -> None:
+        actor, trace = self._actor, episodes.trace
+        last = torch.tensor(np.cumsum(episodes.lengths) - 1, device=trace.states.device)
+        following = trace.states.roll(-1, 0)
+        following[last] = following.new_tensor(episodes.final * ~episodes.terminated[:, None])
+        discount = torch.full_like(trace.rewards, self._gamma)
+        discount[last] *= discount.new_tensor(~episodes.terminated)
+        applied = ((trace.outputs - actor.middle) / actor.half).clamp(-1, 1) / actor.reach
+        reward = trace.rewards.clamp(min=self._floor) / self.reward_scale
+        states, following = actor.unit_state(trace.states), actor.unit_state(following)
+        rows = torch.cat([states, applied, reward[:, None], following, discount[:, None]], dim=1)
+        self._rows = torch.cat([self._rows, rows.float().nan_to_num()])[-self._capacity :]
+
+    def sample(self, count: int, generator: Generator) -> tuple[Tensor, ...]:
+        picks = torch.randint(len(self._rows), (count,), generator=generator, device=generator.device)
+        return self._rows[picks.to(self._rows.device)].split(self._widths, dim=1)
+
+
+class _Learner:
+    def __init__(
+        self, actor: Actor, settings: TrainSettings, generator: Generator, device: torch.device
+    ) -> None:
+        self._actor, self._tau = actor, settings.tau
+        self._critic = MLP([len(actor.centre) + len(actor.middle), *settings.critic_structure, 1])
+        self.actor_params = actor.mlp.initial(generator, device).requires_grad_()
+        self._critic_params = self._critic.initial(generator, device).requires_grad_()
+        self._actor_target = self.actor_params.detach().clone()
+        self._critic_target = self._critic_params.detach().clone()
+        self._actor_step = torch.optim.Adam([self.actor_params], settings.actor_lr, fused=True)
+        self._critic_step = torch.optim.Adam([self._critic_params], settings.critic_lr, fused=True)
+
+    def _q(self, params: Tensor, state: Tensor, action: Tensor) -> Tensor:
+        return self._critic(params, torch.cat([state, action], dim=1))
+
+    @torch.enable_grad()
+    def update(
+        self, state: Tensor, action: Tensor, reward: Tensor, following: Tensor, discount: Tensor
+    ) -> None:
+        actor = self._actor
+        next_action = actor.squash(actor.raw(self._actor_target, following))
+        target = reward + discount * self._q(self._critic_target, following, next_action)
+        self._critic_step.zero_grad()
+        (self._q(self._critic_params, state, action) - target).square().mean().backward()
+        self._critic_step.step()
+
+        raw = actor.raw(self.actor_params, state)
+        value = self._q(self._critic_params.detach(), state, actor.squash(raw))
+        self._actor_step.zero_grad()
+        # The small pull to zero keeps the actor out of tanh's flat ends, where it could not learn.
+        (1e-3 * raw.square().mean() - value.mean()).backward()
+        self._actor_step.step()
+
+        self._actor_target.lerp_(self.actor_params.detach(), self._tau)
+        self._critic_target.lerp_(self._critic_params.detach(), self._tau)
+
+    def snapshot(self, reward_scale: float, done: int, total: int) -> Snapshot:
+        """The target networks, which are running averages and so steadier than the live ones."""
+        actor = self._actor
+        layers = self._critic.layers(self._critic_target.double())
+        layers[-1] = reward_scale * layers[-1][0], reward_scale * layers[-1][1]
+        centre = torch.cat([actor.centre, actor.middle])
+        spread = torch.cat([actor.spread, actor.half * actor.reach])
+        return Snapshot(actor, self._actor_target.clone(), fold_input(layers, centre, spread), done, total)

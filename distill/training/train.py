@@ -1,0 +1,84 @@
+"""`train`: run a trainer, keep its best actor, and write a teacher file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from distill.analysis.evaluation import Performance, default_episodes, performance
+from distill.analysis.task import config_for, open_task, split_setup
+from distill.core.config import Config
+from distill.core.errors import DistillError, warn
+from distill.core.files import PathLike, check_output
+from distill.core.progress import progress
+from distill.core.schema import validate
+from distill.core.seeds import report_seeds, search_seeds
+from distill.core.settings import TrainSettings, given
+from distill.sim.resolve import EnvLike, resolve_env
+from distill.sim.rollout import run_episodes
+from distill.teachers.native import write_native
+from distill.training.ddpg import train_ddpg
+from distill.training.evolve import train_nes
+
+TRAINERS = {"ddpg": train_ddpg, "nes": train_nes}
+
+
+@dataclass(frozen=True)
+class Training:
+    """`teacher` is measured on fresh episodes of the file as written."""
+
+    path: Path
+    teacher: Performance
+    env_steps: int
+    device: str
+    interrupted: bool
+
+
+def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options: Any) -> Training:
+    """Train a neural controller and write it to `output`.
+
+    `options` are `algo` ("ddpg" or "nes"), the other training keys of configs.json, `config`,
+    `device` and `env_kwargs`. Each new best actor is written at once, so an interrupted run keeps it.
+    """
+    path = Path(output)
+    check_output(path)
+    setup, chosen = split_setup(options, "train")
+    source = resolve_env(env, setup.env_kwargs)
+    chosen = config_for(source, setup).train | chosen | given(random_seed=seed)
+    settings = validate(TrainSettings, chosen, "train")
+    if settings.action_noise and settings.algo != "nes":
+        raise DistillError("--action-noise sets sigma for --algo nes; DDPG has exploration_noise.")
+    task = open_task(source, None, setup, Config(), settings.test_episodes_len)
+    actions = task.interface.actions
+    if not actions.discrete and not (actions.bounded and (actions.low < actions.high).all()):
+        raise DistillError(f"Training needs finite action limits, low below high, on {source.name}.")
+
+    rng = np.random.default_rng(settings.random_seed)
+    generator = torch.Generator().manual_seed(settings.random_seed)
+    validation = search_seeds(rng, 1024 if task.env.plant else 10)
+    best, interrupted = -np.inf, False
+    try:
+        for actor, params, critic, done, total in TRAINERS[settings.algo](task.env, settings, rng, generator):
+            if not params.isfinite().all():
+                if best == -np.inf:
+                    raise DistillError("Training diverged. Lower actor_lr and critic_lr.")
+                warn("Training diverged, and stops with the best actor so far.")
+                break
+            score = run_episodes(task.env, actor.driver(params), validation, task.horizon).returns.mean()
+            if score >= best:
+                best = score
+                details = {"settings": settings.model_dump(), "rounds_done": done}
+                write_native(path, task.interface, actor.export(params), critic, "relu", details)
+            progress("training", done, total, f"return {score:.5g}, best {best:.5g}")
+            if task.env.steps_taken >= (settings.budget or np.inf):
+                break
+    except KeyboardInterrupt:
+        if best == -np.inf:
+            raise
+        interrupted = True
+    trained = open_task(source, path, setup, Config(), task.horizon)
+    seeds = report_seeds(settings.random_seed, default_episodes(trained))
+    result = performance(trained, trained.run_teacher(seeds, record=False))
+    return Training(path, result, task.env.steps_taken, str(task.device), interrupted)

@@ -115,8 +115,16 @@ class LinearController:
 def from_matrix(matrix: np.ndarray, interface: Interface, **details: Any) -> LinearController:
     """The controller for an environment, from its coefficient matrix [m, n + 1]."""
     names = interface.state_names, interface.action_names
-    weights, bias = matrix[:, :-1] + 0.0, matrix[:, -1] + 0.0  # adding zero turns -0.0 into 0.0
-    return LinearController(weights, bias, interface.actions, *names, interface.dt, **details)
+    return LinearController(*_split(matrix), interface.actions, *names, interface.dt, **details)
+
+
+def with_matrix(controller: LinearController, matrix: np.ndarray) -> LinearController:
+    weights, bias = _split(matrix)
+    return replace(controller, weights=weights, bias=bias)
+
+
+def _split(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return matrix[:, :-1] + 0.0, matrix[:, -1] + 0.0  # adding zero turns -0.0 into 0.0
 
 
 def to_document(controller: LinearController) -> dict[str, Any]:

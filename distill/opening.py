@@ -1,6 +1,7 @@
 """A controller from what a user gave: the object, its file, or a bare matrix and its environment."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 from distill.controller import LinearController, from_matrix
 from distill.core.errors import DistillError, warn
 from distill.readers.matrices import SUFFIXES, read_matrix
-from distill.sim.resolve import EnvLike, env_record, interface_of, resolve_env
+from distill.core.spaces import Actions
+from distill.sim.plant import Plant
+from distill.sim.resolve import EnvLike, env_record, interface_of, need_plant, resolve_env, source_for
 
 
 def open_controller(
@@ -40,3 +43,14 @@ def open_controller(
             f"{', ...' * (n > 8)} and then the bias."
         )
     return from_matrix(matrix, interface, env=env_record(source))
+
+
+def controlled_plant(given: Any, env: EnvLike | None, purpose: str) -> tuple[LinearController, Plant]:
+    """A controller and its plant, whose limits are narrowed to the controller's own."""
+    controller = open_controller(given, env)
+    # Only a plant will do, and a recipe for anything else is refused before it is run.
+    plant = need_plant(source_for(controller, env, None, trust=True), purpose)
+    controller.check_fits(plant.interface)
+    theirs = plant.interface.actions
+    limits = Actions.box(theirs.apply(controller.action.low), theirs.apply(controller.action.high))
+    return controller, replace(plant, interface=replace(plant.interface, actions=limits))

@@ -16,7 +16,7 @@ from distill.core.config import Config, load_config
 from distill.core.devices import resolve_device
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, sha256
-from distill.core.schema import Schema, validate
+from distill.core.schema import Schema, split_off, validate
 from distill.core.settings import given
 from distill.core.spaces import Interface
 from distill.sim.environment import Environment, PlantEnvironment
@@ -54,9 +54,7 @@ class Setup(Schema):
 
 def split_setup(keywords: dict[str, Any], caller: str) -> tuple[Setup, dict[str, Any]]:
     """Separate the keywords of `Setup` from the rest, dropping those that are None."""
-    rest = given(**keywords)
-    own = {key: rest.pop(key) for key in Setup.model_fields if key in rest}
-    return validate(Setup, own, caller), rest
+    return split_off(Setup, given(**keywords), caller)
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,12 @@ def validate(schema: type[S], data: Any, source: object) -> S:
         raise DistillError(f"{source}: {key + ': ' if key else ''}{reason}") from None
 
 
+def split_off(schema: type[S], keywords: dict[str, Any], source: object) -> tuple[S, dict[str, Any]]:
+    """Validate the keywords that belong to `schema`, and return the others too."""
+    own = {key: value for key, value in keywords.items() if key in schema.model_fields}
+    return validate(schema, own, source), {k: v for k, v in keywords.items() if k not in own}
+
+
 def check_format(number: Any, newest: int, source: object) -> None:
     """Refuse a file by its format number, before its keys are looked at."""
     if type(number) is not int or number < 1:

@@ -22,13 +22,26 @@ class Table(NamedTuple):
     source: Path
     header: list[str] | None
     values: np.ndarray
-    faults: dict[int, str]  # by column: its first such cell, in words
+    faults: dict[int, str]  # by column: its first cell that holds something else, in words
+    lines: list[int] | None = None  # the line of each row, where cells may be empty
 
     def columns(self, indices: list[int] | range) -> np.ndarray:
         for index in indices:
             if index in self.faults:
                 raise DistillError(f"{self.source}: {self.faults[index]}")
-        return self.values[:, indices]
+        values = self.values[:, indices]
+        if self.lines and np.isnan(values).any():
+            row, column = np.argwhere(np.isnan(values))[0]
+            where = _cell(self.header, self.lines[row], indices[column])
+            raise DistillError(f"{self.source}: {where}: expected a number, found nothing.")
+        return values
+
+    def without_rows_lacking(self, indices: list[int]) -> "Table":
+        """Drop the rows in which all these columns are empty."""
+        if not self.lines:
+            return self
+        keep = ~np.isnan(self.values[:, indices]).all(1)
+        return self._replace(values=self.values[keep], lines=np.array(self.lines)[keep].tolist())
 
     def find(self, name: str) -> int | None:
         """The column with this name; failing that, with it in any case or followed by a unit."""
@@ -175,11 +188,14 @@ def _cell_by_cell(
             if value is not None and abs(value) < np.inf:
                 values[row, index] = value
                 marks["," if "," in cell else "."].update([index] * ("," in cell or "." in cell))
-            elif index not in faults:
-                column = repr(header[index]) if header else index + 1
-                found = repr(cell[:40]) if cell else "nothing"
-                faults[index] = f"line {line_number}, column {column}: expected a number, found {found}."
+            elif cell and index not in faults:
+                where = _cell(header, line_number, index)
+                faults[index] = f"{where}: expected a number, found {cell[:40]!r}."
     for index in marks["."] if marks[","] else ():
         mixed = "has decimal points, and other cells have decimal commas. Use one of them throughout."
         faults.setdefault(index, f"column {index + 1} {mixed}")
-    return Table(source, header, values, faults)
+    return Table(source, header, values, faults, list(rows))
+
+
+def _cell(header: list[str] | None, line: int, index: int) -> str:
+    return f"line {line}, column {repr(header[index]) if header else index + 1}"

@@ -46,9 +46,11 @@ def bind(
             f"The teacher {name} samples: two calls on one input differ. "
             "Export or pass its deterministic action, such as the mean."
         )
-    actions = env.actions if env else stored.actions or Actions.unbounded(first.shape[1])
-    if env is not None:
+    if env is not None and env.actions.size:
+        actions = env.actions
         _check_outputs(stored, first, name, env)
+    else:  # a log of states alone says nothing of the actions
+        actions = stored.actions or Actions.unbounded(first.shape[1])
     limits = stored.actions or actions
     if not actions.discrete and stored.squash != "clip" and not limits.bounded:
         raise DistillError(

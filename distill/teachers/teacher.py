@@ -153,6 +153,11 @@ def depth(teacher: Teacher) -> int:
     return teacher._stored.view.frames
 
 
+def needs_episodes(teacher: Teacher) -> bool:
+    """Whether it reads more than the present observation."""
+    return teacher._stored.view != View()
+
+
 def record(teacher: Teacher) -> dict[str, Any]:
     """What a controller file keeps of its teacher."""
     return teacher._record

@@ -1,0 +1,138 @@
+"""The return table: linear controllers on Gymnasium tasks, within 1,000,000 environment steps.
+
+    python -m benchmarks.returns [--tasks ID ...] [--methods NAME ...] [--seeds N ...] [--table]
+
+It takes hours. Every finished run is kept in benchmarks/results/, and is not run again.
+"""
+
+import argparse
+import json
+import statistics
+import warnings
+from contextlib import closing, suppress
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+import distill
+from benchmarks.ars import train_ars
+from benchmarks.common import DATA
+from distill.analysis.task import Setup, open_task
+from distill.core.config import Config
+from distill.core.seeds import search_seeds
+from distill.fitting.dagger import dagger_rounds
+from distill.fitting.gym_return import Finalists
+from distill.fitting.imitation import Imitation
+from distill.fitting.simulator import OutOfSteps, Simulator
+from distill.fitting.whitening import Samples
+from distill.sim.gym_source import GymSource
+from distill.sim.workers.pools import InProcess
+
+BUDGET, EPISODES = 1_000_000, 100
+RESULTS = Path(__file__).parent / "results"
+TASKS = {
+    "Hopper-v4": ("sac/Hopper-v3_1", 2800),
+    "HalfCheetah-v4": ("sac/HalfCheetah-v3_1", 3000),
+    "Walker2d-v4": ("sac/Walker2d-v3_1", 2000),
+    "Swimmer-v4": ("sac/Swimmer-v3_1", 345),
+    "LunarLanderContinuous-v3": ("ddpg/LunarLanderContinuous-v2_1", 260),
+    "MountainCarContinuous-v0": ("ddpg/MountainCarContinuous-v0_1", 96),
+}
+
+
+def fitted(env_id, seed, **options):
+    teacher = DATA / "zoo" / TASKS[env_id][0]
+    controller = distill.fit(env_id, teacher, seed=seed, budget=BUDGET, eval_episodes=1, **options)
+    return controller.matrix, controller.metrics["env_steps"]
+
+
+def goal_return(env_id, seed):
+    output = RESULTS / f"{env_id}.{seed}.controller.json"
+    with warnings.catch_warnings(action="ignore", category=distill.DistillWarning):
+        return fitted(env_id, seed, goal="return", output=output, resume=True, workers=WORKERS)
+
+
+def dagger_alone(env_id, seed):
+    """Plain rounds of DAgger on full episodes, keeping the best round by validation."""
+    source, rng, best = GymSource(env_id), np.random.default_rng(seed), []
+    task = open_task(source, DATA / "zoo" / TASKS[env_id][0], Setup(device="cpu"), Config(), None)
+    trace = task.run_teacher(search_seeds(rng, 10)).trace
+    free = np.ones(task.interface.states + 1, bool)
+    imitation = Imitation([Samples(trace.states, trace.outputs)], task.interface.actions, free)
+    with closing(InProcess(source)) as pool:
+        simulator = Simulator(task, pool, BUDGET)
+        finalists = Finalists(simulator, search_seeds(rng, 256), task.horizon, best.append)
+        with suppress(OutOfSteps):
+            seeds = search_seeds(rng, 19)
+            for fit in dagger_rounds(task, simulator, imitation, seeds, task.horizon, rng, (1.0,)):
+                finalists.add(fit.matrices[0])
+                if simulator.spent > 0.9 * BUDGET:
+                    break
+        finalists.winner()
+    return best[-1].numpy(), simulator.spent
+
+
+METHODS = {
+    "distill": goal_return,
+    "cloning": fitted,
+    "dagger": dagger_alone,
+    "ars": lambda env_id, seed: train_ars(env_id, seed, BUDGET),
+}
+WORKERS = None
+
+
+def score(env_id, matrix):
+    """The mean return of the bare matrix in a plain Gymnasium loop, on reset seeds no search uses."""
+    total = 0.0
+    with gym.make(env_id) as env:
+        low, high = env.action_space.low, env.action_space.high
+        for seed in range(10_000, 10_000 + EPISODES):
+            observation, done = env.reset(seed=seed)[0], False
+            while not done:
+                action = np.clip(matrix[:, :-1] @ observation + matrix[:, -1], low, high)
+                observation, reward, terminated, truncated, _ = env.step(action.astype(low.dtype))
+                total, done = total + float(reward), terminated or truncated
+    return total / EPISODES
+
+
+def run(env_id, method, seed):
+    path = RESULTS / f"{env_id}.{method}.{seed}.json"
+    if not path.exists():
+        matrix, steps = METHODS[method](env_id, seed)
+        path.write_text(json.dumps({"matrix": matrix.tolist(), "env_steps": int(steps)}))
+    result = json.loads(path.read_text())
+    if "return" not in result:
+        result["return"] = score(env_id, np.array(result["matrix"]))
+        path.write_text(json.dumps(result))
+    print(f"{env_id} {method} seed {seed}: {result['return']:.1f} in {result['env_steps']:,} steps", flush=True)
+
+
+def table():
+    print("| Task | Target | " + " | ".join(METHODS) + " |\n" + "|---" * (len(METHODS) + 2) + "|")
+    for env_id, (_, target) in TASKS.items():
+        cells = []
+        for method in METHODS:
+            runs = [json.loads(p.read_text()) for p in sorted(RESULTS.glob(f"{env_id}.{method}.*.json"))]
+            returns = [result["return"] for result in runs if "return" in result]
+            each = ", ".join(f"{value:.4g}" for value in returns)
+            cells.append(f"{statistics.median(returns):.4g} ({each})" if returns else "not run")
+        print(f"| {env_id} | {target} | " + " | ".join(cells) + " |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--table", action="store_true", help="only print what has been run")
+    args = parser.parse_args()
+    WORKERS = args.workers
+    RESULTS.mkdir(exist_ok=True)
+    warnings.filterwarnings("ignore", message=".*out of date")
+    for method in [] if args.table else args.methods:
+        for seed in args.seeds:
+            for env_id in args.tasks:
+                run(env_id, method, seed)
+    table()

@@ -1,0 +1,106 @@
+"""The episodes of a search on a Gymnasium task: where they run, and the budget they share."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+from torch import Tensor
+
+from distill.analysis.task import Task
+from distill.core.errors import DistillError, warn
+from distill.core.schema import Schema
+from distill.sim.gym_source import GymSource
+from distill.sim.workers.cluster import RayPool
+from distill.sim.workers.episodes import Job, Result
+from distill.sim.workers.journal import Journal
+from distill.sim.workers.pools import InProcess, Pool, Processes, local_cores
+
+DEFAULT_BUDGET = 1_000_000
+
+
+class Compute(Schema):
+    """Where episodes run. None of this changes a result."""
+
+    workers: Annotated[int, Field(ge=1, le=4096)] | None = None
+    ray: str | None = None
+    resume: bool = False
+
+
+class OutOfSteps(Exception):
+    """A batch of episodes could overrun the budget, so it was not started."""
+
+
+class Simulator:
+    def __init__(self, task: Task, pool: Pool, budget: int) -> None:
+        self._env, self._pool, self.budget = task.env, pool, budget
+
+    @property
+    def spent(self) -> int:
+        return self._env.steps_taken
+
+    @property
+    def left(self) -> int:
+        return self.budget - self.spent
+
+    def run(
+        self,
+        matrices: Tensor,
+        seeds: np.ndarray,
+        horizon: int,
+        states: Sequence[np.ndarray | None] | None = None,
+        keep_states: bool = False,
+    ) -> list[Result]:
+        """Run each of `matrices` [P, m, n + 1] from its own row of `seeds` [P, E]."""
+        starts = states or [None] * seeds.shape[1]
+        jobs = [
+            Job(matrix, int(seed), horizon, state, keep_states)
+            for matrix, row in zip(matrices.cpu().numpy(), seeds, strict=True)
+            for seed, state in zip(row, starts, strict=True)
+        ]
+        if len(jobs) * horizon > self.left:
+            raise OutOfSteps
+        results = self._pool.run(jobs)
+        self._env.steps_taken += sum(result.length for result in results)
+        return results
+
+
+def journal_path(output: Path) -> Path:
+    return output.with_name(output.name + ".resume")
+
+
+@contextmanager
+def open_simulator(
+    task: Task, compute: Compute, budget: int | None, output: Path | None, identity: dict[str, Any]
+) -> Iterator[Simulator]:
+    source = task.source
+    assert isinstance(source, GymSource)
+    with ExitStack() as stack:
+        workers = compute.workers or min(local_cores(), 64)
+        pool: Pool
+        if compute.ray:
+            pool = RayPool(source, compute.ray, compute.workers)
+        else:
+            pool = InProcess(source) if workers == 1 else Processes(source, workers)
+        stack.enter_context(closing(pool))
+        if output is not None:
+            described = json.dumps(identity, sort_keys=True, default=str)
+            pool = stack.enter_context(closing(Journal(pool, journal_path(output), described)))
+        yield Simulator(task, pool, budget or DEFAULT_BUDGET)
+
+
+def check_journal(compute: Compute, output: Path | None) -> None:
+    """Never write over an unfinished run, and never resume one unasked."""
+    if output is None:
+        if compute.resume:
+            raise DistillError("resume needs the output file of the run to go on with.")
+    elif journal_path(output).exists() and not compute.resume:
+        raise DistillError(
+            f"{journal_path(output)} holds an unfinished run. "
+            "Go on with it by adding --resume, or delete it to start again."
+        )
+    elif compute.resume and not journal_path(output).exists():
+        warn(f"There is no {journal_path(output)} to resume, so the run starts from the beginning.")

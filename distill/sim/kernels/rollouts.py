@@ -1,0 +1,89 @@
+"""Closed-loop rollouts of a population, on the fastest kernel that the device has."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.core.progress import note
+from distill.sim.kernels.cpu import CpuKernel
+from distill.sim.kernels.cuda import CudaKernel
+from distill.sim.kernels.reference import TorchKernel
+from distill.sim.plant import EDGE, Plant
+
+# (matrices [P, m, n + 1], starts [S, n], gains [S], noise [T, d, S], steps) → [3, P, S]
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
+MAX_COEFFICIENTS = 1500  # straight-line code for more takes minutes to compile
+_NOISE_PER_BATCH = 1 << 23
+
+
+class Outcome(NamedTuple):
+    """Each field is [P, S], for candidates and starts."""
+
+    cost: Tensor  # summed up to and with the step that leaves; without the plant's unsafe_cost
+    margin: Tensor  # the least scaled room to a face at any step, had the episode gone on
+    length: Tensor
+
+    @property
+    def left(self) -> Tensor:
+        return self.margin < -EDGE
+
+
+class Starts(NamedTuple):
+    """What every candidate faces."""
+
+    states: np.ndarray  # [S, n]
+    seeds: np.ndarray  # [S], reset seeds for the disturbance
+    gains: np.ndarray  # [S]
+
+    def pick(self, index: np.ndarray | slice) -> "Starts":
+        return Starts(*(column[index] for column in self))
+
+
+def select_kernel(plant: Plant, device: torch.device, dtype: torch.dtype) -> Kernel:
+    law = plant.interface.actions.size * (plant.interface.states + 1)
+    if law + np.count_nonzero(plant.transition) > MAX_COEFFICIENTS:
+        return TorchKernel(plant)
+    if device.type == "cpu":
+        return CpuKernel(plant, dtype)
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        return CudaKernel(plant, dtype)
+    note(f"There is no fused kernel for {device} here, so rollouts use the slower torch step.")
+    return TorchKernel(plant)
+
+
+class Rollouts:
+    """With `harsh`, each disturbance is pushed to the end of its range, keeping its sign."""
+
+    def __init__(
+        self, plant: Plant, device: torch.device, dtype: torch.dtype, harsh: bool = False
+    ) -> None:
+        self.plant, self.device, self.dtype, self.harsh = plant, device, dtype, harsh
+        self.kernel = select_kernel(plant, device, dtype)
+        self.steps_taken = 0
+
+    def prepare(self, starts: Starts, steps: int) -> Callable[[Tensor], Outcome]:
+        """Put the starts and their noise on the device once, for many populations to face."""
+        plant = self.plant
+        noise = np.zeros((0, len(starts.seeds), 0))
+        if len(plant.disturbed):
+            noise = plant.noise(starts.seeds, np.arange(steps))
+            noise = np.sign(noise) * plant.disturbance[plant.disturbed] if self.harsh else noise
+        arrays = starts.states, starts.gains, np.ascontiguousarray(noise.swapaxes(1, 2))
+        states, gains, draws = (torch.tensor(a, dtype=self.dtype, device=self.device) for a in arrays)
+
+        def run(matrices: Tensor) -> Outcome:
+            self.steps_taken += len(matrices) * len(states) * steps
+            return Outcome(*self.kernel(matrices.to(self.dtype), states, gains, draws, steps))
+
+        return run
+
+    def once(self, matrices: Tensor, starts: Starts, steps: int) -> Outcome:
+        """For many starts and steps: their noise is made a batch at a time."""
+        size = max(_NOISE_PER_BATCH // (steps * len(self.plant.disturbed) or 1), 1)
+        cuts = range(0, len(starts.seeds), size)
+        parts = [self.prepare(starts.pick(slice(at, at + size)), steps)(matrices) for at in cuts]
+        return Outcome(*(torch.cat(field, dim=1) for field in zip(*parts, strict=True)))

@@ -1,0 +1,45 @@
+"""A worker process: pickled jobs on stdin, and results on stdout. It ends when stdin does."""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+from typing import Any, BinaryIO
+
+from distill.core.errors import DistillError
+from distill.sim.workers.episodes import Runner
+
+
+def _listen(requests: BinaryIO, jobs: "queue.SimpleQueue[Any]") -> None:
+    """Exit at once when the parent is gone, even in the middle of an episode."""
+    try:
+        while True:
+            jobs.put(pickle.load(requests))
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever an environment prints must not land among the replies
+    jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(sys.stdin.buffer, jobs), daemon=True).start()
+    sys.path[:], source = jobs.get()
+    runner: Runner | None = None
+    while True:
+        job = jobs.get()
+        try:
+            runner = runner or Runner(pickle.loads(source))
+            reply = runner.try_run(job)
+        except DistillError as error:
+            reply = DistillError(f"On a worker: {error}")
+        try:
+            pickle.dump(reply, replies)
+            replies.flush()
+        except OSError:
+            os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

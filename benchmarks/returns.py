@@ -105,7 +105,10 @@ def run(env_id, method, seed):
     if "return" not in result:
         result["return"] = score(env_id, np.array(result["matrix"]))
         path.write_text(json.dumps(result))
-    print(f"{env_id} {method} seed {seed}: {result['return']:.1f} in {result['env_steps']:,} steps", flush=True)
+    print(
+        f"{env_id} {method} seed {seed}: {result['return']:.1f} in {result['env_steps']:,} steps",
+        flush=True,
+    )
 
 
 def table():
@@ -113,7 +116,9 @@ def table():
     for env_id, (_, target) in TASKS.items():
         cells = []
         for method in METHODS:
-            runs = [json.loads(p.read_text()) for p in sorted(RESULTS.glob(f"{env_id}.{method}.*.json"))]
+            runs = [
+                json.loads(p.read_text()) for p in sorted(RESULTS.glob(f"{env_id}.{method}.*.json"))
+            ]
             returns = [result["return"] for result in runs if "return" in result]
             each = ", ".join(f"{value:.4g}" for value in returns)
             cells.append(f"{statistics.median(returns):.4g} ({each})" if returns else "not run")
@@ -121,7 +126,9 @@ def table():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

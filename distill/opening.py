@@ -12,7 +12,14 @@ from distill.core.errors import DistillError, warn
 from distill.readers.matrices import SUFFIXES, read_matrix
 from distill.core.spaces import Actions
 from distill.sim.plant import Plant
-from distill.sim.resolve import EnvLike, env_record, interface_of, need_plant, resolve_env, source_for
+from distill.sim.resolve import (
+    EnvLike,
+    env_record,
+    interface_of,
+    need_plant,
+    resolve_env,
+    source_for,
+)
 
 
 def open_controller(
@@ -45,7 +52,9 @@ def open_controller(
     return from_matrix(matrix, interface, env=env_record(source))
 
 
-def controlled_plant(given: Any, env: EnvLike | None, purpose: str) -> tuple[LinearController, Plant]:
+def controlled_plant(
+    given: Any, env: EnvLike | None, purpose: str
+) -> tuple[LinearController, Plant]:
     """A controller and its plant, whose limits are narrowed to the controller's own."""
     controller = open_controller(given, env)
     # Only a plant will do, and a recipe for anything else is refused before it is run.

@@ -68,7 +68,10 @@ def certify(
         verdict, reason = "refuted", f"one start breaks {failure.bound} at step {failure.step}"
     else:
         reason = next(iter(doubts.values())).reason
-        verdict, reason = "unknown", f"{reason}; no simulated start failed in {long_run(plant):,} steps"
+        verdict, reason = (
+            "unknown",
+            f"{reason}; no simulated start failed in {long_run(plant):,} steps",
+        )
     return Certificate(
         verdict,
         reason,
@@ -103,7 +106,9 @@ def _find_failure(
     return None
 
 
-def closed_loop_system(controller: LinearController | PathLike, *, env: EnvLike | None = None) -> Any:
+def closed_loop_system(
+    controller: LinearController | PathLike, *, env: EnvLike | None = None
+) -> Any:
     """A linear plant's unsaturated closed loop, as a discrete-time python-control `StateSpace`.
 
     States and outputs are deviations from the equilibrium, and the inputs add to the actions.
@@ -114,7 +119,17 @@ def closed_loop_system(controller: LinearController | PathLike, *, env: EnvLike 
         raise DistillError(f"{plant.name} is nonlinear, so it has no state-space system.")
     n, names = plant.interface.states, plant.interface
     A, B = plant.transition[:, :n], plant.transition[:, n:-1]
-    states, inputs = ([name.replace(".", "_") for name in group] for group in (names.state_names, names.action_names))
+    states, inputs = (
+        [name.replace(".", "_") for name in group]
+        for group in (names.state_names, names.action_names)
+    )
     return control.ss(
-        A + B @ law.weights, B, np.eye(n), 0, names.dt or True, states=states, inputs=inputs, outputs=states
+        A + B @ law.weights,
+        B,
+        np.eye(n),
+        0,
+        names.dt or True,
+        states=states,
+        inputs=inputs,
+        outputs=states,
     )

@@ -14,11 +14,12 @@ from distill.analysis.task import Task, config_for, open_task, reopen_task, spli
 from distill.controller import LinearController
 from distill.core import settings
 from distill.core.errors import DistillError
-from distill.core.files import PathLike, check_output
+from distill.core.files import PathLike, check_output, read_text
 from distill.core.progress import progress
 from distill.core.schema import Horizon, NonNegative, Schema, Seed, validate
 from distill.core.seeds import report_seeds
 from distill.opening import open_controller
+from distill.readers.matrices import SUFFIXES
 from distill.readers.states import parse_numbers
 from distill.sim.resolve import EnvLike, resolve_env
 from distill.sim.rollout import Episodes, Hardware
@@ -111,8 +112,11 @@ def evaluate(
 
 
 def _is_controller_file(subject: Any) -> bool:
-    suffix = Path(subject).suffix.lower() if isinstance(subject, str | os.PathLike) else ""
-    return suffix in (".json", ".csv", ".npy", ".mat")
+    if not isinstance(subject, str | os.PathLike):
+        return False
+    if Path(subject).suffix.lower() in (".json", *SUFFIXES):
+        return True
+    return os.path.isfile(subject) and read_text(Path(subject)).lstrip().startswith("{")  # noqa: PTH113
 
 
 def _hardware(task: Task, chosen: _Options, noise: Any) -> Hardware:
@@ -133,7 +137,11 @@ def default_episodes(task: Task) -> int:
 def performance(task: Task, episodes: Episodes) -> Performance:
     returns, count = episodes.returns, len(episodes.returns)
     worst = [
-        {"reset_seed": int(episodes.seeds[i]), "return": float(returns[i]), "length": int(episodes.lengths[i])}
+        {
+            "reset_seed": int(episodes.seeds[i]),
+            "return": float(returns[i]),
+            "length": int(episodes.lengths[i]),
+        }
         for i in np.argsort(returns, kind="stable")[:3]
     ]
     return Performance(

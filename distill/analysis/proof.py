@@ -88,7 +88,9 @@ class _Loop:
         """Prove that the states stay in the box and the actions within their limits."""
         n = len(self.A)
         rows = np.vstack([np.eye(n), self.W])
-        bounds = np.hstack([self.safe + np.array([[-TOLERANCE], [TOLERANCE]]), self.limits - self.b])
+        bounds = np.hstack(
+            [self.safe + np.array([[-TOLERANCE], [TOLERANCE]]), self.limits - self.b]
+        )
         system = self.A + self.B @ self.W, self.B @ self.b + self.c, self.D
         return _stays_within(*system, rows, bounds, centre, generators)
 
@@ -158,7 +160,9 @@ def _stays_within(
             side = 1 if middle[time, row] + reach[time, row] > high[row] else -1
             corner = np.nan_to_num(side * np.sign(seen[time, row] @ generators))
             what = "an action can saturate" if row >= n else "the worst case leaves the safe box"
-            return Doubt(f"{what} at step {first + time}", int(first + time), corner, bool(row >= n))
+            return Doubt(
+                f"{what} at step {first + time}", int(first + time), corner, bool(row >= n)
+            )
         pushed, drifted, power = pushed + pushes.sum(0), drifted + drifts.sum(0), power @ leap
         sizes = np.abs(seen).sum(-1)
         peak, total = np.maximum(peak, sizes.max(0)), total + sizes.sum(0)

@@ -40,5 +40,7 @@ def replay(plant: Plant, matrix: np.ndarray, start: Starts, steps: int) -> Failu
             x = plant.advance(x, gain * actions.apply(matrix[:, :-1] @ x + matrix[:, -1]))
             x[disturbed] += noise[time]
             if not plant.contains(x):
-                return Failure(state.tolist(), plant.broken_bound(x), time + 1, int(seed), float(gain))
+                return Failure(
+                    state.tolist(), plant.broken_bound(x), time + 1, int(seed), float(gain)
+                )
     return None

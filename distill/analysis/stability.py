@@ -57,7 +57,9 @@ def jacobians(plant: Plant, state: np.ndarray, action: np.ndarray) -> tuple[np.n
     return slopes[:, :n], slopes[:, n:]
 
 
-def _fixed_point(plant: Plant, matrix: np.ndarray, x: np.ndarray, clipped: bool) -> np.ndarray | None:
+def _fixed_point(
+    plant: Plant, matrix: np.ndarray, x: np.ndarray, clipped: bool
+) -> np.ndarray | None:
     """Newton's method on x' = x."""
     weights = matrix[:, :-1]
     for attempt in range(50):
@@ -86,11 +88,16 @@ def gain_margin(loop: Linearisation) -> list[float] | None:
             if loop.spectral_radius(bad) >= 1:
                 for _ in range(30):
                     middle = (good + bad) / 2
-                    good, bad = (middle, bad) if loop.spectral_radius(middle) < 1 else (good, middle)
+                    good, bad = (
+                        (middle, bad) if loop.spectral_radius(middle) < 1 else (good, middle)
+                    )
                 return float(good)
         return beyond
 
-    return [edge(np.geomspace(1, 1 / MAX_GAIN, 200), 0.0), edge(np.geomspace(1, MAX_GAIN, 200), math.inf)]
+    return [
+        edge(np.geomspace(1, 1 / MAX_GAIN, 200), 0.0),
+        edge(np.geomspace(1, MAX_GAIN, 200), math.inf),
+    ]
 
 
 def delay_margin(loop: Linearisation) -> float | None:

@@ -78,7 +78,9 @@ class Task:
 
     def need_teacher(self) -> Teacher:
         if self.teacher is None:
-            raise DistillError(f"There is no teacher for {self.source.name}. Give one with --teacher.")
+            raise DistillError(
+                f"There is no teacher for {self.source.name}. Give one with --teacher."
+            )
         return self.teacher
 
     def run_teacher(
@@ -108,7 +110,10 @@ class Task:
         record: bool = False,
     ) -> Episodes:
         matrix = torch.tensor(controller.matrix, dtype=torch.float64, device=self.device)
-        low, high = matrix.new_tensor(controller.action.low), matrix.new_tensor(controller.action.high)
+        low, high = (
+            matrix.new_tensor(controller.action.low),
+            matrix.new_tensor(controller.action.high),
+        )
         weights, bias = matrix[:, :-1].T, matrix[:, -1]
         driver = Driver(lambda now: (now.frames[:, -1] @ weights + bias).clamp(low, high))
         return run_episodes(
@@ -128,7 +133,9 @@ def make_environment(source: Source, device: str) -> Environment:
     return GymEnvironment(source, resolve_device(device))
 
 
-def open_task(source: Source, teacher: Any, setup: Setup, config: Config, horizon: int | None) -> Task:
+def open_task(
+    source: Source, teacher: Any, setup: Setup, config: Config, horizon: int | None
+) -> Task:
     """Without a teacher, take the config's `model_path`, which built-in plants have."""
     env = make_environment(source, setup.device)
     if teacher is None:
@@ -139,11 +146,17 @@ def open_task(source: Source, teacher: Any, setup: Setup, config: Config, horizo
 
 def config_for(source: Source, setup: Setup) -> Config:
     """A user's plant that shares a built-in plant's name does not get that plant's entry."""
-    return load_config(source.name, setup.config, use_bundled=is_builtin(source) or isinstance(source, GymSource))
+    return load_config(
+        source.name, setup.config, use_bundled=is_builtin(source) or isinstance(source, GymSource)
+    )
 
 
 def reopen_task(
-    controller: LinearController, env: EnvLike | None, teacher: Any, setup: Setup, horizon: int | None
+    controller: LinearController,
+    env: EnvLike | None,
+    teacher: Any,
+    setup: Setup,
+    horizon: int | None,
 ) -> Task:
     """The task that a controller was fitted on, unless `env` or `teacher` say otherwise."""
     source = source_for(controller, env, setup.env_kwargs, setup.trust)

@@ -52,7 +52,9 @@ def validate(schema: type[S], data: Any, source: object) -> S:
         raise DistillError(f"{source}: {key + ': ' if key else ''}{reason}") from None
 
 
-def split_off(schema: type[S], keywords: dict[str, Any], source: object) -> tuple[S, dict[str, Any]]:
+def split_off(
+    schema: type[S], keywords: dict[str, Any], source: object
+) -> tuple[S, dict[str, Any]]:
     """Validate the keywords that belong to `schema`, and return the others too."""
     own = {key: value for key, value in keywords.items() if key in schema.model_fields}
     return validate(schema, own, source), {k: v for k, v in keywords.items() if k not in own}

@@ -79,7 +79,7 @@ class TrainSettings(Schema):
     buffer_size: Annotated[int, Field(ge=1, le=100_000_000)] = 500_000
     gamma: Share = 0.98
     tau: Annotated[float, Field(gt=0, le=1)] = 0.02
-    max_episodes: Count = 1280
+    max_episodes: Annotated[int, Field(ge=0)] = 1280  # 0 stands in files that only load a model
     minibatch_size: Annotated[int, Field(ge=1, le=1_000_000)] = 256
     updates_per_episode: Count = 8
     exploration: Literal["action", "parameter"] = "action"

@@ -20,7 +20,12 @@ _RIDGE, _MEMORY = 0.02, 0.9
 
 class Climber:
     def __init__(
-        self, matrix: Tensor, imitation: Imitation, settings: FitSettings, search: Search, sigma: float = SIGMA
+        self,
+        matrix: Tensor,
+        imitation: Imitation,
+        settings: FitSettings,
+        search: Search,
+        sigma: float = SIGMA,
     ) -> None:
         self.matrix, self.steps = matrix, 0
         self._free, self._search, self._paired = imitation.free, search, settings.optimizer == "es"
@@ -31,7 +36,9 @@ class Climber:
         if actions.bounded:
             self._unit = float(np.mean(actions.high - actions.low)) / 2
         space = self._space(1.0)
-        self._optimizer = for_episodes(settings, starting_sigma(space, imitation, settings, search, sigma))
+        self._optimizer = for_episodes(
+            settings, starting_sigma(space, imitation, settings, search, sigma)
+        )
         self._state = self._optimizer.start(space.zero())
         self._recent: list[float] = []
 
@@ -68,8 +75,7 @@ class Climber:
             # Rounding must not make a state that never moves look as if it did.
             moves = covariance.diagonal() > 1e-10 * mean**2
             shift = (mean - self._mean) * moves
-            self._covariance = (
-                _MEMORY * self._covariance
-                + (1 - _MEMORY) * (covariance * moves.outer(moves) + _MEMORY * shift.outer(shift))
+            self._covariance = _MEMORY * self._covariance + (1 - _MEMORY) * (
+                covariance * moves.outer(moves) + _MEMORY * shift.outer(shift)
             )
             self._mean = self._mean + (1 - _MEMORY) * shift

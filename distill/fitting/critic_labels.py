@@ -28,7 +28,9 @@ def improve_actions(
         raise DistillError("--labels critic needs continuous actions with finite limits.")
     middle, half = (actions.new_tensor((limits.high + s * limits.low) / 2) for s in (1, -1))
     improved = []
-    for done, (seen, own) in enumerate(zip(inputs.split(_BATCH), actions.split(_BATCH), strict=True)):
+    for done, (seen, own) in enumerate(
+        zip(inputs.split(_BATCH), actions.split(_BATCH), strict=True)
+    ):
         progress("asking the critic", done * _BATCH, len(inputs))
         state = SEARCH.start(((own - middle) / half).nan_to_num())
         repeated = seen[:, None].expand(-1, SEARCH.population, -1)

@@ -39,11 +39,15 @@ def dagger_rounds(
         matrix = imitation.least_squares(imitation.zero())
         matrices = torch.stack([_amplified(matrix, factor, imitation) for factor in amplifications])
         row = np.append(seeds, search_seeds(rng, 1))
-        results = simulator.run(matrices, np.tile(row, (len(matrices), 1)), horizon, keep_states=True)
+        results = simulator.run(
+            matrices, np.tile(row, (len(matrices), 1)), horizon, keep_states=True
+        )
         visited = [result.states for result in results if result.states is not None]
         states = matrix.new_tensor(np.concatenate(visited))
         if len(states):
-            steps = torch.tensor(np.concatenate([np.arange(len(v)) for v in visited]), device=task.device)
+            steps = torch.tensor(
+                np.concatenate([np.arange(len(v)) for v in visited]), device=task.device
+            )
             targets = torch.cat([samples.targets, task.label(states, steps)])
             samples = Samples(torch.cat([samples.states, states]), targets)
             imitation = Imitation([samples], imitation.actions, imitation.free.cpu().numpy())

@@ -28,7 +28,13 @@ from distill.fitting.outcome import measure
 from distill.fitting.plant_return import maximise_return
 from distill.fitting.safety import SafeSearch
 from distill.fitting.search import Search
-from distill.fitting.simulator import DEFAULT_BUDGET, Compute, Simulator, check_journal, journal_path
+from distill.fitting.simulator import (
+    DEFAULT_BUDGET,
+    Compute,
+    Simulator,
+    check_journal,
+    journal_path,
+)
 from distill.fitting.whitening import Samples
 from distill.sim.resolve import EnvLike, env_record, need_plant, resolve_env
 from distill.sim.rollout import Episodes, moments_of
@@ -88,7 +94,9 @@ def fit(
     return controller
 
 
-def _fit_episodes(task: Task, settings: FitSettings, compute: Compute, path: Path | None) -> LinearController:
+def _fit_episodes(
+    task: Task, settings: FitSettings, compute: Compute, path: Path | None
+) -> LinearController:
     teacher, plant, search = task.need_teacher(), task.env.plant, Search.seeded(settings.seed)
     long_run = settings.goal == "return" and plant is None
     if long_run:
@@ -102,9 +110,13 @@ def _fit_episodes(task: Task, settings: FitSettings, compute: Compute, path: Pat
     imitation = Imitation([samples], interface.actions, free)
     yardstick = imitation.least_squares(imitation.zero())
     if settings.labels == "critic":
-        imitation = Imitation([_critic_samples(task, demonstrations, search)], interface.actions, free)
+        imitation = Imitation(
+            [_critic_samples(task, demonstrations, search)], interface.actions, free
+        )
     # The optimiser's options belong to the goal's own search, which starts from a plain imitation.
-    matrix = imitation.solve(imitation.zero(), settings if settings.goal == "match" else SearchSettings(), search)
+    matrix = imitation.solve(
+        imitation.zero(), settings if settings.goal == "match" else SearchSettings(), search
+    )
     controller = from_matrix(
         matrix.cpu().numpy(),
         interface,
@@ -115,7 +127,9 @@ def _fit_episodes(task: Task, settings: FitSettings, compute: Compute, path: Pat
     if long_run:
 
         def climb(simulator: Simulator, on_best: OnBest) -> None:
-            ReturnSearch(task, simulator, settings, search, on_best).run(matrix, imitation, demonstrations)
+            ReturnSearch(task, simulator, settings, search, on_best).run(
+                matrix, imitation, demonstrations
+            )
 
         controller = run_long_search(task, controller, settings, compute, path, climb)
     elif plant is not None and settings.goal == "safe":
@@ -131,14 +145,20 @@ def _fit_episodes(task: Task, settings: FitSettings, compute: Compute, path: Pat
     return replace(controller, metrics=metrics, history=search.history())
 
 
-def demonstrate(task: Task, settings: FitSettings, search: Search, long_run: bool = False) -> Episodes:
+def demonstrate(
+    task: Task, settings: FitSettings, search: Search, long_run: bool = False
+) -> Episodes:
     """The teacher's episodes. Rare transients carry most of the error, so plants get thousands."""
     count = settings.episodes or (task.episodes_within_memory(2048) if task.env.plant else 48)
     budget = settings.budget or (DEFAULT_BUDGET if long_run else None)
     if budget is not None:
         if budget < task.horizon:
-            raise DistillError(f"A budget of {budget:,} steps is less than one episode of {task.horizon:,}.")
-        share = 1.0 if settings.episodes or settings.goal != "return" else 0.006 if long_run else 0.1
+            raise DistillError(
+                f"A budget of {budget:,} steps is less than one episode of {task.horizon:,}."
+            )
+        share = (
+            1.0 if settings.episodes or settings.goal != "return" else 0.006 if long_run else 0.1
+        )
         count = min(count, max(int(share * budget) // task.horizon, 1))
     progress("collecting", detail=f"{count:,} episodes of the teacher")
     return task.run_teacher(search_seeds(search.rng, count))
@@ -150,5 +170,7 @@ def _critic_samples(task: Task, demonstrations: Episodes, search: Search) -> Sam
     rows: Tensor = torch.tensor(picks, device=task.device)
     frames = moments_of(trace.states, trace.step, teachers.depth(teacher)).frames
     inputs = teachers.inputs(teacher, frames[rows], trace.step[rows])
-    better = improve_actions(teacher.critic, inputs, trace.outputs[rows], teacher.actions, search.generator)
+    better = improve_actions(
+        teacher.critic, inputs, trace.outputs[rows], teacher.actions, search.generator
+    )
     return Samples(trace.states[rows], better)

@@ -46,19 +46,34 @@ def refine_return(
     lucky: list[tuple[float, Tensor]] = []
     with suppress(OutOfSteps):
         before = float(local_returns(start[None])[0])
-        while simulator.spent < _SEARCH_ENDS * simulator.budget and len(means) < (settings.iterations or np.inf):
+        while simulator.spent < _SEARCH_ENDS * simulator.budget and len(means) < (
+            settings.iterations or np.inf
+        ):
             matrices = climber.ask(1.0)
             local = local_returns(matrices)
             results = simulator.run(matrices, climber.seeds(len(matrices)), horizon)
             overall = np.array([result.total for result in results])
             climber.tell(focus.weight * local + (1 - focus.weight) * overall, results)
             means.append((mean_return(local_returns(climber.matrix[None])), climber.matrix))
-            lucky.append((mean_return([np.nanmax([*local, -np.inf])]), matrices[int(np.nan_to_num(local, nan=-np.inf).argmax())]))
+            lucky.append(
+                (
+                    mean_return([np.nanmax([*local, -np.inf])]),
+                    matrices[int(np.nan_to_num(local, nan=-np.inf).argmax())],
+                )
+            )
             search.log("return", steps=simulator.spent, **{"return": means[-1][0]})
-            progress("refining", simulator.spent, simulator.budget, f"local return {means[-1][0]:.5g}")
+            progress(
+                "refining", simulator.spent, simulator.budget, f"local return {means[-1][0]:.5g}"
+            )
     if means:
-        raised = [entry for entry in means if entry[0] > before] or [e for e in lucky if e[0] > before]
-        picks = np.unique(np.linspace(0, len(raised) - 1, _FINALISTS).round().astype(int)) if raised else []
+        raised = [entry for entry in means if entry[0] > before] or [
+            e for e in lucky if e[0] > before
+        ]
+        picks = (
+            np.unique(np.linspace(0, len(raised) - 1, _FINALISTS).round().astype(int))
+            if raised
+            else []
+        )
         entries = [(before, start), *(raised[index] for index in picks)]
         _choose(simulator, entries, focus.weight, horizon, search, on_best)
 
@@ -74,12 +89,22 @@ def _choose(
     """The first entry is the given controller. One episode's gain is easily bought with the rest,
     so unless `weight` is 1, an entry may not be worse overall by more than a standard error."""
     matrices, overall = torch.stack([matrix for _, matrix in entries]), np.zeros((len(entries), 0))
-    while len(entries) > 1 and overall.shape[1] < 100 and (count := min(simulator.left // (len(entries) * horizon), 20)):
+    while (
+        len(entries) > 1
+        and overall.shape[1] < 100
+        and (count := min(simulator.left // (len(entries) * horizon), 20))
+    ):
         progress("testing the finalists", simulator.spent, simulator.budget)
-        results = simulator.run(matrices, np.tile(search_seeds(search.rng, count), (len(entries), 1)), horizon)
-        overall = np.hstack([overall, np.reshape([result.total for result in results], (-1, count))])
+        results = simulator.run(
+            matrices, np.tile(search_seeds(search.rng, count), (len(entries), 1)), horizon
+        )
+        overall = np.hstack(
+            [overall, np.reshape([result.total for result in results], (-1, count))]
+        )
     if overall.size:
         means = np.array([mean_return(row) for row in overall])
         allowed = (means >= means[0] - overall[0].std() / overall.shape[1] ** 0.5) | (weight == 1)
         scores = weight * np.array([local for local, _ in entries]) + (1 - weight) * means
-        on_best(matrices[int(np.where(allowed, np.nan_to_num(scores, nan=-np.inf), -np.inf).argmax())])
+        on_best(
+            matrices[int(np.where(allowed, np.nan_to_num(scores, nan=-np.inf), -np.inf).argmax())]
+        )

@@ -83,7 +83,12 @@ class ReturnSearch:
         search: Search,
         on_best: Callable[[Tensor], None],
     ) -> None:
-        self._task, self._simulator, self._settings, self._search = task, simulator, settings, search
+        self._task, self._simulator, self._settings, self._search = (
+            task,
+            simulator,
+            settings,
+            search,
+        )
         self._finalists = Finalists(simulator, search_seeds(search.rng, 256), task.horizon, on_best)
         self._bonus, self._shortest, self._longest, self._generations = 0.0, 1.0, 1.0, 0
 
@@ -133,9 +138,19 @@ class ReturnSearch:
         """The best fits of three different rounds, and zero: a teacher's gait can be a trap."""
         simulator, rng = self._simulator, self._search.rng
         factors = (1.0,) if imitation.actions.discrete else AMPLIFICATIONS
-        rounds = dagger_rounds(self._task, simulator, imitation, search_seeds(rng, 2), self._schedule()[0], rng, factors)
+        rounds = dagger_rounds(
+            self._task,
+            simulator,
+            imitation,
+            search_seeds(rng, 2),
+            self._schedule()[0],
+            rng,
+            factors,
+        )
         fits: list[tuple[float, Tensor]] = []
-        while len(fits) < 3 or (len(fits) < 30 and simulator.spent < _DAGGER_ENDS * simulator.budget):
+        while len(fits) < 3 or (
+            len(fits) < 30 and simulator.spent < _DAGGER_ENDS * simulator.budget
+        ):
             matrices, results, imitation = next(rounds)
             scores = [mean_return(row) for row in self._scores(results).reshape(len(matrices), -1)]
             fits.append((max(scores), matrices[int(np.argmax(scores))]))
@@ -162,4 +177,6 @@ class ReturnSearch:
         return self._generations > before
 
     def _check(self, matrix: Tensor) -> None:
-        self._search.log("return", steps=self._simulator.spent, **{"return": self._finalists.add(matrix)})
+        self._search.log(
+            "return", steps=self._simulator.spent, **{"return": self._finalists.add(matrix)}
+        )

@@ -27,10 +27,14 @@ class Imitation:
     def __init__(self, parts: Sequence[Samples], actions: Actions, free: np.ndarray) -> None:
         self.parts = [part for part in parts if part.weight > 0]
         if actions.discrete:  # only the differences between scores decide
-            self.parts = [p._replace(targets=p.targets - p.targets.mean(1, True)) for p in self.parts]
+            self.parts = [
+                p._replace(targets=p.targets - p.targets.mean(1, True)) for p in self.parts
+            ]
         self.actions, self.moments = actions, Moments.of(self.parts)
         if not self.moments.covariance.isfinite().all():
-            raise DistillError("The states or actions are too large to fit: their squares overflow.")
+            raise DistillError(
+                "The states or actions are too large to fit: their squares overflow."
+            )
         self.free = torch.tensor(free, device=self.moments.mean.device)
         self.unit = self.moments.target_size or 1.0
 
@@ -82,7 +86,9 @@ class Imitation:
             return polished if settings.l2 else min(polished, found, key=self.loss)
         return found
 
-    def _descend(self, start: Tensor, settings: SearchSettings, search: Search, clipped: bool) -> Tensor:
+    def _descend(
+        self, start: Tensor, settings: SearchSettings, search: Search, clipped: bool
+    ) -> Tensor:
         space = self.space(start)
         if not space.size:
             return start
@@ -105,5 +111,7 @@ class Imitation:
 def _thinned(part: Samples, most: int, search: Search) -> Samples:
     if len(part.states) <= most:
         return part
-    rows = torch.tensor(search.rng.choice(len(part.states), most, replace=False), device=part.states.device)
+    rows = torch.tensor(
+        search.rng.choice(len(part.states), most, replace=False), device=part.states.device
+    )
     return Samples(part.states[rows], part.targets[rows], part.weight)

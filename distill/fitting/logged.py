@@ -37,13 +37,18 @@ def fit_log(
 ) -> LinearController:
     """An environment, where given, only supplies the names, the limits and the sample period."""
     if settings.goal != "match" or settings.labels != "actor":
-        raise DistillError("--data runs no episodes and asks no critic, so its goal is always match.")
+        raise DistillError(
+            "--data runs no episodes and asks no critic, so its goal is always match."
+        )
     device, search = resolve_device(setup.device), Search.seeded(settings.seed)
     env = None if source is None else interface_of(source)
     log = read_log(path, env, action_columns, labelled=teacher is None)
     if len(log.states) < 5:
         raise DistillError(f"{path} has {len(log.states)} rows; at least 5 are needed.")
-    states, interface = torch.tensor(log.states, device=device), _interface(path, log, env, settings)
+    states, interface = (
+        torch.tensor(log.states, device=device),
+        _interface(path, log, env, settings),
+    )
     record: dict[str, Any] = {}
     if teacher is None:
         targets = _logged_targets(path, log, interface.actions, states)
@@ -63,7 +68,9 @@ def fit_log(
     free = free_columns(interface.state_names, settings)
     imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free)
     if (lost := int(free.sum()) - len(imitation.space(imitation.zero()).basis)) > 0:
-        warn(f"The log leaves {lost} of the coefficients' directions open: states are constant or tied together.")
+        warn(
+            f"The log leaves {lost} of the coefficients' directions open: states are constant or tied together."
+        )
     controller = from_matrix(
         imitation.solve(imitation.zero(), settings, search).cpu().numpy(),
         interface,
@@ -73,10 +80,15 @@ def fit_log(
         history=search.history(),
     )
     yardstick = with_matrix(controller, imitation.least_squares(imitation.zero()).cpu().numpy())
-    ours, theirs = (measure_distance(c, states[held], targets[held]) for c in (controller, yardstick))
+    ours, theirs = (
+        measure_distance(c, states[held], targets[held]) for c in (controller, yardstick)
+    )
     metrics = asdict(ours) | {"least_squares_distance": theirs.policy_distance}
     metrics |= {"teacher": None, "student": None, "device": str(device), "env_steps": 0}
-    return replace(controller, metrics=metrics | {"rows": len(states), "held_out_rows": int(held.sum())})
+    metrics |= {"state_spread": imitation.moments.spread.tolist()}
+    return replace(
+        controller, metrics=metrics | {"rows": len(states), "held_out_rows": int(held.sum())}
+    )
 
 
 def _interface(path: Path, log: Log, env: Interface | None, settings: FitSettings) -> Interface:
@@ -97,7 +109,9 @@ def _logged_targets(path: Path, log: Log, actions: Actions, like: Tensor) -> Ten
     logged = log.actions
     assert logged is not None
     if logged.shape[1] != (1 if actions.discrete else actions.size):
-        raise DistillError(f"{path} has {logged.shape[1]} action columns; the environment takes {actions}.")
+        raise DistillError(
+            f"{path} has {logged.shape[1]} action columns; the environment takes {actions}."
+        )
     if not actions.discrete:
         return like.new_tensor(actions.apply(logged))
     one_hot = logged - actions.start == np.arange(actions.size)

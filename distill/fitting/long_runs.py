@@ -33,7 +33,11 @@ def run_long_search(
         nonlocal best
         best = with_matrix(controller, matrix.cpu().numpy())
 
-    identity |= {"env": controller.env, "teacher": controller.teacher.get("sha256"), **settings.model_dump()}
+    identity |= {
+        "env": controller.env,
+        "teacher": controller.teacher.get("sha256"),
+        **settings.model_dump(),
+    }
     try:
         with open_simulator(task, compute, settings.budget, output, identity) as simulator:
             climb(simulator, on_best)

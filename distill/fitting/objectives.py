@@ -36,7 +36,9 @@ class ClippedObjective:
     in float32 on whitened states and on the change from the space's origin, where that is enough.
     """
 
-    def __init__(self, parts: Sequence[Samples], actions: Actions, space: Space, unit: float) -> None:
+    def __init__(
+        self, parts: Sequence[Samples], actions: Actions, space: Space, unit: float
+    ) -> None:
         self._space, like = space, space.origin
         # On a CPU a chunk should stay in the cache. On a GPU it should fill the card.
         self._chunk = 1 << (19 if like.device.type == "cpu" else 27)
@@ -44,8 +46,15 @@ class ClippedObjective:
         self._parts = []
         for states, targets, weight in parts:
             design = pad(states, (0, 1), value=1.0).T
-            columns = space.basis @ design, space.origin @ design - targets.T, low - targets.T, high - targets.T
-            self._parts.append(([(c / unit).float().contiguous() for c in columns], weight / len(states)))
+            columns = (
+                space.basis @ design,
+                space.origin @ design - targets.T,
+                low - targets.T,
+                high - targets.T,
+            )
+            self._parts.append(
+                ([(c / unit).float().contiguous() for c in columns], weight / len(states))
+            )
 
     def __call__(self, params: Tensor) -> Tensor:
         rows = self._space.rows(params).float()
@@ -57,7 +66,9 @@ class ClippedObjective:
         total, flat = rows.new_zeros(len(rows), dtype=torch.float64), rows.flatten(0, 1)
         width = max(self._chunk // len(flat), 1)
         for columns, weight in self._parts:
-            for features, residual, low, high in zip(*(c.split(width, 1) for c in columns), strict=True):
+            for features, residual, low, high in zip(
+                *(c.split(width, 1) for c in columns), strict=True
+            ):
                 errors = (flat @ features).view(len(rows), *residual.shape)
                 errors = errors.add_(residual).clamp_(low, high).flatten(1)
                 total.add_(torch.linalg.vector_norm(errors, dim=1).double().square(), alpha=weight)

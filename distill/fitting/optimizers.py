@@ -25,7 +25,9 @@ def for_imitation(settings: SearchSettings, size: int, clipped: bool) -> tuple[O
         )
         return exact, settings.iterations or math.ceil((300 if clipped else 50) / share)
     iterations = settings.iterations or (200 if clipped else 600 + 10 * min(size, 500))
-    population = settings.population or 2 * max(32 if clipped else 64, min(size, 256), settings.top_pairs or 0)
+    population = settings.population or 2 * max(
+        32 if clipped else 64, min(size, 256), settings.top_pairs or 0
+    )
     sigma, shrink = (0.05, 1e-2) if clipped else (0.2, 1e-5)
     return _annealed(settings, population, sigma, shrink ** (1 / iterations)), iterations
 
@@ -54,7 +56,14 @@ def for_episodes(settings: SearchSettings, sigma: float) -> Optimizer:
     population = settings.population or 2 * max(16, settings.top_pairs or 0)
     if settings.optimizer == "cem":
         floor = (sigma / 2) ** 2
-        return CEM(population, sigma, max(population // 4, 1), floor, floor, step_size=settings.step_size or 1.0)
+        return CEM(
+            population,
+            sigma,
+            max(population // 4, 1),
+            floor,
+            floor,
+            step_size=settings.step_size or 1.0,
+        )
     if settings.optimizer == "nes":
         return NES(population, sigma, settings.step_size or sigma / 3, decay=1.0)
     return AntitheticES(
@@ -68,15 +77,17 @@ def for_episodes(settings: SearchSettings, sigma: float) -> Optimizer:
     )
 
 
-def _annealed(
-    settings: SearchSettings, population: int, sigma: float, decay: float
-) -> Optimizer:
+def _annealed(settings: SearchSettings, population: int, sigma: float, decay: float) -> Optimizer:
     sigma = settings.sigma or sigma
     if settings.optimizer == "cem":
         parents, step = max(population // 4, 1), settings.step_size or 1.0
-        return CEM(population, sigma, parents, (sigma / 4) ** 2, floor_decay=decay**2, step_size=step)
+        return CEM(
+            population, sigma, parents, (sigma / 4) ** 2, floor_decay=decay**2, step_size=step
+        )
     step = settings.step_size or sigma / 2
     if settings.optimizer == "nes":
         return NES(population, sigma, step, decay, ranks=True)
     kind: Literal["ranks", "standardised"] = "ranks" if settings.ranks else "standardised"
-    return AntitheticES(population, sigma, step, kind, settings.top_pairs, settings.adam, settings.l2, decay=decay)
+    return AntitheticES(
+        population, sigma, step, kind, settings.top_pairs, settings.adam, settings.l2, decay=decay
+    )

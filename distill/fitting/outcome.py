@@ -27,7 +27,9 @@ def measure(
     visited = teacher_run.trace
     least_squares = with_matrix(controller, yardstick.cpu().numpy())
     distance = measure_distance(least_squares, visited.states, visited.outputs).policy_distance
-    return asdict(evaluation) | {"least_squares_distance": distance} | resting_point(task, controller)
+    return (
+        asdict(evaluation) | {"least_squares_distance": distance} | resting_point(task, controller)
+    )
 
 
 def resting_point(task: Task, controller: LinearController) -> dict[str, Any]:

@@ -47,7 +47,9 @@ def maximise_return(
     if focus is not None:
         local = np.full(len(focus.seeds), focus.weight / len(focus.seeds))
         shares, risks = (np.append((1 - focus.weight) * part, local) for part in (shares, risks))
-        states = np.vstack([states, plant.starts(focus.seeds) if focus.states is None else focus.states])
+        states = np.vstack(
+            [states, plant.starts(focus.seeds) if focus.states is None else focus.states]
+        )
         seeds = np.append(seeds, focus.seeds)
     rollouts = Rollouts(plant, task.device, torch.float32)
     run = rollouts.prepare(Starts(states, seeds, np.ones(len(seeds))), task.horizon)
@@ -83,4 +85,6 @@ def _space(origin: Tensor, imitation: Imitation, starts: np.ndarray) -> Space:
     moments, spread = imitation.moments, origin.new_tensor(starts.var(0))
     covariance = moments.covariance[: moments.n, : moments.n]
     covariance = covariance + (0.01 * spread + 1e-3 * covariance.diagonal()).diag()
-    return Space(origin, imitation.unit * whiten(moments.mean[: moments.n], covariance, imitation.free))
+    return Space(
+        origin, imitation.unit * whiten(moments.mean[: moments.n], covariance, imitation.free)
+    )

@@ -17,13 +17,17 @@ _UNSTABLE = 1e3
 
 
 class Reach:
-    def __init__(self, plant: Plant, gains: list[float], device: torch.device, doublings: int = 6) -> None:
+    def __init__(
+        self, plant: Plant, gains: list[float], device: torch.device, doublings: int = 6
+    ) -> None:
         def tensor(values: np.ndarray | list[float]) -> Tensor:
             return torch.tensor(values, dtype=torch.float64, device=device)
 
         n, scale, actions = len(plant.scale), plant.scale, plant.interface.actions
         self._doublings, self._units = doublings, tensor(np.append(scale, 1))
-        rows = np.vstack([plant.transition / scale[:, None], np.eye(1, n + actions.size + 1, n + actions.size)])
+        rows = np.vstack(
+            [plant.transition / scale[:, None], np.eye(1, n + actions.size + 1, n + actions.size)]
+        )
         self._open = tensor(np.hstack([rows[:, :n] * scale, rows[:, -1:]]))
         self._inputs = tensor(gains)[:, None, None] * tensor(rows[:, n:-1])
         bounded = np.isfinite(plant.safe).any(0)
@@ -34,7 +38,9 @@ class Reach:
         self._bounds = tensor(np.hstack([(plant.safe / scale)[:, bounded], limits]))
         low, high = plant.initial / scale
         self._centre = tensor(np.append((low + high) / 2, 1))
-        self._radii = tensor(np.stack([np.append(v, 0) for v in ((high - low) / 2, plant.disturbance / scale)], 1))
+        self._radii = tensor(
+            np.stack([np.append(v, 0) for v in ((high - low) / 2, plant.disturbance / scale)], 1)
+        )
         strides = np.repeat(2.0 ** np.arange(1, OCTAVES - doublings + 1), 2 ** (doublings - 1))
         self._strides = tensor(np.append(np.ones(2**doublings), strides))[:, None]
 
@@ -43,8 +49,12 @@ class Reach:
 
         A loop that does not settle gets a large figure that falls with its growth rate.
         """
-        per_candidate = len(self._inputs) * len(self._strides) * self._bounds.shape[1] * len(self._units)
-        return torch.cat([self._excess(part) for part in matrices.split(max(2**24 // per_candidate, 1))])
+        per_candidate = (
+            len(self._inputs) * len(self._strides) * self._bounds.shape[1] * len(self._units)
+        )
+        return torch.cat(
+            [self._excess(part) for part in matrices.split(max(2**24 // per_candidate, 1))]
+        )
 
     def violation(self, matrices: Tensor) -> Tensor:
         """Zero [P] where the worst case is within all bounds, and else positive."""
@@ -68,7 +78,9 @@ class Reach:
         spread, pushes = (rows.abs_() @ self._radii).unbind(-1)
         reach = spread + pad((pushes * self._strides).cumsum(2)[:, :, :-1], (0, 0, 1, 0))
         past = torch.maximum(middle + reach - self._bounds[1], self._bounds[0] - middle + reach)
-        past = past.amax((1, 2)).nan_to_num(torch.inf).clamp(min=-0.5).log1p().clamp(max=_UNSTABLE / 2)
+        past = (
+            past.amax((1, 2)).nan_to_num(torch.inf).clamp(min=-0.5).log1p().clamp(max=_UNSTABLE / 2)
+        )
         unsettled = (growth - np.log(1e-3)).nan_to_num(torch.inf)[:, None]
         return past.where(unsettled <= 0, _UNSTABLE + unsettled.clamp(max=1e12).log1p())
 

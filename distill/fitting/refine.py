@@ -83,7 +83,9 @@ def refine(
         check_journal(compute, path)
         settings = settings.model_copy(update={"budget": settings.budget or REFINE_BUDGET})
     if not given.action.same_limits(task.interface.actions):
-        warn(f"The controller's action limits differ from {task.interface.name}'s, which it now takes.")
+        warn(
+            f"The controller's action limits differ from {task.interface.name}'s, which it now takes."
+        )
     states = None if state is None else parse_starts(state, task, given.state_names)
     search = Search.seeded(settings.seed)
     usual = demonstrate(task, settings, search, long_run)
@@ -101,8 +103,14 @@ def refine(
     refined = _search(task, unchanged, usual, local, focus, settings, search, compute, path)
     steps = task.env.steps_taken + search.plant_steps
     metrics = _before_and_after(task, given, refined, local, focus, settings)
-    metrics |= {"device": str(task.device), "env_steps": steps, "seconds": time.perf_counter() - began}
-    refined = replace(refined, metrics=metrics | resting_point(task, refined), history=search.history())
+    metrics |= {
+        "device": str(task.device),
+        "env_steps": steps,
+        "seconds": time.perf_counter() - began,
+    }
+    refined = replace(
+        refined, metrics=metrics | resting_point(task, refined), history=search.history()
+    )
     if path is not None:
         refined.save(path)
         if long_run:
@@ -111,7 +119,12 @@ def refine(
 
 
 def _focus(
-    task: Task, states: np.ndarray | None, where: _Where, usual: Episodes, settings: FitSettings, search: Search
+    task: Task,
+    states: np.ndarray | None,
+    where: _Where,
+    usual: Episodes,
+    settings: FitSettings,
+    search: Search,
 ) -> Focus:
     """The given starts first, then their neighbours. Seeds count up as in `evaluate --state`."""
     first, plant = settings.seed if where.reset_seed is None else where.reset_seed, task.env.plant
@@ -121,13 +134,21 @@ def _focus(
     if states is None and plant is not None:
         states = plant.starts(seeds)
     if states is None or states.shape[1] != task.interface.states:
-        raise DistillError(f"--radius needs --state, on an environment that observes its whole state.")
+        raise DistillError(
+            f"--radius needs --state, on an environment that observes its whole state."
+        )
     spread = usual.trace.states.std(0, correction=0).cpu().numpy()
     around = states.repeat(max(_NEIGHBOURS // len(states), 1), axis=0)
     around = around + where.radius * spread * search.rng.uniform(-1, 1, around.shape)
     if plant is not None:
-        around = around.clip(np.minimum(plant.safe[0], states.min(0)), np.maximum(plant.safe[1], states.max(0)))
-    return Focus(np.append(seeds, search_seeds(search.rng, len(around))), np.vstack([states, around]), where.weight)
+        around = around.clip(
+            np.minimum(plant.safe[0], states.min(0)), np.maximum(plant.safe[1], states.max(0))
+        )
+    return Focus(
+        np.append(seeds, search_seeds(search.rng, len(around))),
+        np.vstack([states, around]),
+        where.weight,
+    )
 
 
 def _search(
@@ -146,19 +167,29 @@ def _search(
     own: Tensor = states @ start[:, :-1].T + start[:, -1] if actions.discrete else given(states)
     # A search on return uses the samples only for their scales, which the usual states set.
     weight = 0.0 if settings.goal == "return" else focus.weight
-    parts = [Samples(local.trace.states, local.trace.outputs, weight), Samples(states, own, 1 - weight)]
+    parts = [
+        Samples(local.trace.states, local.trace.outputs, weight),
+        Samples(states, own, 1 - weight),
+    ]
     imitation = Imitation(parts, actions, free_columns(given.state_names, settings))
     if settings.goal == "return" and plant is None:
 
         def climb(simulator: Simulator, on_best: OnBest) -> None:
-            refine_return(simulator, start, imitation, focus, task.horizon, settings, search, on_best)
+            refine_return(
+                simulator, start, imitation, focus, task.horizon, settings, search, on_best
+            )
 
         return run_long_search(task, given, settings, compute, path, climb, weight=focus.weight)
     if settings.goal == "return" and plant is not None:
-        return with_matrix(given, maximise_return(task, plant, start, imitation, settings, search, focus).cpu().numpy())
+        return with_matrix(
+            given,
+            maximise_return(task, plant, start, imitation, settings, search, focus).cpu().numpy(),
+        )
     if settings.goal == "safe" and plant is not None:
         closest = imitation.solve(start, FitSettings(), search)
-        matrix, safety = SafeSearch(plant, imitation, settings, search).run(closest, known_safe=start)
+        matrix, safety = SafeSearch(plant, imitation, settings, search).run(
+            closest, known_safe=start
+        )
         return replace(with_matrix(given, matrix.cpu().numpy()), safety=safety)
     refined = with_matrix(given, imitation.solve(start, settings, search).cpu().numpy())
     # Closer scores do not always mean fewer different choices.
@@ -166,7 +197,9 @@ def _search(
 
 
 def _distance(controller: LinearController, episodes: Episodes) -> float:
-    return measure_distance(controller, episodes.trace.states, episodes.trace.outputs).policy_distance
+    return measure_distance(
+        controller, episodes.trace.states, episodes.trace.outputs
+    ).policy_distance
 
 
 def _before_and_after(
@@ -185,7 +218,9 @@ def _before_and_after(
         overall = performance(task, task.run_student(controller, seeds))
         figures[name] = {
             "local_distance": _distance(controller, local),
-            "local_return": float(task.run_student(controller, focus.seeds, focus.states).returns.mean()),
+            "local_return": float(
+                task.run_student(controller, focus.seeds, focus.states).returns.mean()
+            ),
             "policy_distance": _distance(controller, fresh),
             "return_mean": overall.return_mean,
             "return_stderr": overall.return_stderr,

@@ -34,8 +34,15 @@ class Found(NamedTuple):
 class SafeSearch:
     """Safe candidates are ranked by distance, and all the others after them by how badly they fail."""
 
-    def __init__(self, plant: Plant, imitation: Imitation, settings: FitSettings, search: Search) -> None:
-        self._plant, self._imitation, self._settings, self._search = plant, imitation, settings, search
+    def __init__(
+        self, plant: Plant, imitation: Imitation, settings: FitSettings, search: Search
+    ) -> None:
+        self._plant, self._imitation, self._settings, self._search = (
+            plant,
+            imitation,
+            settings,
+            search,
+        )
         self._gains, self._device = actuator_gains(settings.margin), imitation.free.device
 
     def run(self, closest: Tensor, known_safe: Tensor | None = None) -> Found:
@@ -92,11 +99,17 @@ class SafeSearch:
             return far.where(past <= 0, 1 + past + 1e-6 * far)
 
         def describe(loss: float) -> dict[str, float]:
-            return {"distance": loss / (1 - loss) * imitation.unit**2} if loss < 1 else {"violation": loss - 1}
+            return (
+                {"distance": loss / (1 - loss) * imitation.unit**2}
+                if loss < 1
+                else {"violation": loss - 1}
+            )
 
         plan = for_plant(self._settings, space.size, sigma)
         adapts = self._settings.optimizer == "es" and not self._settings.iterations
-        steps = self._search.run("safe", plan, objective, space.zero(), describe, 60 if adapts else None, 1e-3)
+        steps = self._search.run(
+            "safe", plan, objective, space.zero(), describe, 60 if adapts else None, 1e-3
+        )
         bests = [(space.matrices(step.best), step.best_loss < 1) for step in steps if step.improved]
         safe = [matrix for matrix, fine in bests if fine]
         return safe or [matrix for matrix, _ in bests] or [start], bool(safe)
@@ -137,14 +150,18 @@ class SafeSearch:
         fewest, active = int(outcome.left.sum()), np.zeros(0, int)
         for _ in range(8):
             worst = _worst_starts(outcome, self._pool)
-            active = np.concatenate([active, worst[~np.isin(worst, active)][: 8 if len(active) else 16]])
+            active = np.concatenate(
+                [active, worst[~np.isin(worst, active)][: 8 if len(active) else 16]]
+            )
             exits = outcome.length[0, active].where(outcome.left[0, active], 0)
             steps = min(max(steps, 2 * int(exits.max())), long_run(self._plant))
             run = self._rollouts.prepare(self._pool.pick(active), steps)
             bests, feasible = self._constrained(best, lambda m: _violation(run(m), steps), sigma)  # noqa: B023
             best, outcome = bests[-1], self._sample(bests[-1])
             if not outcome.left.any():
-                closer = fallback.safety == "unsafe" or self._imitation.loss(best) <= self._imitation.loss(start)
+                closer = fallback.safety == "unsafe" or self._imitation.loss(
+                    best
+                ) <= self._imitation.loss(start)
                 return Found(best, "sampled") if closer else fallback
             if fallback.safety == "unsafe" and int(outcome.left.sum()) < fewest:
                 fallback, fewest = Found(best, "unsafe"), int(outcome.left.sum())

@@ -60,7 +60,9 @@ class Search:
         for number, step in enumerate(islice(steps, iterations), 1):
             figures = describe(step.best_loss)
             self.log(stage, **figures, update_ratio=step.state.update_ratio.item())
-            progress(stage, number, iterations, ", ".join(f"{k} {v:.5g}" for k, v in figures.items()))
+            progress(
+                stage, number, iterations, ", ".join(f"{k} {v:.5g}" for k, v in figures.items())
+            )
             yield step
             if step.best_loss + gain * abs(step.best_loss) + 1e-15 < mark:
                 mark, idle = step.best_loss, 0

@@ -41,7 +41,9 @@ class Moments(NamedTuple):
             both -= offset[:, None]
             means.append(first + offset)
             covariances.append(both @ both.T / len(states))
-        mean = means[0] + sum(p.weight * (own - means[0]) for p, own in zip(parts, means, strict=True))
+        mean = means[0] + sum(
+            p.weight * (own - means[0]) for p, own in zip(parts, means, strict=True)
+        )
         covariance = torch.zeros_like(covariances[0])
         for part, own, spread in zip(parts, means, covariances, strict=True):
             covariance += part.weight * (spread + (own - mean).outer(own - mean))

@@ -18,7 +18,9 @@ from distill.readers.tables import MAX_BYTES, Table, read_table, real_array
 _UNIT = r"(\s*[(\[].*)?"
 _ACTION = re.compile(r"(u|act|actions?|control|command|cmd)[ _]?\d*" + _UNIT, re.I)
 _BOOKKEEPING = re.compile(
-    r"(|t|time|timestamp|date|datetime|index|step|episode|reward|done|terminated|truncated)" + _UNIT, re.I
+    r"(|t|time|timestamp|date|datetime|index|step|episode|reward|done|terminated|truncated)"
+    + _UNIT,
+    re.I,
 )
 
 
@@ -29,7 +31,9 @@ class Log(NamedTuple):
     action_names: tuple[str, ...]
 
 
-def read_log(path: Path, env: Interface | None, actions: Sequence[str] | None, labelled: bool) -> Log:
+def read_log(
+    path: Path, env: Interface | None, actions: Sequence[str] | None, labelled: bool
+) -> Log:
     """`actions` names the action columns. A log that is not `labelled` may do without any."""
     if path.suffix.lower() == ".npz":
         log = _from_archive(path, labelled)
@@ -44,13 +48,17 @@ def _from_archive(path: Path, labelled: bool) -> Log:
     with blame(f"{path} is not a readable NPZ file of numbers"):
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise DistillError(f"{path} unpacks to more than the limit of {MAX_BYTES // MIB:,} MiB.")
+                raise DistillError(
+                    f"{path} unpacks to more than the limit of {MAX_BYTES // MIB:,} MiB."
+                )
         with np.load(path, allow_pickle=False) as saved:
 
             def array(*names: str) -> np.ndarray:
                 key = next((key for key in saved if key.lower() in names), None)
                 if key is None:
-                    raise DistillError(f"{path} has no array {names[0]!r}; it has {', '.join(saved)}.")
+                    raise DistillError(
+                        f"{path} has no array {names[0]!r}; it has {', '.join(saved)}."
+                    )
                 values = saved[key]
                 return real_array(values[:, None] if values.ndim == 1 else values, f"{path}: {key}")
 
@@ -62,13 +70,17 @@ def _from_archive(path: Path, labelled: bool) -> Log:
     return Log(states, actions, numbered("x", states.shape[1]), numbered("u", count))
 
 
-def _from_table(table: Table, env: Interface | None, named: Sequence[str] | None, labelled: bool) -> Log:
+def _from_table(
+    table: Table, env: Interface | None, named: Sequence[str] | None, labelled: bool
+) -> Log:
     width = table.values.shape[1]
     titles = table.header or [str(number) for number in range(1, width + 1)]
     table = table._replace(header=titles) if named else table
     usable = [i for i in range(width) if not _BOOKKEEPING.fullmatch(titles[i])]
     states = _all_found(table, env.state_names) if env else None
-    actions = _action_columns(table, titles, [i for i in usable if i not in (states or ())], env, named, labelled)
+    actions = _action_columns(
+        table, titles, [i for i in usable if i not in (states or ())], env, named, labelled
+    )
     states = states or [index for index in usable if index not in actions]
     if not states:
         raise DistillError(f"{table.source} has no columns left for states, after the actions.")
@@ -83,13 +95,20 @@ def _from_table(table: Table, env: Interface | None, named: Sequence[str] | None
     if labelled:
         table = table.without_rows_lacking(actions)  # an episode's last state has no action
     names = [
-        numbered(prefix, len(group)) if titles[group[0]].isdigit() else tuple(titles[i] for i in group)
+        numbered(prefix, len(group))
+        if titles[group[0]].isdigit()
+        else tuple(titles[i] for i in group)
         for prefix, group in (("x", states), ("u", actions))
         if group
     ]
     if len(set(names[0])) < len(states):
         raise DistillError(f"{table.source} has more than one column with the same name.")
-    return Log(table.columns(states), table.columns(actions) if labelled else None, names[0], names[-1] if actions else ())
+    return Log(
+        table.columns(states),
+        table.columns(actions) if labelled else None,
+        names[0],
+        names[-1] if actions else (),
+    )
 
 
 def _all_found(table: Table, names: Sequence[str]) -> list[int] | None:

@@ -33,7 +33,11 @@ def _read_mat(path: Path) -> np.ndarray:
             )
         for name in wanted:
             shape, kind = listed[name]
-            if max(shape) > MAX_STATES + 1 or len(shape) > 2 or kind in ("cell", "struct", "sparse"):
+            if (
+                max(shape) > MAX_STATES + 1
+                or len(shape) > 2
+                or kind in ("cell", "struct", "sparse")
+            ):
                 raise DistillError(
                     f"{path}: {name} is a {kind} of shape {shape}; "
                     f"expected a plain matrix within the limit of {MAX_STATES:,} states."

@@ -12,8 +12,10 @@ from distill.core.files import MIB, read_text, require_file
 
 MAX_BYTES = 1024 * MIB
 MAX_COLUMNS = 4096
-_NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.I)
-_BLANK = " \t,;\"\u00a0"
+_NUMBER = re.compile(
+    r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.I
+)
+_BLANK = ' \t,;"\u00a0'
 
 
 class Table(NamedTuple):
@@ -46,7 +48,9 @@ class Table(NamedTuple):
     def find(self, name: str) -> int | None:
         """The column with this name; failing that, with it in any case or followed by a unit."""
         for simplify in (str.strip, lambda text: re.split(r"[(\[]", text)[0].strip().lower()):
-            found = [i for i, title in enumerate(self.header or ()) if simplify(title) == simplify(name)]
+            found = [
+                i for i, title in enumerate(self.header or ()) if simplify(title) == simplify(name)
+            ]
             if len(found) > 1:
                 raise DistillError(f"{self.source} has more than one column called {name!r}.")
             if found:
@@ -122,15 +126,21 @@ class _Dialect(NamedTuple):
         """Judged by the last lines, where there is no title or header to mislead."""
         sample = [line.strip() for line in lines[-20:]]
         if max(map(len, lines)) > 64 * MAX_COLUMNS:
-            raise DistillError(f"{source} has a line too long for the limit of {MAX_COLUMNS:,} columns.")
+            raise DistillError(
+                f"{source} has a line too long for the limit of {MAX_COLUMNS:,} columns."
+            )
         last = re.sub(r'"[^"]*"', "0", sample[-1])
         delimiter = next((mark for mark in ";\t|," if mark in last), None)
         if delimiter == ",":
-            return cls(",", any(re.search(r'(^|,)"[-+]?\d+,\d+([eE].\d+)?"(,|$)', x) for x in sample))
+            return cls(
+                ",", any(re.search(r'(^|,)"[-+]?\d+,\d+([eE].\d+)?"(,|$)', x) for x in sample)
+            )
         return cls(delimiter, True)
 
     def cells(self, line: str) -> list[str]:
-        reader = csv.reader([line.replace("\r", "")], delimiter=self.delimiter or " ", skipinitialspace=True)
+        reader = csv.reader(
+            [line.replace("\r", "")], delimiter=self.delimiter or " ", skipinitialspace=True
+        )
         with blame("A line cannot be split into cells"):
             cells = [cell.strip() for cell in next(reader)]
         while cells and not cells[-1]:
@@ -149,7 +159,9 @@ class _Dialect(NamedTuple):
                 return None
             rows = [row.replace(",", ".") for row in rows]
         try:
-            values = np.loadtxt(rows, delimiter=self.delimiter, comments=None, quotechar='"', ndmin=2)
+            values = np.loadtxt(
+                rows, delimiter=self.delimiter, comments=None, quotechar='"', ndmin=2
+            )
         except ValueError:
             return None
         return values if np.isfinite(values).all() else None
@@ -192,7 +204,9 @@ def _cell_by_cell(
                 where = _cell(header, line_number, index)
                 faults[index] = f"{where}: expected a number, found {cell[:40]!r}."
     for index in marks["."] if marks[","] else ():
-        mixed = "has decimal points, and other cells have decimal commas. Use one of them throughout."
+        mixed = (
+            "has decimal points, and other cells have decimal commas. Use one of them throughout."
+        )
         faults.setdefault(index, f"column {index + 1} {mixed}")
     return Table(source, header, values, faults, list(rows))
 

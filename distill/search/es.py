@@ -41,9 +41,12 @@ class AntitheticES:
     def ask(self, state: State, generator: Generator) -> Tensor:
         size, pairs = len(state.mean), self.population // 2
         block = min(size, pairs)
-        q, r = torch.linalg.qr(normal(generator, state.mean, -(-pairs // block), size, block))
-        q = q * r.diagonal(dim1=-2, dim2=-1).sign()[:, None]  # makes the draw uniform
-        noise = (q.mT.reshape(-1, size)[:pairs] * math.sqrt(size)).to(state.mean.device)
+        draws = normal(generator, state.mean, -(-pairs // block), size, block)
+        q, r = torch.linalg.qr(draws)
+        q = q * r.diagonal(dim1=-2, dim2=-1).sign()[:, None]  # makes the directions uniform
+        # Equal lengths make the gradient exact. Gaussian ones let the ranks tell if σ is too large.
+        q = q * (draws.norm(dim=1, keepdim=True) if self.adapt else math.sqrt(size))
+        noise = q.mT.reshape(-1, size)[:pairs].to(state.mean.device)
         offsets = state.sigma * (noise @ state.memory["shape"] if self.adapt else noise)
         return torch.cat([state.mean + offsets, state.mean - offsets])
 
@@ -99,15 +102,21 @@ class AntitheticES:
 
         parents = count / 4 + 1
         pace = (parents + 2) / (size + parents + 5)
-        unit_move = move / (plus - minus).norm().clamp(min=1e-9)
+        squares = (elite / total).square().sum()
+        by_chance = squares - (1 - squares) / max(count - 1, 1)  # E|plus − minus|² for random ranks
+        unit_move = move / by_chance.clamp(min=1e-9).sqrt()
         path = (1 - pace) * state.memory["path"] + math.sqrt(pace * (2 - pace)) * unit_move
-        growth = (pace / 2 * (path.square().sum() / size - 1)).clamp(max=0.5)
+        usual = math.sqrt(size) * (1 - 1 / (4 * size) + 1 / (21 * size**2))  # E|N(0, I)|
+        growth = (pace / (1 + pace) * (path.norm() / usual - 1)).clamp(max=0.5)
 
         # Good directions are stretched and bad ones shrunk, by weights that sum to zero.
         weights = ((utility - utility.mean()) / total).view(2, -1).sum(0) / 2
         rate = min(0.5, 3 * parents / ((size + 2) ** 2 + parents))
         bend = rate * (noise.T * weights) @ noise
-        bend = bend + (path.outer(path) - torch.diag(torch.ones_like(path))) / (size + 2) ** 2
+        bend = (
+            bend
+            + (path.outer(path) - torch.diag(path.square().mean().expand(size))) / (size + 2) ** 2
+        )
         new_shape = torch.linalg.matrix_exp(bend * informed) @ shape
 
         gradient = -move @ shape + self.l2 * state.mean

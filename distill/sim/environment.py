@@ -65,21 +65,31 @@ class TorchPlant:
 
         self.plant = plant
         self._operations = torch_operations(device, dtype)
-        self._gains, self._offset = tensor(plant.transition[:, :-1].T), tensor(plant.transition[:, -1])
+        self._gains, self._offset = (
+            tensor(plant.transition[:, :-1].T),
+            tensor(plant.transition[:, -1]),
+        )
         self._limits = tensor(plant.interface.actions.low), tensor(plant.interface.actions.high)
         self._disturbed = torch.as_tensor(plant.disturbed, device=device)
         self._safe, self._scale = tensor(plant.safe), tensor(plant.scale)
 
-    def step(
+    def advance(
         self, state: Tensor, outputs: Tensor, gain: Tensor | float, noise: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Return the next state [..., n] and the step's cost [...]."""
+        """Return the next state [..., n] and the applied action [..., m]."""
         action = gain * outputs.clamp(*self._limits)
         both = torch.cat([state, action], dim=-1)
         affine = both @ self._gains + self._offset
         state = self.plant.add_nonlinear(affine, both.unbind(-1), self._operations)
         if noise is not None:
             state[..., self._disturbed] += noise
+        return state, action
+
+    def step(
+        self, state: Tensor, outputs: Tensor, gain: Tensor | float, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the next state [..., n] and the step's cost [...]."""
+        state, action = self.advance(state, outputs, gain, noise)
         cost = evaluate(self.plant.cost, state.unbind(-1) + action.unbind(-1), self._operations)
         return state, cost.expand(state.shape[:-1])
 

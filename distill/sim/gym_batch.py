@@ -50,5 +50,7 @@ class GymEnvironment:
 
     def _finite(self, values: np.ndarray, what: str) -> Tensor:
         if not np.isfinite(values).all():
-            raise DistillError(f"The environment {self.interface.name} gave {what} that is NaN or inf.")
+            raise DistillError(
+                f"The environment {self.interface.name} gave {what} that is NaN or inf."
+            )
         return torch.tensor(values, dtype=torch.float64, device=self.device)

@@ -127,7 +127,9 @@ def describe(env: gym.Env, name: str) -> Interface:
             f"{name} has {type(seen).__name__} observations; a linear law needs a Box of numbers."
         )
     if len(seen.shape) > 2 or (len(seen.shape) == 2 and seen.dtype == np.uint8):
-        raise DistillError(f"{name} observes images {seen.shape}; a linear law needs a state vector.")
+        raise DistillError(
+            f"{name} observes images {seen.shape}; a linear law needs a state vector."
+        )
     states = int(np.prod(seen.shape))
     check_state_count(states, name)
     if isinstance(taken, gym.spaces.Discrete):

@@ -95,9 +95,14 @@ def _check_outputs(stored: Stored, sample: torch.Tensor, name: str, env: Interfa
         fits = sample.shape[1] == env.actions.size or (env.actions.discrete and choices)
         gives = f"{sample.shape[1]} outputs"
     else:
-        fits, gives = (theirs.kind, theirs.size) == (env.actions.kind, env.actions.size), str(theirs)
+        fits, gives = (
+            (theirs.kind, theirs.size) == (env.actions.kind, env.actions.size),
+            str(theirs),
+        )
     if not fits:
-        raise DistillError(f"{name} gives {gives}, and {env.name} takes {env.actions}.{_mix_up(env)}")
+        raise DistillError(
+            f"{name} gives {gives}, and {env.name} takes {env.actions}.{_mix_up(env)}"
+        )
     if theirs is not None and not theirs.same_limits(env.actions):
         warn(
             f"{name} was trained with action limits {theirs.low} to {theirs.high}, and {env.name} "
@@ -113,7 +118,9 @@ def _mix_up(env: Interface) -> str:
 
     if env.name in bundled.plant_names():
         twins = [key for key in gymnasium.registry if _task(key) == env.name]
-        hint = f"Gymnasium's {twins[-1]}, which is not the built-in plant {env.name}" if twins else ""
+        hint = (
+            f"Gymnasium's {twins[-1]}, which is not the built-in plant {env.name}" if twins else ""
+        )
     else:
         plant = bundled.builtin_name(_task(env.name))
         hint = f"the built-in plant {plant}, which is not Gymnasium's {env.name}" if plant else ""

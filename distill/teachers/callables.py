@@ -59,11 +59,15 @@ def _conventions(policy: Any) -> Iterator[Batched]:
     converters: list[Callable[[Tensor], Any]] = []
     devices = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
     if isinstance(policy, torch.nn.Module):
-        converters += [partial(_cast, dtype=p.dtype, device=p.device) for p in policy.parameters()][:1]
+        converters += [partial(_cast, dtype=p.dtype, device=p.device) for p in policy.parameters()][
+            :1
+        ]
     else:
         converters.append(lambda x: x.cpu().numpy().copy())
     for device in devices:
-        converters += [partial(_cast, dtype=t, device=device) for t in (torch.float32, torch.float64)]
+        converters += [
+            partial(_cast, dtype=t, device=device) for t in (torch.float32, torch.float64)
+        ]
     for convert in converters:
         yield partial(_in_one_batch, policy, convert)
     for keep_axis in (False, True):
@@ -90,6 +94,8 @@ def _in_one_batch(policy: Any, convert: Callable[[Tensor], Any], x: Tensor) -> T
     return y.reshape(len(x), -1)
 
 
-def _row_by_row(policy: Any, convert: Callable[[Tensor], Any], keep_axis: bool, x: Tensor) -> Tensor:
+def _row_by_row(
+    policy: Any, convert: Callable[[Tensor], Any], keep_axis: bool, x: Tensor
+) -> Tensor:
     rows = convert(x[:, None] if keep_axis else x)
     return torch.stack([_action(policy(row)).flatten() for row in rows])

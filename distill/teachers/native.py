@@ -37,7 +37,10 @@ def write_native(
     if actions.discrete:
         metadata |= {"squash": "clip", "start": str(actions.start)}
     else:
-        limits = {"low": json.dumps(actions.low.tolist()), "high": json.dumps(actions.high.tolist())}
+        limits = {
+            "low": json.dumps(actions.low.tolist()),
+            "high": json.dumps(actions.high.tolist()),
+        }
         metadata |= {"squash": "tanh", **limits}
     write_atomically(path, save(tensors, metadata | {k: json.dumps(v) for k, v in details.items()}))
 
@@ -52,4 +55,6 @@ def read_native(tensors: dict[str, Tensor], metadata: dict[str, str], options: O
     else:
         actions = Actions.box(json.loads(metadata["low"]), json.loads(metadata["high"]))
     critic = concatenating(Network(layers, actor.activation)) if layers else None
-    return Stored(actor, actor.inputs, metadata["squash"], actions, critic, trained_on=metadata["env"])
+    return Stored(
+        actor, actor.inputs, metadata["squash"], actions, critic, trained_on=metadata["env"]
+    )

@@ -83,7 +83,9 @@ def read_normalizer(path: Path) -> Normalizer | None:
             return None
         if isinstance(saved.obs_rms, dict):
             raise ValueError("it is for Dict observations")
-        mean, variance = (np.array(v, float).ravel() for v in (saved.obs_rms.mean, saved.obs_rms.var))
+        mean, variance = (
+            np.array(v, float).ravel() for v in (saved.obs_rms.mean, saved.obs_rms.var)
+        )
         if mean.shape != variance.shape or not np.isfinite([mean, np.sqrt(variance)]).all():
             raise ValueError("its statistics are not finite")
         return Normalizer(mean, variance, float(saved.epsilon), float(saved.clip_obs))

@@ -36,7 +36,9 @@ def read_onnx(path: Path, env: Interface | None) -> Stored:
     if sum(isinstance(size, int) and size > 1 for size in rest) > 2:
         raise DistillError(f"its input {source.shape} is an image; a linear law needs a vector.")
     known = all(isinstance(size, int) for size in rest)
-    row_shape = rest if known else [size if isinstance(size, int) else 1 for size in rest[:-1]] + [-1]
+    row_shape = (
+        rest if known else [size if isinstance(size, int) else 1 for size in rest[:-1]] + [-1]
+    )
     fixed = source.shape[0] if batched and isinstance(source.shape[0], int) else None
     width = math.prod(rest) if known else None
 
@@ -52,7 +54,9 @@ def read_onnx(path: Path, env: Interface | None) -> Stored:
     names = [item.name for item in session.get_outputs()]
     name = names[0]
     if len(names) > 1:
-        name = _action_output(names, run(np.zeros((1, width or (env.states if env else 1))), None), env)
+        name = _action_output(
+            names, run(np.zeros((1, width or (env.states if env else 1))), None), env
+        )
 
     def network(x: Tensor) -> Tensor:
         rows, size = x.cpu().numpy(), fixed or (len(x) if batched else 1)

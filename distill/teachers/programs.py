@@ -16,7 +16,9 @@ from distill.teachers.torch_files import check_archive
 
 def read_program(path: Path, kind: str, env: Interface | None, options: Options) -> Stored:
     if not options.trust:
-        raise DistillError(f"it is a {kind} archive, which holds a program. Pass --trust to run it.")
+        raise DistillError(
+            f"it is a {kind} archive, which holds a program. Pass --trust to run it."
+        )
     if env is None:
         raise DistillError(f"a {kind} archive needs its environment to be given.")
     with zipfile.ZipFile(path) as archive:

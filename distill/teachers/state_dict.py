@@ -24,7 +24,9 @@ from distill.teachers.normalization import find_normalizer
 from distill.teachers.teacher import Options, Stored, concatenating
 from distill.teachers.torch_files import flatten, load_weights
 
-_ACTOR = re.compile(r"(actor|policy|pi|model|agent|net)(_?(net|network|mean|state|dict))*|state_dict")
+_ACTOR = re.compile(
+    r"(actor|policy|pi|model|agent|net)(_?(net|network|mean|state|dict))*|state_dict"
+)
 _BESIDE_ACTOR = re.compile(r"critic|target|optim|value|sched|rng|log_?std|alpha|^(qf?|vf?)\d*(_|$)")
 
 
@@ -37,7 +39,9 @@ def read_state_dict(
     else:
         tensors, beside = _find_actor(flatten(content))
     if not tensors:
-        raise DistillError("it holds no tensors. Save a state dict: torch.save(actor.state_dict()).")
+        raise DistillError(
+            "it holds no tensors. Save a state dict: torch.save(actor.state_dict())."
+        )
     names = {key.partition(".")[0] for key in tensors}
     if env and names in ({"l1", "l2", "l3"}, {f"l{i}" for i in range(1, 7)}):
         _refuse_td3_critic(tensors, env)

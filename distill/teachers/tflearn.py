@@ -28,7 +28,9 @@ def read_tflearn(index: Path, options: Options) -> Stored:
     norms = sum(bool(re.fullmatch(r"BatchNormalization(_\d+)?/gamma", name)) for name in bundle)
     expected = (depth - 1) * min(len(shapes) // depth, 2) + 2 * max(critic_depth - 3, 0)
     if norms != expected:
-        raise DistillError(f"it has {norms} BatchNormalization layers where {expected} are expected.")
+        raise DistillError(
+            f"it has {norms} BatchNormalization layers where {expected} are expected."
+        )
     layers = [_layer(bundle, i, i if i < depth - 1 else None) for i in range(depth)]
     actor = Network(layers, options.activation or "relu")
     critic = _critic(bundle, depth, critic_depth) if critic_depth >= 4 else None
@@ -47,7 +49,9 @@ def _actor_depth(shapes: list[tuple[int, ...]]) -> int:
         half = len(critics) // 2
         if chained and target in (actor, []) and critics[:half] == critics[half:]:
             return depth
-    raise DistillError("it has no TFLearn actor: layers FullyConnected, FullyConnected_1, and so on.")
+    raise DistillError(
+        "it has no TFLearn actor: layers FullyConnected, FullyConnected_1, and so on."
+    )
 
 
 def _layer(bundle: Bundle, number: int, norm: int | None = None) -> Layer:

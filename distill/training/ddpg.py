@@ -22,7 +22,9 @@ def train_ddpg(
 ) -> Iterator[Snapshot]:
     """Alternate between running a batch of exploring episodes and learning from the buffer."""
     if env.interface.actions.discrete:
-        raise DistillError(f"DDPG needs continuous actions. For {env.interface.name}, use --algo nes.")
+        raise DistillError(
+            f"DDPG needs continuous actions. For {env.interface.name}, use --algo nes."
+        )
     horizon = settings.max_episode_len or env.interface.horizon
     hidden = [64, 64] if settings.actor_structure is None else settings.actor_structure
     actor, warm_up = scale_actor(env, hidden, horizon, rng, generator)
@@ -71,7 +73,9 @@ def perturbed_actors(
 class _Replay:
     """A ring of transitions in unit scale: state, action, reward, next state, discount."""
 
-    def __init__(self, actor: Actor, warm_up: Episodes, settings: TrainSettings, is_plant: bool) -> None:
+    def __init__(
+        self, actor: Actor, warm_up: Episodes, settings: TrainSettings, is_plant: bool
+    ) -> None:
         self._actor, self._gamma, self._capacity = actor, settings.gamma, settings.buffer_size
         sizes = ordinary_rewards(warm_up).abs()
         lookahead = 1 / max(1 - settings.gamma, 1e-3)
@@ -97,7 +101,9 @@ class _Replay:
         self._rows = torch.cat([self._rows, rows.float().nan_to_num()])[-self._capacity :]
 
     def sample(self, count: int, generator: Generator) -> tuple[Tensor, ...]:
-        picks = torch.randint(len(self._rows), (count,), generator=generator, device=generator.device)
+        picks = torch.randint(
+            len(self._rows), (count,), generator=generator, device=generator.device
+        )
         return self._rows[picks.to(self._rows.device)].split(self._widths, dim=1)
 
 
@@ -145,4 +151,6 @@ class _Learner:
         layers[-1] = reward_scale * layers[-1][0], reward_scale * layers[-1][1]
         centre = torch.cat([actor.centre, actor.middle])
         spread = torch.cat([actor.spread, actor.half * actor.reach])
-        return Snapshot(actor, self._actor_target.clone(), fold_input(layers, centre, spread), done, total)
+        return Snapshot(
+            actor, self._actor_target.clone(), fold_input(layers, centre, spread), done, total
+        )

@@ -26,10 +26,14 @@ def train_nes(
     params, sigma = actor.mlp.initial(generator, env.device), settings.sigma
     if settings.action_noise:
         if actor.discrete:
-            raise DistillError("--action-noise is a distance between continuous actions; use --sigma.")
+            raise DistillError(
+                "--action-noise is a distance between continuous actions; use --sigma."
+            )
         noise = normal(generator, params, settings.population, len(params)).to(env.device)
         states = warm_up.trace.states[:: len(warm_up.trace.states) // 512 + 1]
-        found = calibrate(lambda many: actor.act(many, states), params, noise, settings.action_noise)
+        found = calibrate(
+            lambda many: actor.act(many, states), params, noise, settings.action_noise
+        )
         if not found.reached:
             warn(f"The limits put that action noise out of reach; using {found.distance:.3g}.")
         sigma = found.sigma

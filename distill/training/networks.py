@@ -106,7 +106,11 @@ def fold_input(layers: list[Layer], centre: Tensor, spread: Tensor) -> list[Laye
 
 
 def scale_actor(
-    env: Environment, hidden: Sequence[int], horizon: int, rng: np.random.Generator, generator: Generator
+    env: Environment,
+    hidden: Sequence[int],
+    horizon: int,
+    rng: np.random.Generator,
+    generator: Generator,
 ) -> tuple[Actor, Episodes]:
     """Find the scales of states and actions from random episodes, which are returned too."""
     actions, plant = env.interface.actions, env.plant
@@ -118,9 +122,13 @@ def scale_actor(
 
     def wander(reach: float) -> Episodes:
         def outputs(count: int) -> Tensor:
-            return middle + half * reach * normal(generator, like, count, len(like)).to(env.device) / 2
+            return (
+                middle + half * reach * normal(generator, like, count, len(like)).to(env.device) / 2
+            )
 
-        return run_episodes(env, Driver(lambda now: outputs(len(now.step))), seeds, horizon, record=True)
+        return run_episodes(
+            env, Driver(lambda now: outputs(len(now.step))), seeds, horizon, record=True
+        )
 
     reach, episodes = 1.0, wander(1.0)
     if plant:  # shrink random actions until they no longer swamp what the plant does by itself

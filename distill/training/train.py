@@ -31,9 +31,9 @@ class Training:
 
     path: Path
     teacher: Performance
+    episodes: int
     env_steps: int
     device: str
-    interrupted: bool
 
 
 def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options: Any) -> Training:
@@ -50,23 +50,31 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
     settings = validate(TrainSettings, chosen, "train")
     if settings.action_noise and settings.algo != "nes":
         raise DistillError("--action-noise sets sigma for --algo nes; DDPG has exploration_noise.")
+    if settings.algo == "ddpg" and not settings.max_episodes:
+        raise DistillError("max_episodes is 0, so there is nothing to train.")
     task = open_task(source, None, setup, Config(), settings.test_episodes_len)
     actions = task.interface.actions
     if not actions.discrete and not (actions.bounded and (actions.low < actions.high).all()):
-        raise DistillError(f"Training needs finite action limits, low below high, on {source.name}.")
+        raise DistillError(
+            f"Training needs finite action limits, low below high, on {source.name}."
+        )
 
     rng = np.random.default_rng(settings.random_seed)
     generator = torch.Generator().manual_seed(settings.random_seed)
     validation = search_seeds(rng, 1024 if task.env.plant else 10)
-    best, interrupted = -np.inf, False
+    best = -np.inf
     try:
-        for actor, params, critic, done, total in TRAINERS[settings.algo](task.env, settings, rng, generator):
+        for actor, params, critic, done, total in TRAINERS[settings.algo](
+            task.env, settings, rng, generator
+        ):
             if not params.isfinite().all():
                 if best == -np.inf:
                     raise DistillError("Training diverged. Lower actor_lr and critic_lr.")
                 warn("Training diverged, and stops with the best actor so far.")
                 break
-            score = run_episodes(task.env, actor.driver(params), validation, task.horizon).returns.mean()
+            score = run_episodes(
+                task.env, actor.driver(params), validation, task.horizon
+            ).returns.mean()
             if score >= best:
                 best = score
                 details = {"settings": settings.model_dump(), "rounds_done": done}
@@ -77,8 +85,8 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
     except KeyboardInterrupt:
         if best == -np.inf:
             raise
-        interrupted = True
+        raise KeyboardInterrupt(f"The best actor so far is in {path}.") from None
     trained = open_task(source, path, setup, Config(), task.horizon)
     seeds = report_seeds(settings.random_seed, default_episodes(trained))
     result = performance(trained, trained.run_teacher(seeds, record=False))
-    return Training(path, result, task.env.steps_taken, str(task.device), interrupted)
+    return Training(path, result, len(seeds), task.env.steps_taken, str(task.device))

@@ -51,7 +51,10 @@ class CudaKernel:
         before = [
             *(f"x{i} = tl.load(starts + {i} * count + at, mask=live, other=0)" for i in range(n)),
             *(f"w{i} = tl.load(matrices + candidate * {size} + {i})" for i in range(size)),
-            *(f"{k} = tl.full([BLOCK], {value!r}, tl.{name})" for k, value in loop.constants.items()),
+            *(
+                f"{k} = tl.full([BLOCK], {value!r}, tl.{name})"
+                for k, value in loop.constants.items()
+            ),
             *loop.before,
         ]
         noise = [
@@ -68,7 +71,9 @@ class CudaKernel:
         count = len(gains)
         block = 32 if count <= 32 else 64 if count <= 64 else 128
         results = matrices.new_empty(3, len(matrices), count)
-        inputs = [t.contiguous() for t in (matrices, starts.T, gains, noise if noise.numel() else gains)]
+        inputs = [
+            t.contiguous() for t in (matrices, starts.T, gains, noise if noise.numel() else gains)
+        ]
         with torch.cuda.device(matrices.device) if matrices.is_cuda else nullcontext():
             launch = self.module.kernel[len(matrices), -(-count // block)]
             launch(*inputs, *results, steps, count, BLOCK=block, num_warps=block // 32)

@@ -28,7 +28,9 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, vector: Any) -> Any:
+def _address(
+    context: Any, builder: Any, array_type: Any, array: Any, index: Any, vector: Any
+) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
@@ -61,7 +63,9 @@ def fill(typing: Any, like: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         empty = ir.Constant(args[0].type, ir.Undefined)
         first = builder.insert_element(empty, args[1], _INT(0))
-        return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, like.count), None))
+        return builder.shuffle_vector(
+            first, empty, ir.Constant(ir.VectorType(_INT, like.count), None)
+        )
 
     return like(like, like.dtype), generate
 
@@ -85,7 +89,9 @@ def _llvm(name: str) -> Callable[..., Any]:
         vector = args[0].type
         signature = ir.FunctionType(vector, [vector] * len(args))
         full_name = f"llvm.{name}.v{vector.count}f{_bits(args[0])}"
-        return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), args)
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, signature, full_name), args
+        )
 
     return build
 

@@ -28,7 +28,9 @@ def _run(
     margin = torch.full_like(cost, largest)
     for time in range(steps):
         outputs = torch.baddbmm(bias, state, weights)
-        state, paid = plant.step(state, outputs, gains[:, None], noise[time].T if noise.numel() else None)
+        state, paid = plant.step(
+            state, outputs, gains[:, None], noise[time].T if noise.numel() else None
+        )
         alive = margin >= -EDGE
         cost, length = cost + paid.where(alive, 0), length + alive
         margin = margin.minimum(plant.margins(state).amin(-1)).clamp(min=-largest)

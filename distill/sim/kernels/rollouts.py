@@ -73,7 +73,9 @@ class Rollouts:
             noise = plant.noise(starts.seeds, np.arange(steps))
             noise = np.sign(noise) * plant.disturbance[plant.disturbed] if self.harsh else noise
         arrays = starts.states, starts.gains, np.ascontiguousarray(noise.swapaxes(1, 2))
-        states, gains, draws = (torch.tensor(a, dtype=self.dtype, device=self.device) for a in arrays)
+        states, gains, draws = (
+            torch.tensor(a, dtype=self.dtype, device=self.device) for a in arrays
+        )
 
         def run(matrices: Tensor) -> Outcome:
             self.steps_taken += len(matrices) * len(states) * steps

@@ -49,7 +49,9 @@ class Runner:
             moments = np.einsum("ti,tj->ij", seen, seen)
         if not (np.isfinite(moments).all() and np.isfinite(total)):
             total, moments, seen = np.nan, np.zeros_like(moments), seen[:0]
-        return Result(total, length, bool(terminated), moments, seen[:, :-1] if job.keep_states else None)
+        return Result(
+            total, length, bool(terminated), moments, seen[:, :-1] if job.keep_states else None
+        )
 
     def try_run(self, job: Job) -> Result | DistillError:
         """For workers, which send a failure back instead of dying of it."""

@@ -26,7 +26,9 @@ class Journal:
         with blame(f"Cannot use the saved run {path}"):
             self._db = sqlite3.connect(path, isolation_level=None)
             self._db.execute("PRAGMA synchronous = NORMAL")
-            self._db.execute("CREATE TABLE IF NOT EXISTS batches_1 (number INTEGER PRIMARY KEY, key, results)")
+            self._db.execute(
+                "CREATE TABLE IF NOT EXISTS batches_1 (number INTEGER PRIMARY KEY, key, results)"
+            )
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         key, number = self._key(jobs), self._next
@@ -42,7 +44,9 @@ class Journal:
                 return _decode(saved[1])
         results = self._pool.run(jobs)
         with blame(f"Cannot save the run in {self._path}"):
-            self._db.execute("INSERT INTO batches_1 VALUES (?, ?, ?)", (number, key, _encode(results)))
+            self._db.execute(
+                "INSERT INTO batches_1 VALUES (?, ?, ?)", (number, key, _encode(results))
+            )
         return results
 
     def close(self) -> None:

@@ -68,7 +68,9 @@ class Processes:
     def _spawn(self) -> subprocess.Popen[bytes]:
         package_root = str(Path(__file__).parents[3])
         launch = f"import sys; sys.path.append({package_root!r}); import {__package__}.worker as w; w.main()"
-        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        one_thread = dict.fromkeys(
+            ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
+        )
         worker = subprocess.Popen(
             [sys.executable, "-P", "-c", launch],
             stdin=subprocess.PIPE,
@@ -96,7 +98,9 @@ class Processes:
                     note("A worker died. Its episode is run again on a new one.")
                     _stop(worker)
                     worker = self._spawn()
-            raise DistillError(f"{self._name} killed {ATTEMPTS} workers in a row at reset seed {job.seed}.")
+            raise DistillError(
+                f"{self._name} killed {ATTEMPTS} workers in a row at reset seed {job.seed}."
+            )
         finally:
             self._idle.put(worker)
 

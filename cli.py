@@ -1,0 +1,8 @@
+"""Run distill from a checkout. With no arguments, print cartpole's coefficient matrix."""
+
+import sys
+
+from distill.commands.main import main
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["--env", "cartpole"])

@@ -1,0 +1,5 @@
+"""`python -m distill`."""
+
+from distill.commands.main import main
+
+main()

@@ -1,0 +1,158 @@
+"""`distill evaluate`, `distill certify` and `distill falsify`."""
+
+import math
+import shlex
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+import distill
+from distill.analysis import summaries
+from distill.analysis.summaries import number
+from distill.commands import console
+from distill.commands import options as o
+from distill.core.files import check_output, write_atomically
+
+_HARDWARE = "A real actuator and sensor"
+
+
+@click.command(cls=o.Command)
+@click.argument("subject", metavar="CONTROLLER|ENV")
+@o.option("--episodes N", "[default: 1000 on plants, else 20; 1 per given start]", int)
+@o.state
+@o.option("--reset-seed N", "Replay the episode with this reset seed.", int)
+@o.option("--trajectories FILE", "Write every step to this CSV file.", o.FILE)
+@o.stored_env
+@o.teacher
+@o.printing
+@o.option("--gain X", "Multiply the applied action by X.", float, _HARDWARE)
+@o.option("--delay STEPS", "Apply each action this many steps late.", int, _HARDWARE)
+@o.option(
+    "--noise SD",
+    "Gaussian sensor noise: one standard deviation, or one per state.",
+    heading=_HARDWARE,
+)
+@o.seed
+@o.horizon
+@o.device
+@o.config
+@o.opening
+def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
+    """Run a controller beside its teacher, or a teacher alone."""
+    result = asdict(distill.evaluate(subject, **o.keywords(flags)))
+    lines = summaries.figures(result)
+    if result["student"] is None:
+        result = {
+            key: value for key, value in result.items() if key in ("teacher", "device", "episodes")
+        }
+    if result["episodes"] > 1:
+        who = "controller" if result.get("student") else "teacher"
+        worst = (result.get("student") or result["teacher"])["worst"]
+        rows = [
+            [
+                f"--reset-seed {e['reset_seed']}",
+                f"return {number(e['return'], 5)}",
+                f"{e['length']} steps",
+            ]
+            for e in worst
+        ]
+        lines += [
+            "",
+            f"The {who}'s worst episodes:",
+            *(f"  {line}" for line in summaries.table(rows)),
+        ]
+    console.show(as_json, result, lines)
+
+
+@click.command(cls=o.Command)
+@click.argument("controller")
+@o.option("--margin X", "Also with the applied action scaled by 1 ± X.  [default: 0]", float)
+@o.stored_env
+@o.printing
+@o.seed
+@o.device
+def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
+    """Prove a controller safe for all time, or find a start that fails.
+
+    Exits with 0 only on a proof.
+    """
+    result = distill.certify(controller, **o.keywords(flags))
+    values = [
+        f"{real:.6g}" + (f"{imaginary:+.4g}j" if imaginary else "")
+        for real, imaginary in result.eigenvalues
+    ]
+    rest = result.equilibrium
+    rows = [
+        ["actuator gains", ", ".join(f"{gain:g}" for gain in sorted(result.gains))],
+        ["spectral radius", number(result.spectral_radius, 7)],
+        ["eigenvalues", ", ".join(values[:6]) + ", ..." * (len(values) > 6)],
+        [
+            "equilibrium",
+            "none found" if rest is None else ", ".join(number(round(v, 12)) for v in rest),
+        ],
+    ]
+    if result.gain_margin is not None and result.delay_margin is not None:
+        delay = (
+            "any"
+            if math.isinf(result.delay_margin)
+            else f"under {number(result.delay_margin)} steps"
+        )
+        rows += [
+            ["stable for gains", " to ".join(map(number, result.gain_margin))],
+            ["stable for delays", delay],
+        ]
+    lines = [f"{result.verdict.capitalize()}: {result.reason}.", "", *summaries.table(rows)]
+    if failure := result.failure:
+        replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
+        replay += f" {console.state_flag(failure['state'])} --horizon {failure['step']}"
+        replay += console.repeated_flags(
+            failure | {"gain": failure["gain"] != 1 and failure["gain"]}, "gain", "reset_seed"
+        )
+        lines += ["", "Replay it with:", f"  {replay}"]
+    console.show(as_json, asdict(result), lines)
+    sys.exit(int(result.verdict != "proved"))
+
+
+@click.command(cls=o.Command)
+@click.argument("env")
+@o.teacher
+@o.option("--violations N", "Stop after finding this many.  [default: 5]", int)
+@o.option("--rollouts N", "Most episodes of the network.  [default: 400]", int)
+@o.option("-o --output FILE", "Write the failing states as CSV, for `refine --state FILE`.", o.FILE)
+@o.printing
+@o.seed
+@o.horizon
+@o.option("--budget STEPS", "Most steps of the network.", int, o.RUN)
+@o.device
+@o.config
+@o.opening
+def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
+    """Find starts from which the network itself leaves the safe box.
+
+    Exits with 1 where it finds one.
+    """
+    if output is not None:
+        check_output(output)
+    result = distill.falsify(**o.keywords(flags))
+    found = result.violations
+    effort = f"{result.teacher_rollouts:,} rollouts of the network and {result.proxy_rollouts:,} of its proxies"
+    lines = [
+        f"{len(found) or 'No'} violation{'s' * (len(found) != 1)} within {result.horizon:,} steps, after {effort}.",
+        "",
+    ]
+    rows = [
+        [
+            v["bound"],
+            f"broken at step {v['step']}",
+            console.state_flag(v["state"]) + console.repeated_flags(v, "reset_seed"),
+        ]
+        for v in found
+    ]
+    lines += summaries.table(rows) if found else ["That is no proof of safety."]
+    if output is not None and found:
+        write_atomically(output, "".join(",".join(map(repr, v["state"])) + "\n" for v in found))
+    console.show(as_json, asdict(result), lines)
+    sys.exit(int(bool(found)))

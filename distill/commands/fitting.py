@@ -1,0 +1,152 @@
+"""`distill fit` and `distill refine`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import distill
+from distill.analysis import summaries
+from distill.commands import console
+from distill.commands import options as o
+from distill.controller import LinearController
+from distill.core.errors import DistillError, warn
+from distill.core.progress import note
+
+
+@click.command(cls=o.Command)
+@click.argument("env", required=False)
+@o.teacher
+@o.option(
+    "--goal",
+    "Be close to the teacher; be closest among safe controllers; or maximise return.  [default: match]",
+    ("match", "safe", "return"),
+)
+@o.option(
+    "-o --output FILE",
+    "Where to save it.  [default: controller.json]",
+    o.FILE,
+    default="controller.json",
+)
+@o.option("--report FILE", "Also write a report, as HTML or an image.", o.FILE)
+@o.printing
+@o.option(
+    "--margin X",
+    "Goal safe: also safe with the action scaled by 1 ± X.  [default: 0.05]",
+    float,
+    "The law",
+)
+@o.option("--features A,B", "Use only these states.", o.name_list, "The law")
+@o.option("--no-bias", "Keep the bias at zero.", bool, "The law")
+@o.option("--names A,B", "Names for the states.", o.name_list, "The law")
+@o.option(
+    "--labels",
+    "Imitate the actor, or actions improved by its critic.  [default: actor]",
+    ("actor", "critic"),
+    "The law",
+)
+@o.option(
+    "--data FILE",
+    "Fit a CSV or NPZ log instead of episodes. ENV is then optional.",
+    o.FILE,
+    "Logged data",
+)
+@o.option(
+    "--actions A,B",
+    "The log's action columns.  [default: u*, action*, else the last]",
+    o.name_list,
+    "Logged data",
+)
+@o.sampling
+@o.opening
+@o.workers
+@o.optimiser
+def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -> None:
+    """Distil a teacher into u = clip(Wx + b).
+
+    ENV is a plant's TOML file, a built-in plant, a Gymnasium id or module:factory.
+    """
+    _check_controller_path(output, flags["config"])
+    if report is not None:
+        from distill.reporting.report import check_report_path
+
+        check_report_path(report)
+    chosen = o.keywords(flags)
+    controller = distill.fit(output=output, **chosen)
+    lines = [*summaries.control_law(controller), "", *summaries.figures(controller.metrics)]
+    _finish(controller, output, as_json, lines)
+    if worse := summaries.shortfall(controller):
+        warn(worse)
+    if report is not None:
+        shared = ("env", "device", "env_kwargs", "trust", "seed", "horizon")
+        again = {key: chosen[key] for key in shared if key in chosen}
+        distill.report(controller, report, episodes=chosen.get("eval_episodes"), **again)
+        note(f"Wrote {report}.")
+    sys.exit(int(controller.safety == "unsafe"))
+
+
+@click.command(cls=o.Command)
+@click.argument("controller", type=o.FILE)
+@o.state
+@o.option("--reset-seed N", "Or the episode with this reset seed, as `evaluate` lists them.", int)
+@o.option("--radius R", "Also starts within R times each state's spread.  [default: 0]", float)
+@o.option("--weight W", "Share of the local term, against drift elsewhere.  [default: 0.5]", float)
+@o.option("-o --output FILE", "Where to save it.  [default: NAME.refined.json]", o.FILE)
+@o.stored_env
+@o.option("--teacher PATH", "The teacher, where it has moved.")
+@o.printing
+@o.sampling
+@o.opening
+@o.workers
+@o.optimiser
+def refine(controller: Path, output: Path | None, as_json: bool | None, **flags: Any) -> None:
+    """Improve a controller around one state, keeping its goal."""
+    output = output or controller.parent / f"{controller.stem}.refined.json"
+    _check_controller_path(output, flags["config"])
+    refined = distill.refine(controller, output=output, **o.keywords(flags))
+    before, after = refined.metrics["before"], refined.metrics["after"]
+    titles = {
+        "local_distance": "distance from there",
+        "local_return": "return from there",
+        "policy_distance": "distance overall",
+        "return_mean": "return overall",
+    }
+    rows = [
+        [title, *(summaries.number(side[key], 5) for side in (before, after))]
+        for key, title in titles.items()
+    ]
+    if before["safe_rate"] is not None:
+        rows.append(["safe", *(summaries.share(side["safe_rate"]) for side in (before, after))])
+    lines = [
+        *summaries.control_law(refined),
+        "",
+        *summaries.table([["", "before", "after"], *rows]),
+    ]
+    _finish(refined, output, as_json, lines)
+    if before["safe_rate"] is not None and after["safe_rate"] < before["safe_rate"] - 0.005:
+        warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
+    sys.exit(int(refined.safety == "unsafe"))
+
+
+def _check_controller_path(output: Path, config: Path | None) -> None:
+    """A slip of the hand must not put JSON over a teacher, a log or a config."""
+    if output.suffix.lower() != ".json" and (output.is_file() or output.suffix[1:].isalpha()):
+        raise DistillError(f"{output} should end in .json. `distill export` writes other formats.")
+    if config is not None and output.resolve() == config.resolve():
+        raise DistillError(f"{output} is the config file. Save the controller somewhere else.")
+
+
+def _finish(
+    controller: LinearController, output: Path, as_json: bool | None, lines: list[str]
+) -> None:
+    metrics = controller.metrics
+    remarks = [summaries.safety(controller), summaries.resting_point(controller)]
+    if controller.safety == "unsafe":
+        remarks.append("Try a smaller --margin or initial box, wider limits, or more --features.")
+    steps = f"{metrics['env_steps']:,} environment steps, " if metrics["env_steps"] else ""
+    remarks.append(f"Saved {output} ({steps}{metrics['seconds']:.1f} s on {metrics['device']}).")
+    law = {"weights": controller.weights, "bias": controller.bias, "safety": controller.safety}
+    console.show(
+        as_json, metrics | law | {"output": str(output)}, [*lines, "", *filter(None, remarks)]
+    )

@@ -1,0 +1,59 @@
+"""`distill export` and `distill report`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import distill
+from distill.commands import options as o
+from distill.controller import convention
+from distill.core.errors import DistillError
+from distill.core.progress import note
+from distill.opening import open_controller
+from distill.writers.csv import to_csv
+
+
+@click.command(cls=o.Command)
+@click.argument("controller")
+@o.option(
+    "-o --output FILE",
+    ".csv, .npy, .json, .mat, .h, .py or .onnx.  [default: CSV on stdout]",
+    o.FILE,
+)
+@o.option("--precision", "The number type of a C header.  [default: double]", ("float", "double"))
+@o.stored_env
+@o.quiet
+def export(controller: str, output: Path | None, **flags: Any) -> None:
+    """Write the coefficient matrix, or code that runs it."""
+    law = open_controller(controller, flags["env"])
+    if output is not None:
+        distill.export(law, output, **o.keywords(flags))
+        note(f"Wrote {output}: {convention(law.action)}.")
+    elif flags["precision"] == "float":
+        raise DistillError("--precision float is for a C header. Add -o NAME.h.")
+    else:
+        click.echo(to_csv(law), nl=False)
+
+
+@click.command(cls=o.Command)
+@click.argument("controller")
+@o.option(
+    "-o --output FILE",
+    ".html, .png, .svg or .pdf.  [default: report.html]",
+    o.FILE,
+    default="report.html",
+)
+@o.option("--episodes N", "[default: 1000 on plants, else 20]", int)
+@o.stored_env
+@o.option("--teacher PATH", "The teacher, where it has moved.")
+@o.quiet
+@o.seed
+@o.horizon
+@o.device
+@o.config
+@o.opening
+def report(controller: str, output: Path, **flags: Any) -> None:
+    """Plot a controller's search, actions, trajectories and eigenvalues."""
+    distill.report(controller, output, **o.keywords(flags))
+    note(f"Wrote {output}.")

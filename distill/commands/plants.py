@@ -1,0 +1,83 @@
+"""`distill envs` and `distill train`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+import distill
+from distill.analysis import summaries
+from distill.commands import console
+from distill.commands import options as o
+from distill.core import bundled
+from distill.core.errors import DistillError
+from distill.sim.plant_file import builtin_plant
+
+
+@click.command(cls=o.Command)
+@click.argument("name", required=False)
+@o.option("--json as_json", "Print one JSON object.", bool)
+def envs(name: str | None, as_json: bool | None) -> None:
+    """List the built-in plants, or print one's file to start your own from."""
+    known = name and bundled.builtin_name(name)
+    if name and not known:
+        raise DistillError(
+            f"There is no built-in plant {name!r}. There are {', '.join(bundled.plant_names())}."
+        )
+    plants = [builtin_plant(key) for key in ([known] if known else bundled.plant_names())]
+    listed = {
+        plant.name: {
+            "description": plant.description,
+            "states": plant.interface.state_names,
+            "actions": plant.interface.action_names,
+            "linear": plant.linear,
+            "dt": plant.interface.dt,
+            "horizon": plant.interface.horizon,
+        }
+        for plant in plants
+    }
+    rows = [
+        [
+            p.name,
+            str(p.interface.states),
+            str(p.interface.actions.size),
+            "yes" if p.linear else "no",
+            p.description,
+        ]
+        for p in plants
+    ]
+    lines = summaries.table([["name", "states", "actions", "linear", ""], *rows])
+    console.show(as_json, listed, [plants[0].source] if known else lines)
+
+
+@click.command(cls=o.Command)
+@click.argument("env")
+@o.option(
+    "-o --output FILE",
+    "The teacher file to write.  [default: teacher.safetensors]",
+    o.FILE,
+    default="teacher.safetensors",
+)
+@o.option("--algo", "DDPG, or NES on a small network's weights.  [default: ddpg]", ("ddpg", "nes"))
+@o.option(
+    "--exploration",
+    "DDPG: noise on the actions, or on the weights.  [default: action]",
+    ("action", "parameter"),
+)
+@o.option("--episodes max_episodes N", "DDPG: episodes to learn from.  [default: 1280]", int)
+@o.printing
+@o.seed
+@o.option(
+    "--budget STEPS", "Stop after the round that reaches this many environment steps.", int, o.RUN
+)
+@o.device
+@o.config
+@o.env_kwargs
+@o.search_size
+def train(output: Path, as_json: bool | None, **flags: Any) -> None:
+    """Train a neural controller to distil. Its other settings come from configs.json."""
+    result = distill.train(output=output, **o.keywords(flags))
+    document = asdict(result) | {"path": str(output)}
+    saved = f"Saved {output} ({result.env_steps:,} environment steps on {result.device})."
+    console.show(as_json, document, [*summaries.figures(document), "", saved])

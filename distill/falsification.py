@@ -1,0 +1,224 @@
+"""`falsify`: find starts from which the network leaves the safe box, through linear proxies."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.analysis.task import Task, config_for, open_task, split_setup
+from distill.core.errors import DistillError
+from distill.core.progress import progress
+from distill.core.schema import Count, Horizon, Schema, Seed, validate
+from distill.core.seeds import search_seeds
+from distill.fitting.imitation import Imitation
+from distill.fitting.search import Search
+from distill.fitting.whitening import Samples
+from distill.search.cem import CEM
+from distill.sim.environment import TorchPlant
+from distill.sim.plant import Plant
+from distill.sim.resolve import EnvLike, need_plant, resolve_env
+
+_FIRST_ROLLOUTS, _SEEKERS, _POPULATION, _GENERATIONS = 8, 16, 48, 3
+_LOCAL_WEIGHT, _SMALLEST_RADIUS = 0.95, 0.03
+
+
+@dataclass(frozen=True)
+class Falsification:
+    """Each violation has its `state`, `bound`, `step` and `reset_seed`, and replays on the network.
+
+    `teacher_rollouts` counts every episode of the network: for fitting, trying and confirming.
+    """
+
+    violations: list[dict[str, Any]]
+    state_names: tuple[str, ...]
+    teacher_rollouts: int
+    proxy_rollouts: int
+    horizon: int
+    seconds: float
+    device: str
+
+
+class _Options(Schema):
+    horizon: Horizon | None = None
+    seed: Seed = 0
+    rollouts: Count = 400
+    budget: Count | None = None
+    violations: Count = 5
+
+
+def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
+    """Search the initial box until `violations` are found, or `rollouts` of the network are spent.
+
+    Other `options` are `horizon`, `seed`, `budget` (of the network's steps) and those that open
+    the task (see `fit`). Finding nothing proves nothing.
+    """
+    began = time.perf_counter()
+    setup, rest = split_setup(options, "falsify")
+    chosen = validate(_Options, rest, "falsify")
+    source = resolve_env(env, setup.env_kwargs)
+    plant = need_plant(source, "falsify")
+    if not np.isfinite(plant.safe).any():
+        raise DistillError(f"{plant.name} has no safe bounds to break.")
+    task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
+    most = min(
+        chosen.rollouts,
+        (chosen.budget or np.inf) // task.horizon if chosen.budget else chosen.rollouts,
+    )
+    if most < 2:
+        raise DistillError("falsify needs at least two rollouts: one to find, and one to confirm.")
+    hunt = _Hunt(task, plant, Search.seeded(chosen.seed), int(most), chosen.violations)
+    hunt.run()
+    counts = hunt.teacher_rollouts, hunt.proxy_rollouts
+    seconds = time.perf_counter() - began
+    return Falsification(
+        hunt.found, plant.interface.state_names, *counts, task.horizon, seconds, str(task.device)
+    )
+
+
+@dataclass
+class _Seeker:
+    """A local search for the least margin to one face, within a trust region in [-1, 1]ⁿ."""
+
+    face: int
+    proxy: Tensor
+    centre: np.ndarray
+    radius: float
+    margin: float = np.inf  # the network's own, at the centre
+
+
+class _Hunt:
+    def __init__(self, task: Task, plant: Plant, search: Search, most: int, wanted: int) -> None:
+        self._task, self._plant, self._search, self._most, self._wanted = (
+            task,
+            plant,
+            search,
+            most,
+            wanted,
+        )
+        self._torch = TorchPlant(plant, task.device, torch.float64)
+        self._tried: set[bytes] = set()
+        self.found: list[dict[str, Any]] = []
+        self.teacher_rollouts = self.proxy_rollouts = 0
+
+    def _left(self) -> int:
+        """Rollouts that may still be tried. One is kept back for confirming."""
+        return (self._most - self.teacher_rollouts - 1) * (len(self.found) < self._wanted)
+
+    def run(self) -> None:
+        rng, n = self._search.rng, self._plant.interface.states
+        count = min(_FIRST_ROLLOUTS, self._left())
+        first = self._try(rng.uniform(-1, 1, (count, n)), search_seeds(rng, count))
+        self._usual = Samples(*(torch.cat([run[i] for _, run in first]) for i in (0, 1)))
+        proxy = self._fit([self._usual])
+        nearest = np.min([margins for margins, _ in first], axis=0)
+        faces = [
+            int(face) for face in np.argsort(nearest) if np.isfinite(self._plant.safe.flat[face])
+        ]
+        # First the whole box for each face; then local searches, which start anywhere.
+        seekers = [_Seeker(face, proxy, np.zeros(n), 2.0) for face in faces[:_SEEKERS]]
+        started = len(seekers)
+        while self._left() > 0:
+            seekers = self._round(seekers[: self._left()])
+            while len(seekers) < _SEEKERS:
+                seekers.append(
+                    _Seeker(faces[started % len(faces)], proxy, rng.uniform(-1, 1, n), 0.3)
+                )
+                started += 1
+            progress(
+                "falsifying", self.teacher_rollouts, self._most, f"{len(self.found)} violations"
+            )
+
+    def _round(self, seekers: list[_Seeker]) -> list[_Seeker]:
+        """Try each proxy's worst start on the network. Return the seekers that are worth keeping."""
+        units, seeds = self._worst_for_proxies(seekers)
+        for index, unit in enumerate(units):  # a start that was tried would teach nothing
+            if not len(self._plant.disturbed) and unit.tobytes() in self._tried:
+                units[index] = self._near(seekers[index])
+            self._tried.add(units[index].tobytes())
+        for seeker, unit, (margins, run) in zip(
+            seekers, units, self._try(units, seeds), strict=True
+        ):
+            if margins[seeker.face] < seeker.margin:
+                # The proxy led the right way: move there, and make it faithful there.
+                seeker.centre, seeker.margin = unit, margins[seeker.face]
+                seeker.radius = min(seeker.radius * 1.5, 1.0)
+                usual = self._usual._replace(weight=1 - _LOCAL_WEIGHT)
+                seeker.proxy = self._fit([run._replace(weight=_LOCAL_WEIGHT), usual])
+            else:
+                seeker.radius /= 2.5
+        return [s for s in seekers if s.radius > _SMALLEST_RADIUS and s.margin >= 0]
+
+    def _near(self, seeker: _Seeker) -> np.ndarray:
+        jump = seeker.radius * self._search.rng.uniform(-1, 1, len(seeker.centre))
+        return 1 - np.abs((seeker.centre + jump + 1) % 4 - 2)  # reflected back into the box
+
+    def _fit(self, parts: list[Samples]) -> Tensor:
+        interface = self._plant.interface
+        imitation = Imitation(parts, interface.actions, np.ones(interface.states + 1, bool))
+        return imitation.least_squares(imitation.zero())
+
+    def _worst_for_proxies(self, seekers: list[_Seeker]) -> tuple[np.ndarray, np.ndarray]:
+        """One CEM search per seeker, all in one batch. Each slot of a population has its own noise."""
+        like, seeds = seekers[0].proxy, search_seeds(self._search.rng, _POPULATION)
+        centres = like.new_tensor(np.array([s.centre for s in seekers]))[:, None]
+        radii = like.new_tensor([s.radius for s in seekers])[:, None, None]
+        optimizer = CEM(_POPULATION, 1.0, parents=6, floor=0.05)
+        state, tried, margins = optimizer.start(0 * centres[:, 0]), [], []
+        for _ in range(_GENERATIONS):
+            candidates = optimizer.ask(state, self._search.generator)
+            tried.append((centres + radii * candidates.clamp(-1, 1)).clamp(-1, 1))
+            margins.append(self._proxy_margins(seekers, tried[-1], seeds))
+            state = optimizer.tell(state, candidates, margins[-1])
+        worst = torch.cat(margins, 1).argmin(1)
+        units = torch.cat(tried, 1).take_along_dim(worst[:, None, None], 1)[:, 0]
+        return units.cpu().numpy(), seeds[worst.cpu().numpy() % _POPULATION]
+
+    def _proxy_margins(self, seekers: list[_Seeker], units: Tensor, seeds: np.ndarray) -> Tensor:
+        """The least margin [K, P] to each seeker's face, under its proxy."""
+        plant, n = self._plant, self._plant.interface.states
+        self.proxy_rollouts += units[..., 0].numel()
+        proxies, faces = (
+            torch.stack([s.proxy for s in seekers]),
+            np.array([s.face for s in seekers]),
+        )
+        weights, bias = proxies[..., :-1].mT, proxies[:, None, :, -1]
+        inward = units.new_tensor(np.vstack([np.eye(n), -np.eye(n)])[faces])[..., None]
+        state = units.new_tensor(plant.within_initial(units.cpu().numpy()))
+        least = torch.full_like(state[..., :1], torch.inf)
+        for step in range(self._task.horizon):
+            noise = units.new_tensor(plant.noise(seeds, step)) if len(plant.disturbed) else None
+            state, _ = self._torch.advance(state, torch.baddbmm(bias, state, weights), 1.0, noise)
+            least = least.fmin(state @ inward)
+        return least[..., 0]
+
+    def _try(self, units: np.ndarray, seeds: np.ndarray) -> list[tuple[np.ndarray, Samples]]:
+        """Run the network. For each episode, give its least margin to each face, and its samples."""
+        states = self._plant.within_initial(units)
+        episodes = self._task.run_teacher(seeds, states)
+        self.teacher_rollouts += len(units)
+        for index in np.flatnonzero(episodes.terminated):
+            self._confirm(states[index], int(seeds[index]))
+        lengths, trace = episodes.lengths.tolist(), episodes.trace
+        runs = map(Samples, trace.states.split(lengths), trace.outputs.split(lengths))
+        results = []
+        for run, final in zip(runs, trace.states.new_tensor(episodes.final), strict=True):
+            margins = self._torch.margins(torch.cat([run.states[1:], final[None]]))
+            results.append((margins.amin(0).cpu().numpy(), run))
+        return results
+
+    def _confirm(self, state: np.ndarray, seed: int) -> None:
+        """A network rounds differently alone than in a batch, and only what replays alone counts."""
+        known = any(found["state"] == state.tolist() for found in self.found)
+        if known or self.teacher_rollouts >= self._most or len(self.found) >= self._wanted:
+            return
+        seed = seed if len(self._plant.disturbed) else 0
+        alone = self._task.run_teacher(np.array([seed]), state[None], record=False)
+        self.teacher_rollouts += 1
+        if alone.terminated[0]:
+            bound, step = self._plant.broken_bound(alone.final[0]), int(alone.lengths[0])
+            self.found.append(
+                {"state": state.tolist(), "bound": bound, "step": step, "reset_seed": seed}
+            )

@@ -1,0 +1,227 @@
+"""The plots of a report. Each draws on a figure or on a part of one."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from distill.controller import LinearController
+from distill.sim.plant import Plant
+
+WIDTH = 10.0
+TEACHER, STUDENT, UNSAFE, GUIDE = "#e69f00", "#0072b2", "#f6d5d5", "#555555"
+MOST_STATES, MOST_ACTIONS = 24, 12
+
+
+class Panel(NamedTuple):
+    title: str
+    caption: str
+    height: float  # inches
+    draw: Callable[[Any], None]
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 20 else name[:19] + "…"
+
+
+def _shape(count: int) -> tuple[int, int]:
+    columns = count if count <= 4 else 3 if count <= 6 else 4 if count <= 16 else 5
+    return math.ceil(count / columns), columns
+
+
+def _grid(figure: Any, count: int, **options: Any) -> list[Any]:
+    axes = list(figure.subplots(*_shape(count), squeeze=False, **options).flat)
+    for spare in axes[count:]:
+        spare.remove()
+    return axes[:count]
+
+
+def convergence(history: list[dict[str, Any]], least_squares: float | None) -> Panel | None:
+    titles = {
+        "distance": "distance to the teacher",
+        "violation": "excess past the safe box",
+        "return": "return",
+    }
+    curves = {
+        key: [e for e in history if _is_number(e.get(key)) and _is_number(e.get("generation"))]
+        for key in titles
+    }
+    curves = {key: entries for key, entries in curves.items() if entries}
+    if not curves:
+        return None
+
+    def draw(figure: Any) -> None:
+        for axes, (key, entries) in zip(_grid(figure, len(curves)), curves.items(), strict=True):
+            x = "steps" if all("steps" in entry for entry in entries) else "generation"
+            for stage in dict.fromkeys(str(entry.get("stage")) for entry in entries):
+                own = [entry for entry in entries if str(entry.get("stage")) == stage]
+                marker = "o" if len(own) < 30 else None
+                axes.plot(
+                    [e[x] for e in own], [e[key] for e in own], marker=marker, ms=4, label=stage
+                )
+            if key == "distance" and least_squares is not None:
+                axes.axhline(least_squares, color=GUIDE, ls="--", lw=1, label="least squares")
+            values = [entry[key] for entry in entries]
+            if key != "return" and min(values) > 0:
+                axes.set_yscale("log")
+            elif key == "return" and min(values) < -100 * abs(values[-1]) - 1:
+                axes.set_yscale("symlog")
+            axes.set(xlabel="environment steps" if x == "steps" else x, ylabel=titles[key])
+            axes.locator_params(axis="x", integer=True, nbins=6)
+            axes.legend(frameon=False)
+
+    caption = (
+        "The search's own figures, by stage, on the states it was fitted to. "
+        "Least squares is measured on fresh ones, so the two differ a little."
+    )
+    return Panel("Convergence", caption, 3.0, draw)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def actions(controller: LinearController, theirs: np.ndarray, ours: np.ndarray) -> Panel:
+    """Applied actions [N, m], or choices [N]."""
+    names = controller.action_names[:MOST_ACTIONS]
+
+    def draw_choices(figure: Any) -> None:
+        axes, size, first = figure.subplots(), controller.action.size, controller.action.start
+        shares = np.zeros((size, size))
+        np.add.at(shares, (ours - first, theirs - first), 1 / len(ours))
+        axes.imshow(shares, cmap="Blues", origin="lower", vmin=0, vmax=2 * shares.max())
+        for (row, column), share in np.ndenumerate(shares if size <= 8 else shares[:0]):
+            axes.text(column, row, f"{share:.1%}", ha="center", va="center")
+        axes.set_xticks(range(size), map(str, range(first, first + size)))
+        axes.set_yticks(range(size), map(str, range(first, first + size)))
+        axes.set(xlabel="teacher", ylabel="controller")
+
+    def draw(figure: Any) -> None:
+        rows = np.random.default_rng(0).permutation(len(ours))[:3000]
+        for index, axes in enumerate(_grid(figure, len(names))):
+            x, y = theirs[rows, index], ours[rows, index]
+            axes.plot(x, y, ".", ms=3, alpha=0.3, color=STUDENT, mew=0, rasterized=True)
+            ends = [min(x.min(), y.min()), max(x.max(), y.max())]
+            axes.plot(ends, ends, color=GUIDE, lw=1, ls="--")
+            axes.set(
+                title=_short(names[index]), xlabel="teacher", ylabel="controller", box_aspect=1
+            )
+            axes.locator_params(nbins=4)
+
+    caption = "On the states that the teacher visits. A perfect copy would lie on the diagonal."
+    if controller.action.discrete:
+        return Panel("Actions", caption, 3.2, draw_choices)
+    return Panel(
+        "Actions",
+        caption + _cut(controller.action_names, MOST_ACTIONS),
+        0.5 + 2.7 * _shape(len(names))[0],
+        draw,
+    )
+
+
+def _cut(names: Sequence[str], most: int) -> str:
+    return f" The first {most} of {len(names)} are shown." if len(names) > most else ""
+
+
+def trajectories(
+    controller: LinearController, runs: dict[str, list[np.ndarray]], plant: Plant | None
+) -> Panel:
+    """`runs` holds episodes [T, n] under "teacher" and "controller"."""
+    names, colours = (
+        controller.state_names[:MOST_STATES],
+        {"teacher": TEACHER, "controller": STUDENT},
+    )
+
+    def draw(figure: Any) -> None:
+        for index, axes in enumerate(_grid(figure, len(names))):
+            for who, episodes in runs.items():
+                for states in episodes:
+                    time = np.arange(len(states)) * (controller.dt or 1)
+                    axes.plot(time, states[:, index], color=colours[who], lw=0.9, alpha=0.75)
+            if plant is not None:
+                _shade_unsafe(axes, *plant.safe[:, index])
+            axes.set_title(_short(names[index]))
+            axes.locator_params(nbins=4)
+            axes.margins(x=0)
+        handles: list[Any] = [Line2D([], [], color=colours[who], label=who) for who in runs]
+        handles += [Patch(color=UNSAFE, label="outside the safe box")] * (plant is not None)
+        handles += [
+            Line2D([], [], lw=0, label="time in seconds" if controller.dt else "time in steps")
+        ]
+        figure.legend(
+            handles=handles, loc="outside lower center", ncols=len(handles), frameon=False
+        )
+
+    caption = "Both from the same starts." + _cut(controller.state_names, MOST_STATES)
+    rows = _shape(len(names))[0]
+    return Panel("Trajectories", caption, 1.2 + 1.6 * rows + 0.2 * (rows == 1), draw)
+
+
+def _shade_unsafe(axes: Any, low: float, high: float) -> None:
+    shown = [*axes.get_ylim(), *(bound for bound in (low, high) if np.isfinite(bound))]
+    room = 0.08 * (max(shown) - min(shown))
+    bottom, top = min(shown) - room, max(shown) + room
+    for span in ((bottom, low), (high, top)):
+        if np.isfinite(span).all():
+            axes.axhspan(*span, color=UNSAFE, lw=0, zorder=0)
+    axes.set_ylim(bottom, top)
+
+
+def coefficients(controller: LinearController, spread: np.ndarray | None) -> Panel:
+    scaled = controller.weights * (1 if spread is None else spread)
+    largest = np.argsort(-np.abs(scaled).max(0), kind="stable")[:MOST_STATES]
+    columns = np.sort(largest)
+    scaled = scaled[:MOST_ACTIONS, columns]
+
+    def draw(figure: Any) -> None:
+        axes, limit = figure.subplots(), np.abs(scaled).max() or 1
+        image = axes.imshow(scaled, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+        wide = len(columns) > 8
+        for (row, column), value in np.ndenumerate(scaled):
+            colour = "white" if abs(value) > 0.6 * limit else "black"
+            text = f"{value:.2g}".replace("e-0", "e-").replace("e+0", "e")
+            axes.text(
+                column,
+                row,
+                text,
+                ha="center",
+                va="center",
+                color=colour,
+                size=6.5 if len(columns) > 12 else 9,
+            )
+        labels = [_short(controller.state_names[column]) for column in columns]
+        axes.set_xticks(
+            range(len(columns)), labels, rotation=45 * wide, ha="right" if wide else "center"
+        )
+        axes.set_yticks(range(len(scaled)), map(_short, controller.action_names[:MOST_ACTIONS]))
+        figure.colorbar(image, ax=axes, aspect=4 + 2 * len(scaled), pad=0.01)
+
+    caption = "Each weight times its state's standard deviation: how far that state usually moves the action."
+    caption = caption if spread is not None else "The weights. The states' spread is not known."
+    caption += f" The {MOST_STATES} largest states are shown." * (
+        len(controller.state_names) > MOST_STATES
+    )
+    return Panel("Coefficients", caption, 1.5 + 0.36 * len(scaled), draw)
+
+
+def eigenvalues(closed: np.ndarray, opened: np.ndarray) -> Panel:
+    def draw(figure: Any) -> None:
+        circle = np.exp(1j * np.linspace(-np.pi, np.pi, 4001))
+        whole, near = figure.subplots(1, 2)
+        for axes in (whole, near):
+            axes.plot(circle.real, circle.imag, color=GUIDE, lw=1)
+            axes.plot(opened.real, opened.imag, "o", mfc="none", color="#999999", label="open loop")
+            axes.plot(closed.real, closed.imag, "x", color=STUDENT, label="closed loop")
+            axes.set(xlabel="real", ylabel="imaginary")
+        whole.set_aspect("equal", adjustable="datalim")
+        whole.legend(frameon=False, loc="upper left")
+        both = np.concatenate([closed, opened, [closed[0] / (abs(closed[0]) or 1)]])
+        room = 0.15 * max(np.ptp(both.real), np.ptp(both.imag), 1e-3)
+        near.set(xlim=(both.real.min() - room, both.real.max() + room), title="close up")
+        near.set_ylim(both.imag.min() - room, both.imag.max() + room)
+
+    caption = f"Of one step, at the equilibrium. Stable ones lie inside the circle; the largest has modulus {abs(closed[0]):.6g}."
+    return Panel("Eigenvalues", caption, 3.4, draw)

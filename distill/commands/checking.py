@@ -75,7 +75,7 @@ def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
 @o.seed
 @o.device
 def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
-    """Prove a controller safe for all time, or find a start that fails.
+    """Prove a controller safe, or find a start that fails.
 
     Exits with 0 only on a proof.
     """
@@ -130,7 +130,7 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
 @o.config
 @o.opening
 def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
-    """Find starts from which the network itself leaves the safe box.
+    """Find starts from which the network leaves the safe box.
 
     Exits with 1 where it finds one.
     """

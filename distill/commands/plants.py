@@ -19,7 +19,7 @@ from distill.sim.plant_file import builtin_plant
 @click.argument("name", required=False)
 @o.option("--json as_json", "Print one JSON object.", bool)
 def envs(name: str | None, as_json: bool | None) -> None:
-    """List the built-in plants, or print one's file to start your own from."""
+    """List the built-in plants, or print the file of one."""
     known = name and bundled.builtin_name(name)
     if name and not known:
         raise DistillError(

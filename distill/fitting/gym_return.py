@@ -24,7 +24,8 @@ from distill.sim.rollout import Episodes
 from distill.sim.workers.episodes import Result
 
 # Shares of the budget at which each stage ends.
-_DAGGER_ENDS, _RACE_ENDS, _SEARCH_ENDS = 0.05, (0.2, 0.33), 0.9
+_DAGGER_ENDS, _HEAT_ENDS, _RACE_ENDS, _SEARCH_ENDS = 0.05, 0.15, 0.36, 0.9
+_RACE_EPISODES = 900  # a budget of fewer, or a set number of generations, goes to one search
 _CHECKPOINTS, _CHECK_EPISODES = 12, 4
 
 
@@ -98,10 +99,15 @@ class ReturnSearch:
             self._study(clone, demonstrations)
             starts, imitation = self._imitate(imitation)
             climbers = [Climber(m, imitation, self._settings, self._search) for m in starts]
-            for end in _RACE_ENDS:
-                self._climb(climbers, end, "racing")
-                climbers = sorted(climbers, key=lambda c: -c.form)[: (len(climbers) + 1) // 2]
-            for end in np.linspace(_RACE_ENDS[-1], _SEARCH_ENDS, _CHECKPOINTS + 1)[1:]:
+            limited = self._settings.iterations is not None
+            if self._simulator.budget >= _RACE_EPISODES * self._schedule()[0] and not limited:
+                self._climb(climbers, _HEAT_ENDS, "racing")
+                # A teacher's gait can be a trap, so the best imitation must beat a start from zero.
+                blank = Climber(0 * clone, imitation, self._settings, self._search)
+                climbers = [max(climbers, key=lambda climber: climber.form), blank]
+                self._climb(climbers, _RACE_ENDS, "racing")
+                climbers.sort(key=lambda climber: -climber.form)
+            for end in np.linspace(_RACE_ENDS, _SEARCH_ENDS, _CHECKPOINTS + 1)[1:]:
                 if self._climb(climbers[:1], end, "searching"):
                     self._check(climbers[0].matrix)
         self._finalists.winner()
@@ -125,7 +131,7 @@ class ReturnSearch:
     def _schedule(self) -> tuple[int, float, float]:
         """The episode length, the scale of the steps, and the bonus taken off, at this point."""
         used = self._simulator.spent / self._simulator.budget
-        late = float(np.clip((used - _RACE_ENDS[-1]) / (_SEARCH_ENDS - _RACE_ENDS[-1]), 0, 1))
+        late = float(np.clip((used - _RACE_ENDS) / (_SEARCH_ENDS - _RACE_ENDS), 0, 1))
         share = self._shortest + (self._longest - self._shortest) * late
         horizon = max(round(share * self._task.horizon), min(self._task.horizon, 100))
         return horizon, 1 - 0.7 * late, self._bonus * (1 - late)
@@ -135,7 +141,7 @@ class ReturnSearch:
         return np.array([result.total - bonus * result.length for result in results])
 
     def _imitate(self, imitation: Imitation) -> tuple[list[Tensor], Imitation]:
-        """The best fits of three different rounds, and zero: a teacher's gait can be a trap."""
+        """The best fits of three different rounds, and the samples of all."""
         simulator, rng = self._simulator, self._search.rng
         factors = (1.0,) if imitation.actions.discrete else AMPLIFICATIONS
         rounds = dagger_rounds(
@@ -157,9 +163,7 @@ class ReturnSearch:
             progress("DAgger", simulator.spent, simulator.budget, f"round {len(fits)}")
         starts = [matrix for _, matrix in sorted(fits, key=lambda fit: -fit[0])[:3]]
         self._check(starts[0])
-        # A small budget cannot pay for a race.
-        races = simulator.budget >= 500 * self._schedule()[0]
-        return [*starts, 0 * starts[0]] if races else starts[:1], imitation
+        return starts, imitation
 
     def _climb(self, climbers: list[Climber], until: float, stage: str) -> bool:
         """Share the steps up to `until` of the budget among the climbers. Say if any moved."""

@@ -131,6 +131,7 @@ class PlantEnvironment:
                 raise DistillError(f"The cost of {plant.name} is NaN at a state in its safe box.")
             left = left | ~cost.isfinite()
             cost = cost.nan_to_num(0, 0, 0)
+        cost = cost.clamp(-1e100, 1e100)  # so that statistics of a diverging plant stay finite
         cost = cost.where(~left, cost + self._unsafe_costs[self._horizon])
         return Step(self._state, -cost, left, torch.full_like(left, self._time >= self._horizon))
 

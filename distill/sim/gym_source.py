@@ -1,11 +1,12 @@
 """Making Gymnasium environments, and reading their spaces. Needs no torch."""
 
-import importlib
+import importlib.util
 import json
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from gymnasium.envs.registration import parse_env_id
 
 from distill.core import bundled
-from distill.core.errors import DistillError, blame, first_line, missing_extra, suggest
+from distill.core.errors import DistillError, blame, first_line, missing_extra, suggest, warn
 from distill.core.schema import check_state_count
 from distill.core.spaces import Actions, Interface, numbered
 
@@ -62,7 +63,8 @@ class GymSource:
             if callable(factory := getattr(module, name, None)):
                 return factory(**self.kwargs)
         try:
-            return gym.make(name, disable_env_checker=True, **self.kwargs)
+            with _without_mujoco_deprecations(name):
+                return gym.make(name, **{"disable_env_checker": True, **self.kwargs})
         except gym.error.DependencyNotInstalled as error:
             for extra in ("mujoco", "box2d"):
                 if extra in str(error).lower():
@@ -70,6 +72,22 @@ class GymSource:
             raise
         except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv, ImportError) as error:
             raise DistillError(_unknown(self.target, name, error)) from error
+
+
+@contextmanager
+def _without_mujoco_deprecations(env_id: str) -> Iterator[None]:
+    """MuJoCo prints them for each copy of Gymnasium's own models, and logs them to a file too."""
+    entry_point = getattr(gym.registry.get(env_id), "entry_point", "")
+    if "envs.mujoco" not in str(entry_point) or not importlib.util.find_spec("mujoco"):
+        yield
+        return
+    mujoco = importlib.import_module("mujoco")
+    previous = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda text: None if "deprecated" in text else warn(text))
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(previous)
 
 
 def _import_from_working_folder(name: str) -> Any:

@@ -133,7 +133,7 @@ def scale_actor(
     reach, episodes = 1.0, wander(1.0)
     if plant:  # shrink random actions until they no longer swamp what the plant does by itself
         idle = wander(0.0)
-        while reach > 1e-6 and _swamps(episodes, idle):
+        while reach > 1e-20 and _swamps(episodes, idle):
             reach /= 2
             episodes = wander(reach)
     states = episodes.trace.states

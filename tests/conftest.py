@@ -1,0 +1,85 @@
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import settings
+
+import distill
+from distill.commands.main import main
+from tests.helpers import DATA
+
+settings.register_profile("quick", max_examples=150, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # tests run side by side
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_kernel_cache(tmp_path_factory):
+    os.environ["DISTILL_CACHE"] = str(tmp_path_factory.getbasetemp().parent / "distill-kernels")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def data():
+    if not DATA.is_dir():
+        pytest.skip("the third-party files in ../shared/data are not here")
+    return DATA
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=lambda name: pytest.fail(f"{name} in JSON"))
+
+
+@pytest.fixture
+def cli(capfd):
+    def run(*args, status=0):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        ran = Ran(stop.value.code or 0, *capfd.readouterr())
+        assert status is None or ran.status == status, ran
+        return ran
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Bad input: exit status 2, nothing on stdout, and one line that holds each of `naming`."""
+
+    def run(*args, naming=()):
+        ran = cli(*args, "--quiet", status=2)
+        lines = [line for line in ran.err.splitlines() if not line.startswith("Warning: ")]
+        assert not ran.out and len(lines) == 1 and lines[0].startswith("Error: "), ran
+        for words in [naming] if isinstance(naming, str) else naming:
+            assert words in lines[0]
+        return lines[0]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def _pendulum():
+    return distill.fit("pendulum", episodes=128, eval_episodes=50, device="cpu")
+
+
+@pytest.fixture
+def pendulum(_pendulum):
+    """A fitted controller, saved in the working folder."""
+    _pendulum.save("pendulum.json")
+    return Path("pendulum.json")

@@ -1,0 +1,85 @@
+"""Plants, teachers and oracles that several test files use."""
+
+import itertools
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.linalg import solve_discrete_are
+
+from distill.controller import from_matrix
+from distill.sim.plant_file import parse_plant
+from distill.sim.resolve import env_record, resolve_env
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"
+FIXTURES = ROOT / "tests" / "fixtures"
+QUICK = ("--episodes", 32, "--eval-episodes", 16)
+THIRD_PARTY = [
+    *("biology", "cartpole", "cooling", "dcmotor", "lane_keeping", "magnetic_pointer"),
+    *("oscillator", "pendulum", "quadcopter", "satellite", "self_driving", "suspension", "tape"),
+]
+
+
+def linear_toml(A, B, initial=1.0, safe=None, limit=100.0, disturbance=0.0, top="horizon = 50"):
+    """A discrete-time plant with the default quadratic cost."""
+    A, B = np.array(A, float), np.array(B, float)
+    lines = [top, f"A = {A.tolist()}", f"B = {B.tolist()}"]
+    for i in range(len(A)):
+        lines += [
+            f"[states.x{i}]",
+            f"initial = [{-initial}, {initial}]",
+            f"disturbance = {disturbance}",
+        ]
+        lines += [f"safe = [{-safe}, {safe}]"] if safe else []
+    lines += [f"[actions.u{j}]\nlimits = [{-limit}, {limit}]" for j in range(B.shape[1])]
+    return "\n".join(lines) + "\n"
+
+
+def plant_of(text):
+    return parse_plant(text, "test", "test.toml")
+
+
+def write(name, text):
+    Path(name).write_text(text, "utf-8")
+    return name
+
+
+def controller_for(env, matrix):
+    plant = resolve_env(env) if isinstance(env, str) else env
+    return from_matrix(np.array(matrix, float), plant.interface, env=env_record(plant))
+
+
+def lqr(A, B):
+    """The gain K of u = -K x, for unit weights."""
+    A, B = np.array(A, float), np.array(B, float)
+    P = solve_discrete_are(A, B, np.eye(len(A)), np.eye(B.shape[1]))
+    return np.linalg.solve(np.eye(B.shape[1]) + B.T @ P @ B, B.T @ P @ A)
+
+
+def mlp(*sizes, activation=torch.nn.ReLU, seed=0):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        pairs = [(torch.nn.Linear(i, o), activation()) for i, o in itertools.pairwise(sizes)]
+    return torch.nn.Sequential(*[layer for pair in pairs for layer in pair][:-1]).requires_grad_(
+        False
+    )
+
+
+def observations(width, count=50):
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(1))
+
+
+def python(code, **options):
+    """Run code in a new interpreter, and return what it printed."""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def judge(data, name, *flags):
+    command = [sys.executable, "-B", data.parent / "judge.py", name, "controller.json", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

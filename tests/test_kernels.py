@@ -1,0 +1,180 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from distill.core.bundled import plant_names
+from distill.sim.environment import PlantEnvironment
+from distill.sim.kernels.cpu import CpuKernel
+from distill.sim.kernels.reference import TorchKernel
+from distill.sim.kernels.rollouts import Rollouts, Starts, select_kernel
+from distill.sim.plant_file import builtin_plant
+from distill.sim.rollout import Driver, run_episodes
+from tests.helpers import ROOT, linear_toml, plant_of, python
+
+CPU = torch.device("cpu")
+
+
+def random_expression(rng, depth):
+    if not depth:
+        return rng.choice(["a", "b", "c", "u", "v", f"{rng.uniform(-2, 2):.3f}"])
+    x, y = (random_expression(rng, depth - 1) for _ in range(2))
+    forms = [
+        f"({x} + {y})", f"({x} - {y})", f"{x} * {y}", f"{x} / (2 + ({y})^2)", f"sin(9 * {x})", f"cos(7 * {x})",
+        f"tan(tanh({x}))", f"exp(-abs({x}))", f"log(1 + ({x})^4)", f"sqrt(1 + abs({x}))", f"min({x}, {y})",
+        f"max({x}, {y}, 0)", f"(1 + abs({x}))^-1.5", f"(2 + cos({x}))^-3", f"2^sin({x})",
+    ]  # fmt: skip
+    return rng.choice(forms)
+
+
+def random_plant(seed):
+    rng = np.random.default_rng(seed)
+    text = f'dt = 0.05\ncost = "{random_expression(rng, 2)}"\n'
+    for name, safe, noise in zip(
+        "abc", ("-1.2, 1.2", "-inf, 1.1", "-1.5, 2"), (0, 0.3, 0.1), strict=True
+    ):
+        text += f'[states.{name}]\ndynamics = "{random_expression(rng, 3)}"\ninitial = [-1, 1]\n'
+        text += f"safe = [{safe}]\ndisturbance = {noise}\n"
+    return plant_of(text + "[actions.u]\nlimits = [-0.3, 0.5]\n[actions.v]\nlimits = [-inf, inf]\n")
+
+
+def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20):
+    """A count of starts that is no multiple of any vector width, each with its own gain."""
+    seeds, shape = np.arange(37), (3, plant.interface.actions.size, plant.interface.states + 1)
+    rollouts = Rollouts.__new__(Rollouts)
+    vars(rollouts).update(plant=plant, device=device, dtype=dtype, harsh=False, steps_taken=0)
+    run = rollouts.prepare(Starts(plant.starts(seeds), seeds, np.linspace(0.9, 1.1, 37)), steps)
+    matrices = torch.tensor(np.random.default_rng(0).normal(0, 0.5, shape), device=device)
+    rollouts.kernel = make_kernel(plant, dtype)
+    ours = run(matrices)
+    rollouts.kernel = TorchKernel(plant)
+    reference, tolerance = run(matrices), 1e-9 if dtype == torch.float64 else 2e-3
+    assert torch.equal(ours.length, reference.length) and torch.equal(ours.left, reference.left)
+    torch.testing.assert_close(ours.cost, reference.cost, rtol=tolerance, atol=tolerance)
+    margins = (outcome.margin.clamp(min=-10) for outcome in (ours, reference))
+    torch.testing.assert_close(*margins, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", plant_names())
+def test_numba_agrees_with_torch_on_built_in_plants(name):
+    agree(builtin_plant(name), CpuKernel)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_numba_agrees_with_torch_on_random_equations(seed):
+    agree(random_plant(seed), CpuKernel, (torch.float64, torch.float32)[seed % 2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("function", ["sin", "cos", "exp", "tanh"])
+def test_series_are_as_good_as_the_number_type(function, dtype):
+    plant = plant_of(linear_toml([[1]], [[0]], top=f'cost = "{function}(x0)"'))
+    x = torch.linspace(-60, 60, 4001, dtype=dtype)
+    nothing = x.new_zeros(0, 0, len(x))
+    cost = CpuKernel(plant, dtype)(
+        x.new_zeros(1, 1, 2), x[:, None], torch.ones_like(x), nothing, 1
+    )[0, 0]
+    near = 16 * torch.finfo(dtype).eps  # π and log 2 are rounded, and are taken off many times
+    expected = getattr(torch, function)(x.double()).to(dtype)
+    torch.testing.assert_close(cost, expected, rtol=near, atol=0 if function == "exp" else near)
+
+
+def test_kernels_give_the_returns_of_the_environment():
+    plant, seeds = builtin_plant("lane_keeping"), np.arange(40)
+    matrix = torch.tensor([[-0.002, 0, -0.02, 0, 0], [0, 0, -0.001, 0, 0]], dtype=torch.float64)
+    driver = Driver(lambda now: now.frames[:, 0] @ matrix[:, :-1].T)
+    episodes = run_episodes(PlantEnvironment(plant, CPU), driver, seeds, 300)
+    outcome = Rollouts(plant, CPU, torch.float64).once(
+        matrix[None], Starts(plant.starts(seeds), seeds, np.ones(40)), 300
+    )
+    assert 0 < episodes.terminated.mean() < 1
+    assert outcome.length[0].tolist() == episodes.lengths.tolist()
+    total = outcome.cost[0].numpy() + outcome.left[0].numpy() * plant.unsafe_cost(300)
+    np.testing.assert_allclose(-total, episodes.returns, rtol=1e-10)
+
+
+@pytest.mark.parametrize("dynamics", ["1e200 * x", "sqrt(x - 5)", "max(log(x - 5), 0)"])
+def test_a_state_that_stops_being_finite_has_left(dynamics):
+    plant = plant_of(
+        f'[states.x]\ndynamics = "{dynamics}"\ninitial = [1, 2]\n[actions.u]\nlimits = [-1, 1]'
+    )
+    starts = Starts(np.ones((1, 1)), np.arange(1), np.ones(1))
+    assert Rollouts(plant, CPU, torch.float64).once(torch.zeros(1, 1, 2), starts, 5).left.all()
+
+
+def test_names_never_reach_generated_code():
+    text = linear_toml([[0.5]], [[1]], top='description = "import evil"').replace(
+        "x0", '"evil\\n)"'
+    )
+    assert "evil" not in Path(CpuKernel(plant_of(text), torch.float32).module.__file__).read_text()
+
+
+def test_other_devices_and_huge_plants_use_the_torch_step():
+    huge = plant_of(linear_toml(np.ones((50, 50)), np.ones((50, 1))))
+    assert isinstance(select_kernel(huge, CPU, torch.float32), TorchKernel)
+    assert isinstance(
+        select_kernel(builtin_plant("tape"), torch.device("meta"), torch.float32), TorchKernel
+    )
+
+
+USE_A_KERNEL = """
+from tests.test_kernels import *
+agree(builtin_plant("pendulum"), CpuKernel)
+kernel = CpuKernel(builtin_plant("pendulum"), torch.float64).module
+print(sum(kernel.kernel.stats.cache_hits.values()), kernel.__file__)
+"""
+
+
+def test_the_cache_survives_concurrent_runs_damage_and_a_read_only_home(tmp_path):
+    (tmp_path / "home").touch()  # nothing can be made below a file, not even by root
+    env = {k: v for k, v in os.environ.items() if k not in ("DISTILL_CACHE", "XDG_CACHE_HOME")}
+    env |= {"HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    racing = [subprocess.Popen([sys.executable, "-c", USE_A_KERNEL], env=env) for _ in range(2)]
+    assert [process.wait() for process in racing] == [0, 0]
+    hits, path = python(USE_A_KERNEL, env=env).split()
+    assert hits == "1" and Path(path).is_relative_to(tmp_path)
+    for compiled in Path(path).parent.glob("__pycache__/*.nbc"):
+        compiled.write_bytes(compiled.read_bytes()[:100])
+    assert python(USE_A_KERNEL, env=env).split()[0] == "0"
+
+
+def test_triton_agrees_with_torch_in_its_interpreter():
+    pytest.importorskip("triton")
+    code = """
+from tests.test_kernels import *
+from distill.sim.kernels.cuda import CudaKernel
+plants = [*map(builtin_plant, plant_names()), *map(random_plant, range(6))]
+for plant in plants:
+    agree(plant, CudaKernel, steps=6)
+agree(plants[-1], CudaKernel, torch.float32)
+print(len(plants))
+"""
+    assert (
+        python(code, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}) == "21\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("plant", "kind"),
+    [(builtin_plant("cartpole"), "fp32"), (random_plant(0), "fp32"), (random_plant(1), "fp64")],
+)
+def test_triton_compiles_for_sm_90_with_the_state_in_registers(plant, kind):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from distill.sim.kernels.cuda import CudaKernel
+
+    kernel = CudaKernel(plant, torch.float32 if kind == "fp32" else torch.float64).module.kernel
+    signature = dict.fromkeys(kernel.arg_names, f"*{kind}") | {
+        "steps": "i32",
+        "count": "i32",
+        "BLOCK": "constexpr",
+    }
+    source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": 128})
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 4})
+    assert compiled.asm["cubin"] and ".target sm_90" in compiled.asm["ptx"]
+    assert compiled.asm["ptx"].count("st.global") == 3

@@ -1,0 +1,213 @@
+import shlex
+
+import control
+import numpy as np
+import pytest
+import torch
+
+import distill
+from distill import LinearController
+from distill.analysis.proof import prove
+from distill.analysis.sampling import replay
+from distill.fitting.reach import Reach
+from distill.sim.kernels.rollouts import Starts
+from tests.helpers import (
+    FIXTURES,
+    QUICK,
+    THIRD_PARTY,
+    controller_for,
+    judge,
+    linear_toml,
+    lqr,
+    plant_of,
+    write,
+)
+
+SMALL = {"episodes": 64, "eval_episodes": 16}
+
+
+def scalar(a, weight, bias=0.0, **options):
+    return controller_for(plant_of(linear_toml([[a]], [[1]], **options)), [[weight, bias]])
+
+
+@pytest.mark.parametrize(
+    ("law", "verdict"),
+    [
+        (scalar(1, -0.5, safe=1), "proved"),  # starts on the edge
+        (scalar(1, -0.001, 0.00199, safe=2), "proved"),  # comes to rest just inside
+        (scalar(1, -0.001, 0.00201, safe=2), "refuted"),  # stable, and drifts out slowly
+        (scalar(1, 0.001, safe=2), "refuted"),
+        (scalar(1, -0.5, safe=2, disturbance=0.999), "proved"),
+        (scalar(1, -0.5, safe=2, disturbance=1.001), "unknown"),  # only the worst noise fails
+        (scalar(1, -0.5, safe=2, disturbance=1.6), "refuted"),
+        (scalar(1.1, -1.1, safe=2, limit=0.15), "proved"),  # saturates, and recovers
+        (scalar(1.1, -1.1, safe=2, limit=0.09), "refuted"),  # would be safe without its limits
+        (scalar(0.5, 100, safe=2, limit=0.9), "proved"),  # saturated for ever
+        (scalar(1, 0, safe=2), "unknown"),  # safe, but it does not contract
+    ],
+)
+def test_verdicts_that_can_be_worked_out_by_hand(law, verdict):
+    assert distill.certify(law).verdict == verdict
+
+
+def test_a_controllers_own_tighter_limits_count():
+    law = scalar(1.1, -1.1, safe=2)
+    assert distill.certify(law).verdict == "proved"
+    weak = scalar(1.1, -1.1, safe=2, limit=0.09)
+    assert distill.certify(weak, env=write("p.toml", law.env["toml"])).verdict == "refuted"
+
+
+def test_a_free_running_state_that_nothing_reads_does_not_block_a_proof():
+    text = linear_toml([[1, 1], [0, 1]], [[0], [1]], safe=2).replace("safe = [-2, 2]\n", "", 1)
+    assert distill.certify(controller_for(plant_of(text), [[0, -0.5, 0.1]])).verdict == "proved"
+
+
+def random_loop(rng):
+    n, m = rng.integers(1, 5), rng.integers(1, 3)
+    A, B = np.eye(n) * rng.uniform(0.5, 1) + rng.normal(0, 0.25, (n, n)), rng.normal(0, 1, (n, m))
+    options = {"safe": rng.uniform(1, 3), "limit": 10 ** rng.uniform(-1, 0.7)}
+    plant = plant_of(linear_toml(A, B, disturbance=rng.choice([0, 0.1]), **options))
+    weights = -lqr(A, B) * rng.uniform(0.4, 1.6, (m, n))
+    return plant, np.column_stack([weights, rng.normal(0, 0.1, m)])
+
+
+def test_no_proof_is_contradicted_and_every_counterexample_replays():
+    rng, counts = np.random.default_rng(0), {"proved": 0, "saturating": 0, "replayed": 0}
+    for _ in range(150):
+        plant, matrix = random_loop(rng)
+        law, doubt = controller_for(plant, matrix), prove(plant, matrix)
+        if doubt is None:
+            x = np.vstack([plant.corners(16, rng).repeat(20, 0), plant.starts(np.arange(100))])
+            counts["proved"] += 1
+            counts["saturating"] += (np.abs(law(x)) == plant.interface.actions.high).any()
+            push = rng.choice([-1, 1], x.shape)
+            for _ in range(300):  # the noise sits at its bounds, and flips now and then
+                push *= rng.choice([1, -1], x.shape, p=[0.85, 0.15])
+                x = plant.advance(x, law(x)) + push * plant.disturbance
+                assert plant.contains(x).all()
+        elif doubt.start is not None and replay(
+            plant, matrix, Starts(doubt.start[None], np.array([0]), np.ones(1)), 100
+        ):
+            result = distill.certify(law)
+            failure = result.failure
+            run = distill.evaluate(
+                law,
+                state=result.counterexample,
+                reset_seed=failure["reset_seed"],
+                horizon=failure["step"],
+            )
+            assert result.verdict == "refuted" and run.student.safe_rate == 0
+            counts["replayed"] += 1
+    assert min(counts.values()) >= 10, counts
+
+
+def test_the_searchs_batched_bound_agrees_with_the_proof():
+    rng, agreed = np.random.default_rng(1), []
+    for _ in range(60):
+        plant, matrix = random_loop(rng)
+        fine = (
+            Reach(plant, [1.0], torch.device("cpu")).violation(torch.tensor(matrix[None])).item()
+            == 0
+        )
+        doubt = prove(plant, matrix)
+        assert doubt is None or not fine
+        agreed.append(fine)
+    assert 5 < sum(agreed) < 55
+
+
+def test_margins_and_equilibrium_by_hand():
+    result = distill.certify(scalar(1, -0.5, 0.1, safe=2))
+    assert result.spectral_radius == 0.5 and result.equilibrium == pytest.approx([0.2])
+    assert result.gain_margin == pytest.approx([0, 4])
+    # x' = x − k x(t − d) is stable for k < 2 sin(π / (4d + 2)).
+    assert 2 * np.sin(np.pi / (4 * result.delay_margin + 2)) == pytest.approx(0.5)
+    assert distill.certify(scalar(1.2, -0.5, safe=2)).gain_margin == pytest.approx([0.4, 4.4])
+
+
+def test_python_control_gets_the_same_poles(pendulum):
+    system, result = distill.closed_loop_system(pendulum), distill.certify(pendulum)
+    assert system.dt == 0.01 and system.state_labels == ["angle", "angular_velocity"]
+    assert np.abs(control.poles(system)).max() == pytest.approx(result.spectral_radius)
+
+
+def test_sampling_never_proves():
+    law = controller_for(str(FIXTURES / "plant_format1.toml"), [[-30, -15, 0]])
+    result = distill.certify(law)
+    assert result.verdict == "unknown" and "nonlinear" in result.reason
+    assert result.spectral_radius == pytest.approx(
+        distill.certify(law, env="pendulum").spectral_radius
+    )
+
+
+def test_the_printed_command_replays_the_counterexample(cli):
+    controller_for("pendulum", [[-10.2, -3, 0]]).save("c.json")
+    command = cli("certify", "c.json", "--margin", 0.1, status=1).out.splitlines()[-1]
+    run = cli(*shlex.split(command)[1:], "--json", "--trajectories", "t.csv").json
+    assert run["student"]["safe_rate"] == 0
+    assert np.abs(np.genfromtxt("t.csv", delimiter=",")[-1, 2:4]).max() > 0.5
+
+
+@pytest.mark.parametrize("optimizer", ["es", "nes", "cem"])
+def test_the_closest_safe_gain_is_the_analytic_one(optimizer):
+    """x' = 1.2 x + g w x stays in its box exactly when w ≤ −0.2 / g, and g may be 0.95."""
+    write("p.toml", linear_toml([[1.2]], [[1]], safe=1))
+    fitted = distill.fit(
+        "p.toml", lambda x: -0.1 * x, goal="safe", optimizer=optimizer, bias=False, **SMALL
+    )
+    assert fitted.safety == "proved"
+    assert fitted.weights.item() == pytest.approx(-0.2 / 0.95, rel=5e-3)
+
+
+def test_safety_that_needs_saturation_is_found():
+    write("p.toml", linear_toml([[1.1]], [[1]], safe=1.5, limit=0.12))
+    fitted = distill.fit("p.toml", lambda x: 0.1 - x, goal="safe", **SMALL)
+    assert fitted.safety == "proved" and fitted.weights.item() < -0.5
+
+
+def test_a_nonlinear_plant_with_disturbance_is_made_safe():
+    text = (
+        (FIXTURES / "plant_format1.toml")
+        .read_text()
+        .replace("disturbance = 0.0", "disturbance = 2")
+    )
+    fitted = distill.fit(write("p.toml", text), lambda x: x @ [-9.0, -2.0], goal="safe", **SMALL)
+    assert fitted.safety == "sampled" and fitted.metrics["teacher"]["safe_rate"] < 1
+    corners = [[a, b] for a in (-0.35, 0.35) for b in (-0.35, 0.35)]
+    with pytest.warns(distill.DistillWarning, match="Python object"):
+        run = distill.evaluate(fitted, state=corners, episodes=100, horizon=2000, gain=0.95)
+    assert run.student.safe_rate == 1
+
+
+def test_where_nothing_is_safe_it_says_so_and_saves_its_best(cli):
+    write("p.toml", linear_toml([[2]], [[1]], safe=1.5, limit=0.1))
+    torch.save({"weight": -torch.ones(1, 1)}, "t.pt")
+    ran = cli("fit", "p.toml", "--teacher", "t.pt", "--goal", "safe", *QUICK, status=1)
+    assert "UNSAFE" in ran.out and LinearController.load("controller.json").safety == "unsafe"
+
+
+def test_refine_keeps_a_safe_controller_safe():
+    def teacher(x):
+        return x @ [-12.0, -3.0] + 3 * x[:, 0] ** 2
+
+    fitted = distill.fit("pendulum", teacher, goal="safe", **SMALL)
+    refined = distill.refine(fitted, [0.1, 0.1], teacher=teacher, weight=1, **SMALL)
+    assert refined.safety == distill.certify(refined, margin=0.05).verdict == "proved"
+    assert refined.metrics["after"]["local_distance"] < refined.metrics["before"]["local_distance"]
+
+
+@pytest.mark.parametrize("name", THIRD_PARTY)
+def test_third_party_controllers_meet_the_safe_judge(name, data, cli):
+    teacher = data / "ddpg" / f"{name}.safetensors"
+    ran = cli("fit", name, "--teacher", teacher, "--goal", "safe", "--eval-episodes", 8)
+    judge(data, name, "--goal", "safe")
+    if name not in ("biology", "self_driving"):
+        assert "proved for all time" in ran.out and "Comes to rest" in ran.out
+        assert cli("certify", "controller.json", "--json").json["verdict"] == "proved"
+
+
+@pytest.mark.parametrize("name", ["cartpole", "pendulum"])
+def test_least_squares_is_refuted(name, data):
+    fitted = distill.fit(
+        name, data / "ddpg" / f"{name}.safetensors", optimizer="lstsq", eval_episodes=2
+    )
+    assert distill.certify(fitted).verdict == "refuted"

@@ -1,0 +1,50 @@
+"""Small Gymnasium environments, importable as `tests.toy_envs:NAME` by workers too."""
+
+import os
+import time
+
+import gymnasium as gym
+import numpy as np
+
+
+class Point(gym.Env):
+    """A point on a plane, paid for being near the origin. Its action bounds are uneven."""
+
+    def __init__(self, steps=20, size=3, pause=0.0, nan_at=None, crash=False, discrete=False):
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self.action_space = gym.spaces.Box(np.float32([0, -1]), np.float32([5, 3]))
+        if discrete:
+            self.action_space = gym.spaces.Discrete(3)
+        self.steps, self.pause, self.nan_at, self.crash = steps, pause, nan_at, crash
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.t = self.np_random.uniform(-1, 1, self.observation_space.shape), 0
+        return self.x.astype(np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        if self.crash:
+            os._exit(1)
+        if self.pause:
+            time.sleep(self.pause)
+        self.t += 1
+        self.x[:2] += 0.1 * (action - np.array([2.5, 1.0]))
+        self.x[0] = np.nan if self.t == self.nan_at else self.x[0]
+        return (
+            self.x.astype(np.float32),
+            -float(self.x[:2] @ self.x[:2]),
+            False,
+            self.t >= self.steps,
+            {},
+        )
+
+
+def point(**options):
+    return gym.wrappers.TimeLimit(Point(**options), options.get("steps", 20))
+
+
+def with_spaces(observation_space, action_space=None):
+    env = Point()
+    env.observation_space, env.action_space = observation_space, action_space or env.action_space
+    return env

@@ -94,6 +94,7 @@ class Task:
         driver = Driver(
             lambda now: teachers.outputs(teacher, now.frames, now.step), teachers.depth(teacher)
         )
+        record = record or self.env.plant is None  # cheap there, and needed for the warning
         episodes = run_episodes(
             self.env, driver, seeds, self.horizon, states=states, hardware=hardware, record=record
         )

@@ -23,6 +23,7 @@ class _Stderr(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._stage, self._shown_at, self._open_line = "", 0.0, False
+        self.said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         context = click.get_current_context(silent=True)
@@ -30,11 +31,16 @@ class _Stderr(logging.Handler):
             return
         stage, live = getattr(record, "stage", None), sys.stderr.isatty()
         if stage is None:
-            self.say(record.getMessage())
+            self.once(record.getMessage())
         elif stage != self._stage or time.monotonic() - self._shown_at > (0.1 if live else 5):
             self._stage, self._shown_at = stage, time.monotonic()
             text = record.getMessage()
             self.say(text[: shutil.get_terminal_size().columns - 1] if live else text, not live)
+
+    def once(self, text: str) -> None:
+        if text not in self.said:
+            self.said.add(text)
+            self.say(text)
 
     def clear(self) -> None:
         if self._open_line:
@@ -53,13 +59,11 @@ tell = _STDERR.say
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Show the library's progress, and each warning once, as one line."""
-    seen: set[str] = set()
+    """Show the library's progress, and each note and warning once, as one line."""
+    _STDERR.said.clear()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in seen:
-            seen.add(str(message))
-            tell(f"Warning: {message}")
+        _STDERR.once(f"Warning: {message}")
 
     level = LOGGER.level
     LOGGER.addHandler(_STDERR)

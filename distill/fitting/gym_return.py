@@ -51,8 +51,9 @@ class Finalists:
         with suppress(OutOfSteps):
             for kept, share in ((6, 3), (3, 2), (2, 1)):
                 self.entries = self.entries[:kept]
-                more = min(self.simulator.left // (share * len(self.entries) * self.horizon), 64)
-                if len(self.entries) > 1 and more:
+                count = len(self.entries)
+                more = count > 1 and min(self.simulator.left // (share * count * self.horizon), 64)
+                if more:
                     progress("testing the finalists", self.simulator.spent, self.simulator.budget)
                     self._extend(self.entries, more)
                     self._rank()

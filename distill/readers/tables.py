@@ -106,6 +106,11 @@ def parse_table(text: str, source: Path) -> Table:
     header = dialect.cells(lines[first - 1]) if first else None
     if header is not None and len(header) == 1 < width:  # a title
         header = None
+    if header is not None and len(header) < width:
+        raise DistillError(
+            f"{source}: line {numbers[0]} has {width} cells under {len(header)} titles. "
+            "With decimal commas, separate the cells by semicolons."
+        )
     width = max(width, len(header or ()))
     if width > MAX_COLUMNS:
         raise DistillError(f"{source} has {width:,} columns; the limit is {MAX_COLUMNS:,}.")

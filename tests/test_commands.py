@@ -1,0 +1,191 @@
+import base64
+import io
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+import distill
+from distill.commands.main import commands
+from tests.helpers import FIXTURES, QUICK, ROOT, python, write
+from tests.tf_checkpoint import write_ddpg_checkpoint
+
+
+def test_help_and_export_do_not_import_torch(pendulum):
+    code = """
+import sys
+from distill.commands.main import main
+for args in ("--help", "fit --help", "envs", "export pendulum.json",
+             *(f"export pendulum.json -o c.{e}" for e in "csv npy json mat py onnx".split()),
+             "export pendulum.json -o c.h --precision float"):
+    try:
+        main(args.split())
+    except SystemExit as stop:
+        assert not stop.code, args
+print("torch" in sys.modules)
+"""
+    assert python(code).endswith("False\n")
+
+
+def test_the_public_names_all_exist():
+    assert all(getattr(distill, name).__doc__ for name in distill.__all__)
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_every_flag_is_in_the_help_and_the_manual(name, cli):
+    shown, manual = cli(name, "--help").out, (ROOT / "docs" / "commands.md").read_text()
+    flags = [
+        flag for p in commands.commands[name].params for flag in p.opts if flag.startswith("--")
+    ]
+    assert flags and [flag for flag in flags if flag not in shown or f"`{flag}" not in manual] == []
+
+
+def test_the_summary_and_its_streams(cli):
+    ran = cli("fit", "cartpole", *QUICK)
+    for words in (
+        "force = clip(",
+        "*angle",
+        "least squares",
+        "R²",
+        "teacher",
+        "controller",
+        "100.0%",
+    ):
+        assert words in ran.out
+    assert "collecting" in ran.err and "collecting" not in ran.out
+    assert not cli("fit", "pendulum", "--quiet", *QUICK).err
+
+
+def test_the_demo_controller_keeps_the_pole_up():
+    fitted = distill.fit("cartpole")
+    assert distill.evaluate(fitted, horizon=2000, episodes=200).student.safe_rate == 1
+
+
+def test_json_has_the_promised_keys(cli):
+    performance = {"return_mean", "return_std", "return_min", "length_mean", "safe_rate"}
+    fitted = cli("fit", "pendulum", "--json", *QUICK).json
+    assert {"policy_distance", "device", "least_squares_distance", "env_steps", "seconds"} <= set(
+        fitted
+    )
+    assert performance <= set(fitted["teacher"]) & set(fitted["student"])
+    verdict = cli("certify", "controller.json", "--json", status=None).json
+    assert {"verdict", "spectral_radius", "equilibrium", "counterexample"} <= set(verdict)
+    assert len(cli("envs", "--json").json) == 15
+
+
+@pytest.mark.parametrize(
+    ("args", "naming"),
+    [
+        ("fit pendulum -o no/c.json", "does not exist"),
+        ("fit pendulum -o c.csv", "distill export"),
+        ("fit pendulum --report r.docx", ".html"),
+        ("fit pendulum --population 7", "even"),
+        ("fit pendulum --sigma nan", "sigma"),
+        ("fit pendulum --seed -1", "seed"),
+        ("fit pendulum --optimizer lstsq --goal safe", "lstsq"),
+        ("fit pendulum --optimizer cem --adam", "option of the es"),
+        ("fit pendulum --features angel", "'angle'"),
+        ("fit pendulum --names a", "2 different names"),
+        ("fit pendulum --budget 5", "less than one episode"),
+        ("fit pendulum --teacher nothing.pt", "does not exist"),
+        ("fit", "--data"),
+        ("refine pendulum.json", "--state"),
+        ("refine pendulum.json --state 1,2,3", "angle, angular_velocity"),
+        ("refine pendulum.json --state 0,0 --weight 2", "weight"),
+        ("evaluate pendulum.json --env cartpole", "2 states"),
+        ("evaluate pendulum.json --noise 1,2,3", "--noise"),
+        ("evaluate missing.json", "does not exist"),
+        ("export pendulum.json -o c.xlsx", ".csv"),
+        ("train pendulum -o no/t.safetensors", "does not exist"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(args, naming, refused, pendulum):
+    refused(*args.split(), naming=naming)
+    assert list(Path().iterdir()) == [pendulum]
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="needs a folder that not even root can write to"
+)
+def test_a_read_only_folder_is_refused_before_the_work(cli):
+    assert "collecting" not in cli("fit", "pendulum", "-o", "/proc/c.json", status=2).err
+
+
+class TestOneShot:
+    def test_the_launcher_prints_cartpoles_matrix(self):
+        printed = python(
+            f"import runpy; runpy.run_path({str(ROOT / 'cli.py')!r}, run_name='__main__')"
+        )
+        np.testing.assert_allclose(
+            np.loadtxt(printed.splitlines(), delimiter=","),
+            distill.fit("cartpole").matrix[0],
+            rtol=1e-4,
+        )
+        assert not list(Path().iterdir())
+
+    def test_a_config_of_the_published_form_with_retraining(self, cli):
+        shutil.copy(FIXTURES / "configs_format1.json", "configs.json")
+        shutil.copy(FIXTURES / "teacher_format1.safetensors", ".")
+        write("pendulum.safetensors", "precious")
+        ran = cli("--env", "pendulum", "--do_eval", "--test_episodes", 7)
+        successes, failures = map(int, re.search(r"Success: (\d+)  Fail: (\d+)", ran.out).groups())
+        assert successes + failures == 7 and ran.err.count("own boxes") == 1
+        assert (
+            cli("--do_retrain", "--env=pendulum").out.splitlines()[-1] != ran.out.splitlines()[-1]
+        )
+        assert Path("pendulum.safetensors").read_text() == "precious"
+        assert distill.load_teacher("pendulum-2.safetensors").has_critic
+
+    def test_model_path_may_be_a_tensorflow_prefix(self, cli):
+        Path("chkp").mkdir()
+        write_ddpg_checkpoint("chkp/model.chkp", 2, (8,), 1, (6, 5))
+        write("configs.json", '{"pendulum": {"model_path": "chkp/model.chkp", "max_episodes": 0}}')
+        matrix = np.loadtxt(cli("--env", "pendulum").out.splitlines(), delimiter=",")
+        np.testing.assert_array_equal(matrix, distill.fit("pendulum", "chkp/model.chkp").matrix[0])
+
+
+class TestReport:
+    def pictures(self):
+        page = Path("r.html").read_text("utf-8")
+        assert not re.search(r"https?:|<script|<link", page)
+        found = re.findall(r'alt="(\w+)" src="data:image/png;base64,([^"]+)"', page)
+        assert all(imread(io.BytesIO(base64.b64decode(data))).std() > 0.02 for _, data in found)
+        return [title for title, _ in found]
+
+    def test_a_plant_has_all_five_plots_and_names_stay_text(self, cli):
+        cli("fit", "pendulum", "--names", r"<script>,$\frac$", "--report", "r.html", *QUICK)
+        assert self.pictures() == [
+            "Convergence",
+            "Actions",
+            "Trajectories",
+            "Coefficients",
+            "Eigenvalues",
+        ]
+
+    def test_discrete_actions_a_bare_matrix_and_a_log(self, cli):
+        cli(
+            "report",
+            write("m.csv", "0,0,-3,-1,0\n0,0,3,1,0"),
+            "--env",
+            "CartPole-v1",
+            "--episodes",
+            1,
+            "-o",
+            "r.html",
+        )
+        assert self.pictures() == ["Trajectories", "Coefficients"]
+        distill.report(
+            "m.csv", "r.html", env="CartPole-v1", teacher=lambda x: x[:, 2] > 0, episodes=1
+        )
+        assert self.pictures()[0] == "Actions"
+        np.savetxt("log.csv", np.random.default_rng(0).normal(size=(20, 3)), delimiter=",")
+        cli("fit", "--data", "log.csv", "--report", "r.html")
+        assert self.pictures() == ["Convergence", "Coefficients"]
+
+    def test_one_image(self, cli, pendulum):
+        cli("report", pendulum, "-o", "r.png", "--episodes", 5)
+        assert imread("r.png").shape[0] > 1500

@@ -1,0 +1,166 @@
+import sys
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import distill
+from distill import DistillError
+from distill.sim.gym_batch import GymEnvironment
+from distill.sim.gym_source import GymSource
+from distill.sim.rollout import Driver, run_episodes
+from tests.helpers import QUICK, controller_for, linear_toml, mlp, write
+from tests.toy_envs import point, with_spaces
+
+ENV = "tests.toy_envs:point"
+
+
+def first_observation(env, state):
+    distill.evaluate(
+        env,
+        teacher=lambda x: np.zeros((len(x), *gym.make(env).action_space.shape)),
+        state=state,
+        horizon=1,
+        trajectories="t.csv",
+    )
+    row = np.genfromtxt("t.csv", delimiter=",")[1, 2:]
+    return row[: gym.make(env).observation_space.shape[0]]
+
+
+def test_short_episodes_give_exactly_their_samples_with_one_call_per_step():
+    calls = []
+
+    def outputs(now):
+        calls.append(len(now.step))
+        return torch.ones(len(now.step), 2)
+
+    env = GymEnvironment(GymSource(ENV, {"steps": 2}), torch.device("cpu"))
+    trace = run_episodes(env, Driver(outputs), np.arange(70), 100, record=True).trace
+    assert trace.step.tolist() == [0, 1] * 70 and calls == [64, 64, 6, 6]
+    np.testing.assert_allclose(
+        trace.states[1::2] - trace.states[::2], [[-0.15, 0, 0]] * 70, atol=1e-6
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_states_are_set_on_the_simulator():
+    np.testing.assert_allclose(
+        first_observation("Pendulum-v1", "0.5,-1"), [0.878, 0.479, -1], atol=1e-3
+    )
+    np.testing.assert_allclose(
+        first_observation("CartPole-v1", "0.1,0,0.05,0"), [0.1, 0, 0.05, 0], atol=1e-7
+    )
+    qpos, qvel = [7, 1.25, 0.01, -0.02, -0.03, 0.04], [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
+    np.testing.assert_allclose(first_observation("Hopper-v4", qpos + qvel), qpos[1:] + qvel)
+
+
+def test_box2d_names_the_other_way():
+    with pytest.raises(DistillError, match="--reset-seed"):
+        first_observation("LunarLanderContinuous-v3", [0] * 8)
+
+
+def test_the_worst_episode_is_ready_for_refine(cli):
+    torch.save(mlp(3, 16, 2).state_dict(), "t.pt")
+    cli("fit", ENV, "--teacher", "t.pt", "--env-kwargs", '{"steps": 7}', *QUICK)
+    student = cli("evaluate", "controller.json", "--env", ENV, "--json").json["student"]
+    assert student["length_mean"] == 7 and student["return_stderr"] == pytest.approx(
+        student["return_std"] / 19**0.5
+    )
+    worst = student["worst"][0]
+    result = cli(
+        "refine",
+        "controller.json",
+        "--trust",
+        "--reset-seed",
+        worst["reset_seed"],
+        "--json",
+        *QUICK,
+    ).json
+    assert (
+        result["before"]["local_return"] == pytest.approx(worst["return"]) == student["return_min"]
+    )
+    assert result["after"]["local_distance"] < result["before"]["local_distance"]
+
+
+def test_a_stored_module_is_not_imported_without_trust(cli, refused):
+    write("my_env.py", "from tests.toy_envs import point\nopen('imported', 'w').close()")
+    torch.save(mlp(3, 2).state_dict(), "t.pt")
+    cli("fit", "my_env:point", "--teacher", "t.pt", *QUICK)
+    del sys.modules["my_env"]
+    for command in (["evaluate"], ["report"], ["refine", "--reset-seed", 1]):
+        refused(*command, "controller.json", naming=["--trust", "--env"])
+    refused("certify", "controller.json", naming="needs a plant")
+    cli("export", "controller.json", "-o", "c.onnx")
+    assert "my_env" not in sys.modules
+
+
+def test_a_module_that_registers_an_id(cli):
+    write("registers.py", "import gymnasium\ngymnasium.register('Mine-v0', 'tests.toy_envs:Point')")
+    torch.save(mlp(3, 2).state_dict(), "t.pt")
+    result = cli("evaluate", "registers:Mine-v0", "--teacher", "t.pt", "--json").json
+    assert result["teacher"]["length_mean"] == 20 and "student" not in result
+
+
+def test_discrete_teachers_with_scores_and_without():
+    gain = np.array([0.1, 0.5, 3, 1])
+    by_score = distill.fit(
+        "CartPole-v1",
+        lambda x: np.stack([5 - x @ gain, 5 + x @ gain], 1),
+        episodes=4,
+        eval_episodes=4,
+    )
+    assert by_score.metrics["policy_distance"] == 0 and by_score.dt == 0.02
+    by_choice = distill.fit("CartPole-v1", lambda x: x @ gain > 0, episodes=4, eval_episodes=4)
+    assert 0 < by_choice.metrics["policy_distance"] < 0.2
+
+
+@pytest.mark.parametrize(
+    ("make", "naming"),
+    [
+        (partial(point, nan_at=3), "environment .* gave an observation that is NaN"),
+        (partial(point, size=1025), "limit is 1,024"),
+        (partial(with_spaces, gym.spaces.Dict(a=gym.spaces.Box(0, 1))), "Dict observations"),
+        (partial(with_spaces, gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)), "images"),
+        (
+            partial(with_spaces, gym.spaces.Box(0, 1), gym.spaces.MultiBinary(2)),
+            "MultiBinary actions",
+        ),
+        (lambda: 1 / 0, "division by zero"),
+        (point(), "lambda: gym.make"),
+    ],
+)
+def test_environments_that_cannot_be_used(make, naming):
+    with pytest.raises(DistillError, match=naming):
+        distill.fit(make, lambda x: x[:, :2], episodes=2)
+
+
+def test_what_needs_a_plant_says_so(refused):
+    refused("fit", "Pendulum-v1", "--goal", "safe", naming="needs a plant")
+    refused("falsify", "Pendulum-v1", naming="needs a plant")
+    refused("fit", "Pendulum-v1", naming="--teacher")
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch, refused):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    controller_for("pendulum", [[1, 2, 3]]).save("c.json")
+    refused("export", "c.json", "-o", "c.onnx", naming='pip install ".[onnx]"')
+
+
+class TestHardware:
+    def states(self, **options):
+        write("p.toml", linear_toml([[1]], [[1]], limit=0.4))
+        law = controller_for("p.toml", [[-0.5, 0]])
+        distill.evaluate(law, state=[1], trajectories="t.csv", **{"horizon": 4, **options})
+        return np.genfromtxt("t.csv", delimiter=",", skip_header=1)[:, 2]
+
+    def test_gain_scales_the_clipped_action(self):
+        np.testing.assert_allclose(self.states(gain=1.5), [1, 0.4, 0.1, 0.025, 0.00625])
+
+    def test_delay(self):
+        np.testing.assert_allclose(self.states(delay=2), [1, 1, 1, 0.6, 0.2])
+
+    def test_noise_reaches_the_sensor_only(self):
+        x = self.states(noise=0.1, horizon=4000)[20:]
+        assert np.std(x[1:] - 0.5 * x[:-1]) == pytest.approx(0.05, rel=0.05)

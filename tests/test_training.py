@@ -1,0 +1,100 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import distill
+from benchmarks.teachers import lqr_gain
+from distill.core import bundled
+from distill.sim.plant_file import builtin_plant
+from distill.training.ddpg import perturbed_actors
+from distill.training.networks import MLP, Actor
+from tests.helpers import linear_toml, lqr, write
+
+A, B = [[1.1, 0.2], [0, 0.9]], [[0], [1]]
+
+
+@pytest.mark.parametrize("exploration", ["action", "parameter"])
+def test_ddpg_gets_near_lqr_and_keeps_a_critic_in_real_units(exploration):
+    plant = write("p.toml", linear_toml(A, B, safe=8, limit=5, top="horizon = 20"))
+    result = distill.train(
+        plant, "t.safetensors", exploration=exploration, max_episodes=256, gamma=0.9, actor_lr=2e-3
+    )
+    best = distill.evaluate(plant, teacher=lambda x: -x @ lqr(A, B).T).teacher.return_mean
+    assert result.teacher.safe_rate == 1 and result.teacher.return_mean > 1.3 * best
+    teacher, states = (
+        distill.load_teacher("t.safetensors"),
+        np.random.default_rng(0).uniform(-1, 1, (200, 2)),
+    )
+    x, discounted = states, 0
+    for step in range(60):
+        u = teacher(x)
+        x = x @ np.transpose(A) + u @ np.transpose(B)
+        discounted -= 0.9**step * ((x**2).sum(1) + u[:, 0] ** 2)
+    assert (
+        np.abs(teacher.critic(states, teacher(states)) - discounted).mean()
+        < 0.5 * -discounted.mean()
+    )
+
+
+def test_nes_solves_cartpole_and_so_does_its_linear_student(cli):
+    trained = cli("train", "CartPole-v1", "--algo", "nes", "-o", "t.safetensors", "--json").json
+    fitted = cli("fit", "CartPole-v1", "--teacher", "t.safetensors", "--json").json
+    assert trained["teacher"]["return_mean"] >= 475 and fitted["student"]["return_mean"] >= 475
+
+
+@pytest.mark.parametrize(
+    "options", [{"algo": "nes", "iterations": 25}, {"max_episodes": 40, "gamma": 0.9}], ids=str
+)
+def test_both_trainers_learn_a_gymnasium_task_with_uneven_bounds(options):
+    env = "tests.toy_envs:point"
+    idle = distill.evaluate(
+        env, teacher=lambda x: np.tile([2.5, 1], (len(x), 1))
+    ).teacher.return_mean
+    assert distill.train(env, "t.safetensors", **options).teacher.return_mean > 0.4 * idle
+
+
+def test_the_same_seed_trains_the_same_teacher():
+    def trained(seed):
+        distill.train("satellite", "t.safetensors", max_episodes=4, seed=seed)
+        return distill.load_teacher("t.safetensors")([0.3, 0.1]).item()
+
+    assert trained(1) == trained(1) != trained(2)
+
+
+def test_parameter_noise_has_its_size_in_action_space_and_leaves_the_actor():
+    rng, mlp, one = torch.Generator().manual_seed(0), MLP([3, 16, 2]), torch.ones(1)
+    actor, params = (
+        Actor(mlp, 0 * one, one, 0 * one, one, 1.0, False, False),
+        mlp.initial(rng, "cpu"),
+    )
+    original, states = params.clone(), torch.randn(100, 3, generator=rng)
+    many = perturbed_actors(actor, params, states, 8, 0.2, rng)
+    assert (actor.act(many, states) - actor.act(params, states)).norm(
+        dim=-1
+    ).mean() == pytest.approx(0.2, rel=0.02)
+    assert torch.equal(params, original)
+
+
+def test_ddpg_refuses_discrete_actions(refused):
+    refused("train", "CartPole-v1", naming="--algo nes")
+
+
+@pytest.mark.parametrize("name", bundled.plant_names())
+def test_bundled_controllers_are_safe_and_worth_having(name):
+    gain = lqr_gain(builtin_plant(name))
+    ours, idle, best = (
+        distill.evaluate(name, teacher=teacher, seed=3).teacher
+        for teacher in (None, lambda x: 0 * x @ gain.T, lambda x: -x @ gain.T)
+    )
+    assert ours.safe_rate >= 0.99
+    if idle.safe_rate < 1 or idle.return_mean < 2 * best.return_mean:
+        assert ours.return_mean > idle.return_mean
+
+
+def test_bundled_controllers_are_small_and_configured():
+    sizes = {path.stem: path.stat().st_size for path in bundled.ENVS.glob("*.safetensors")}
+    assert len(sizes) == 15 and max(sizes.values()) < 200_000 and sum(sizes.values()) < 3_000_000
+    assert set(sizes) <= set(json.loads(Path(bundled.CONFIGS).read_text()))

@@ -1,0 +1,280 @@
+"""Long searches: workers, Ray, and being interrupted."""
+
+import json
+import os
+import secrets
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import distill
+from distill import DistillError, LinearController
+from distill.sim.gym_source import GymSource
+from distill.sim.workers.episodes import Job
+from distill.sim.workers.pools import Processes
+from tests.helpers import ROOT, mlp
+from tests.toy_envs import point
+
+ENV, BUDGET = "tests.toy_envs:point", 30_000
+FLAGS = [
+    "fit",
+    ENV,
+    "--teacher",
+    "t.pt",
+    "--goal",
+    "return",
+    "--budget",
+    str(BUDGET),
+    "--eval-episodes",
+    "4",
+]
+CHILD = os.environ | {"PYTHONPATH": str(ROOT)}
+
+
+@pytest.fixture(autouse=True)
+def _teacher(_in_an_empty_folder):
+    torch.save(mlp(3, 8, 2).state_dict(), "t.pt")
+
+
+def fitted(env=ENV, **options):
+    return distill.fit(env, "t.pt", **{"goal": "return", "budget": BUDGET, "workers": 1, **options})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"optimizer": "nes"},
+        {"optimizer": "cem"},
+        {"adam": True, "ranks": True},
+        {"action_noise": 0.5},
+    ],
+    ids=str,
+)
+def test_the_search_beats_a_poor_teacher_within_its_budget(options):
+    steps = []
+
+    def counted():
+        env = point()
+        step = env.step
+        env.step = lambda action: steps.append(1) or step(action)
+        return env
+
+    metrics = fitted(counted, **options).metrics
+    assert metrics["student"]["return_mean"] > 0.3 * metrics["teacher"]["return_mean"]
+    assert metrics["env_steps"] == len(steps) - 2 * 20 * 20  # the final evaluation aside
+    assert 0.9 * BUDGET < metrics["env_steps"] <= BUDGET
+
+
+@pytest.mark.parametrize("budget", [20, 300, 2000])
+def test_a_tiny_budget_is_kept_too(budget):
+    assert fitted(budget=budget).metrics["env_steps"] <= budget
+
+
+def test_the_result_does_not_depend_on_the_workers():
+    alone = fitted().matrix
+    assert np.array_equal(fitted(workers=3).matrix, alone)
+    assert np.array_equal(fitted(lambda: point(), workers=2).matrix, alone)
+    assert not workers_of(psutil.Process())
+
+
+@pytest.mark.parametrize("env", ["Hopper-v4", "LunarLanderContinuous-v3"])
+def test_real_simulators_carry_nothing_from_one_episode_to_the_next(env):
+    shape = {"Hopper-v4": (3, 12)}.get(env, (2, 9))
+    jobs = [Job(np.random.default_rng(seed).normal(size=shape), seed, 150) for seed in range(8)]
+    with closing(Processes(GymSource(env), 1)) as pool:
+        forward, backward = pool.run(jobs), pool.run(jobs[::-1])[::-1]
+    assert [result.total for result in forward] == [result.total for result in backward]
+
+
+def test_refining_raises_the_chosen_episodes_return():
+    given = fitted(budget=3000, eval_episodes=50)
+    seed = given.metrics["student"]["worst"][0]["reset_seed"]
+    result = distill.refine(
+        given, reset_seed=seed, trust=True, budget=BUDGET, workers=1, eval_episodes=50
+    )
+    before, after = result.metrics["before"], result.metrics["after"]
+    assert result.settings["goal"] == "return" and result.metrics["env_steps"] <= BUDGET
+    assert after["local_return"] > before["local_return"]
+    assert after["return_mean"] > before["return_mean"] - 2 * before["return_stderr"]
+
+
+def test_an_environment_that_kills_every_worker_is_named():
+    with (
+        closing(Processes(GymSource(partial(point, crash=True)), 1)) as pool,
+        pytest.raises(DistillError, match="killed 4 workers"),
+    ):
+        pool.run([Job(np.zeros((2, 4)), 0, 5)])
+
+
+def workers_of(process):
+    found = []
+    for child in process.children():
+        with suppress(psutil.Error):
+            found += [child] * ("workers.worker" in " ".join(child.cmdline()))
+    return found
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def batches_saved():
+    with (
+        suppress(sqlite3.Error),
+        closing(sqlite3.connect("file:controller.json.resume?mode=ro", uri=True)) as db,
+    ):
+        return db.execute("SELECT count(*) FROM batches_1").fetchone()[0]
+    return 0
+
+
+SLOW = ["--env-kwargs", json.dumps({"pause": 0.0002})]
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def mid_run(*flags):
+        command = [sys.executable, "-m", "distill", *FLAGS, *SLOW, *flags]
+        restore = partial(
+            signal.signal, signal.SIGINT, signal.SIG_DFL
+        )  # background shells ignore it
+        started.append(
+            psutil.Popen(command, env=CHILD, stderr=subprocess.PIPE, text=True, preexec_fn=restore)
+        )
+        wait_for(lambda: batches_saved() >= 20 or started[-1].poll() is not None)
+        assert started[-1].poll() is None, started[-1].stderr.read()
+        return started[-1]
+
+    yield mid_run
+    for process in started:
+        with suppress(psutil.Error), process:
+            process.kill()
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def is_the_unbroken_result():
+    return np.array_equal(LinearController.load("controller.json").matrix, fitted().matrix)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_run_resumes_to_the_same_coefficients(how, start, cli, refused):
+    process = start("--workers", "2")
+    workers = workers_of(process)
+    process.send_signal(how)
+    said = process.communicate()[1]
+    assert len(workers) == 2 and "Traceback" not in said
+    wait_for(lambda: all(map(is_gone, workers)), 10)
+    if how == signal.SIGINT:
+        assert process.returncode == 130 and "--resume" in said
+        assert distill.evaluate("controller.json", trust=True, episodes=1).student is not None
+    refused(*FLAGS, *SLOW, naming="--resume")
+    refused(*FLAGS, *SLOW, "--resume", "--seed", 1, "--workers", 1, naming="another")
+    cli(*FLAGS, *SLOW, "--resume", "--workers", 1)
+    assert is_the_unbroken_result() and not Path("controller.json.resume").exists()
+
+
+def test_a_dead_workers_share_is_run_again(start):
+    process = start("--workers", "2")
+    workers_of(process)[0].kill()
+    assert "A worker died" in process.communicate()[1] and process.returncode == 0
+    assert is_the_unbroken_result()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """A real Ray, kept on loopback."""
+    pytest.importorskip("ray")
+    token = secrets.token_hex()
+    for environment in (CHILD, os.environ):
+        monkeypatch.setitem(environment, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        monkeypatch.setitem(environment, "RAY_AUTH_MODE", "token")
+        monkeypatch.setitem(environment, "RAY_AUTH_TOKEN", token)
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:  # socket paths must be short
+        # Without this file Ray asks the clouds' metadata servers where it is, even with usage
+        # reporting off.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        command = [
+            Path(sys.executable).with_name("ray"),
+            "start",
+            "--head",
+            "--block",
+            f"--port={port}",
+        ]
+        command += [
+            "--node-ip-address=127.0.0.1",
+            "--include-dashboard=false",
+            "--disable-usage-stats",
+        ]
+        command += ["--num-cpus=2", "--object-store-memory=100000000", f"--temp-dir={folder}"]
+        with Path("ray.log").open("w") as log:
+            head = psutil.Popen(
+                command,
+                env=CHILD | {"PYTHONUNBUFFERED": "1", "HOME": folder},
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            wait_for(
+                lambda: "runtime started" in Path("ray.log").read_text() or head.poll() is not None
+            )
+            assert head.poll() is None, Path("ray.log").read_text()
+            yield f"127.0.0.1:{port}", head
+        finally:
+            family = [head, *head.children(recursive=True)] if head.poll() is None else []
+            for process in family:
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(family, 10)
+
+
+def actors_of(head):
+    found = []
+    for child in head.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * ("ray::Runner" in " ".join(child.cmdline()))
+    return found
+
+
+def test_ray_gives_the_same_coefficients_even_when_a_worker_dies(cluster, start):
+    address, head = cluster
+    process = start("--ray", address)
+    actors_of(head)[0].kill()
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+    assert is_the_unbroken_result()
+    wait_for(lambda: not actors_of(head), 30)
+
+
+def test_a_wrong_ray_address_fails_at_once(refused):
+    pytest.importorskip("ray")
+    with socket.socket() as ours:  # bound, and not listening
+        ours.bind(("127.0.0.1", 0))
+        refused(*FLAGS, "--ray", f"127.0.0.1:{ours.getsockname()[1]}", naming="Cannot reach")

@@ -3,6 +3,11 @@
 import time
 from pathlib import Path
 
+from distill.analysis.task import Setup, open_task
+from distill.core.bundled import ENVS, plant_names
+from distill.core.config import Config
+from distill.sim.resolve import resolve_env
+
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
@@ -19,3 +24,12 @@ def best_time(function, repeats=5):
         function()
         times.append(time.perf_counter() - began)
     return min(times)
+
+
+def teachers():
+    """The third-party controllers, or the bundled ones where those are not here."""
+    return third_party() or {name: ENVS / f"{name}.safetensors" for name in plant_names()}
+
+
+def task_for(env, teacher, horizon=None, device="cpu"):
+    return open_task(resolve_env(env), teacher, Setup(device=device), Config(), horizon)

@@ -83,7 +83,7 @@ WORKERS = None
 
 
 def score(env_id, matrix):
-    """The mean return of the bare matrix in a plain Gymnasium loop, on reset seeds no search uses."""
+    """The mean return of the bare matrix in a plain loop, on seeds that no search uses."""
     total = 0.0
     with gym.make(env_id) as env:
         low, high = env.action_space.low, env.action_space.high

@@ -15,7 +15,7 @@ from distill.sim.plant_file import builtin_plant
 
 
 def lqr_gain(plant):
-    """LQR for the plant linearised at the origin, weighted by the cost of one unit of each variable."""
+    """LQR, linearised at the origin, with each variable weighted by the cost of one unit of it."""
     n, m = plant.interface.states, plant.interface.actions.size
     A, B = jacobians(plant, np.zeros(n), np.zeros(m))
     weights = np.array([evaluate(plant.cost, unit, NUMPY) for unit in np.eye(n + m)])

@@ -111,7 +111,10 @@ class _Hunt:
         rng, n = self._search.rng, self._plant.interface.states
         count = min(_FIRST_ROLLOUTS, self._left())
         first = self._try(rng.uniform(-1, 1, (count, n)), search_seeds(rng, count))
-        self._usual = Samples(*(torch.cat([run[i] for _, run in first]) for i in (0, 1)))
+        runs = [run for _, run in first]
+        self._usual = Samples(
+            torch.cat([r.states for r in runs]), torch.cat([r.targets for r in runs])
+        )
         proxy = self._fit([self._usual])
         nearest = np.min([margins for margins, _ in first], axis=0)
         faces = [
@@ -132,7 +135,7 @@ class _Hunt:
             )
 
     def _round(self, seekers: list[_Seeker]) -> list[_Seeker]:
-        """Try each proxy's worst start on the network. Return the seekers that are worth keeping."""
+        """Try each proxy's worst start on the network. Return the seekers worth keeping."""
         units, seeds = self._worst_for_proxies(seekers)
         for index, unit in enumerate(units):  # a start that was tried would teach nothing
             if not len(self._plant.disturbed) and unit.tobytes() in self._tried:
@@ -161,7 +164,7 @@ class _Hunt:
         return imitation.least_squares(imitation.zero())
 
     def _worst_for_proxies(self, seekers: list[_Seeker]) -> tuple[np.ndarray, np.ndarray]:
-        """One CEM search per seeker, all in one batch. Each slot of a population has its own noise."""
+        """One CEM search per seeker, all in one batch. Each slot has its own noise."""
         like, seeds = seekers[0].proxy, search_seeds(self._search.rng, _POPULATION)
         centres = like.new_tensor(np.array([s.centre for s in seekers]))[:, None]
         radii = like.new_tensor([s.radius for s in seekers])[:, None, None]
@@ -195,7 +198,7 @@ class _Hunt:
         return least[..., 0]
 
     def _try(self, units: np.ndarray, seeds: np.ndarray) -> list[tuple[np.ndarray, Samples]]:
-        """Run the network. For each episode, give its least margin to each face, and its samples."""
+        """Run the network. Give each episode's least margin to each face, and its samples."""
         states = self._plant.within_initial(units)
         episodes = self._task.run_teacher(seeds, states)
         self.teacher_rollouts += len(units)
@@ -210,7 +213,7 @@ class _Hunt:
         return results
 
     def _confirm(self, state: np.ndarray, seed: int) -> None:
-        """A network rounds differently alone than in a batch, and only what replays alone counts."""
+        """A network rounds differently alone than in a batch. Only what replays alone counts."""
         known = any(found["state"] == state.tolist() for found in self.found)
         if known or self.teacher_rollouts >= self._most or len(self.found) >= self._wanted:
             return

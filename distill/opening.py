@@ -1,4 +1,4 @@
-"""A controller from what a user gave: the object, its file, or a bare matrix and its environment."""
+"""A controller from what a user gave: the object, its file, or a bare matrix with an ENV."""
 
 import os
 from dataclasses import replace
@@ -9,8 +9,8 @@ import numpy as np
 
 from distill.controller import LinearController, from_matrix
 from distill.core.errors import DistillError, warn
-from distill.readers.matrices import SUFFIXES, read_matrix
 from distill.core.spaces import Actions
+from distill.readers.matrices import SUFFIXES, read_matrix
 from distill.sim.plant import Plant
 from distill.sim.resolve import (
     EnvLike,
@@ -45,7 +45,8 @@ def open_controller(
         matrix = np.column_stack([matrix, np.zeros(m)])
     if matrix.shape != (m, n + 1):
         raise DistillError(
-            f"{path} is {matrix.shape[0]} × {matrix.shape[1]}; {interface.name} needs {m} × {n + 1}: "
+            f"{path} is {matrix.shape[0]} × {matrix.shape[1]}; "
+            f"{interface.name} needs {m} × {n + 1}: "
             f"a row per action, holding {', '.join(interface.state_names[:8])}"
             f"{', ...' * (n > 8)} and then the bias."
         )

@@ -108,7 +108,7 @@ def test_the_python_module_gives_the_same_actions(law):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     np.testing.assert_array_equal(module.act(STATES), law(STATES))
-    assert (module.STATE_NAMES, module.DT) == (NAMES, law.dt)
+    assert (NAMES, law.dt) == (module.STATE_NAMES, module.DT)
 
 
 @both_kinds

@@ -34,9 +34,18 @@ def test_every_way_to_type_a_state(text):
 
 @pytest.mark.parametrize(
     ("text", "naming"),
-    [("1,2,3", "angle, rate"), ("1,,2", "found ''"), ("1,nan", "NaN"), ("0,1; 0,2", "point"), ("", "number"),
-     ("angel=1,rate=0", "'angle'"), ("angle=1", "each of"), ("angle=1,angle=2", "each of"), ("s.csv", "exist")],
-)  # fmt: skip
+    [
+        ("1,2,3", "angle, rate"),
+        ("1,,2", "found ''"),
+        ("1,nan", "NaN"),
+        ("0,1; 0,2", "point"),
+        ("", "number"),
+        ("angel=1,rate=0", "'angle'"),
+        ("angle=1", "each of"),
+        ("angle=1,angle=2", "each of"),
+        ("s.csv", "exist"),
+    ],
+)
 def test_states_that_cannot_be_read(text, naming):
     with pytest.raises(DistillError, match=naming):
         parse_states(text, NAMES)

@@ -53,7 +53,7 @@ def certify(
     seed: int = 0,
     device: str = "auto",
 ) -> Certificate:
-    """Check safety for all time from the whole initial box, at actuator gains 1 and 1 ± `margin`."""
+    """Check safety for all time from the whole initial box, at gains 1 and 1 ± `margin`."""
     validate(FitSettings, {"margin": margin, "seed": seed}, "certify")
     where = resolve_device(str(device))
     law, plant = controlled_plant(controller, env, "certify")

@@ -107,7 +107,7 @@ def evaluate(
         shown = runs[-1]
         trace = [column.cpu().numpy() for column in shown.trace]
         interface = replace(task.interface, state_names=names.state_names)
-        write_trajectories(Path(trajectories), interface, *trace, final=shown.final)
+        write_trajectories(Path(trajectories), interface, trace, shown.final)
     return result
 
 

@@ -19,7 +19,7 @@ MAX_PIECES = 64
 
 
 class Doubt(NamedTuple):
-    """Why there is no proof. `start` and `step` point at a likely failure, where one is in sight."""
+    """Why there is no proof. `start` and `step` point at a likely failure, if one is in sight."""
 
     reason: str
     step: int = 0

@@ -1,5 +1,6 @@
 """The closed loop near its equilibrium: eigenvalues, and margins of gain and delay."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -84,7 +85,7 @@ def gain_margin(loop: Linearisation) -> list[float] | None:
         return None
 
     def edge(gains: np.ndarray, beyond: float) -> float:
-        for good, bad in zip(gains, gains[1:], strict=False):
+        for good, bad in itertools.pairwise(gains):
             if loop.spectral_radius(bad) >= 1:
                 for _ in range(30):
                     middle = (good + bad) / 2

@@ -117,7 +117,7 @@ def safety(controller: LinearController) -> str:
     )
     return {
         "proved": f"Safety: proved for all time from the whole initial box{gains}.",
-        "sampled": f"Safety: sampled, not proved. No corner or random start left the safe box{gains}.",
+        "sampled": f"Safety: sampled, not proved. No start tried left the safe box{gains}.",
         "unsafe": f"Safety: UNSAFE. No controller was found that stays in the safe box{gains}.",
         "unchecked": "",
     }[controller.safety]
@@ -130,7 +130,8 @@ def resting_point(controller: LinearController) -> str:
     if metrics["equilibrium"] is None:
         return "No resting point was found."
     if metrics["spectral_radius"] >= 1:
-        return f"It does not come to rest: its equilibrium is unstable (spectral radius {metrics['spectral_radius']:.6g})."
+        radius = number(metrics["spectral_radius"], 6)
+        return f"It does not come to rest: its equilibrium is unstable (spectral radius {radius})."
     where = assignments(
         controller.state_names, [round(value, 12) for value in metrics["equilibrium"]]
     )
@@ -147,21 +148,28 @@ def shortfall(controller: LinearController) -> str | None:
     if ours["safe_rate"] is not None and goal != "safe":
         if ours["safe_rate"] < theirs["safe_rate"] - 0.005:
             rates = share(ours["safe_rate"]), share(theirs["safe_rate"])
-            return "The controller is safe in {} of episodes, and its teacher in {}. Try --goal safe.".format(
+            return "It is safe in {} of episodes, and its teacher in {}. Try --goal safe.".format(
                 *rates
             )
         if metrics["equilibrium"] and (
             metrics["spectral_radius"] > 1 or not metrics["equilibrium_is_safe"]
         ):
-            return "The plant has no stable resting point in its safe box, so longer runs may fail. Try --goal safe."
+            return (
+                "The plant has no stable resting point in its safe box, so longer runs may fail. "
+                "Try --goal safe."
+            )
     gap = theirs["return_mean"] - ours["return_mean"]
     noise = 2 * sum((run["return_stderr"] or 0) ** 2 for run in (theirs, ours)) ** 0.5
     if gap <= max(noise, 0.1 * abs(theirs["return_mean"])):
         return None
     advice = "Try --goal return."
     if goal == "return":
-        advice = "This is the best found: a larger --budget or another --seed may help, or no linear law may do this task."
+        advice = (
+            "This is the best found. A larger --budget or another --seed may help, "
+            "unless no linear law can do this task."
+        )
     return (
         f"The controller does clearly worse than its teacher in closed loop: its return is "
-        f"{number(ours['return_mean'])} against {number(theirs['return_mean'])}, short by {number(gap)}. {advice}"
+        f"{number(ours['return_mean'])} against {number(theirs['return_mean'])}, "
+        f"short by {number(gap)}. {advice}"
     )

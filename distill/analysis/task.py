@@ -23,7 +23,7 @@ from distill.sim.environment import Environment, PlantEnvironment
 from distill.sim.gym_batch import GymEnvironment
 from distill.sim.gym_source import GymSource, versions_with
 from distill.sim.plant import Plant
-from distill.sim.resolve import EnvLike, Source, is_builtin, resolve_env, source_for
+from distill.sim.resolve import EnvLike, Source, interface_of, is_builtin, resolve_env, source_for
 from distill.sim.rollout import Driver, Episodes, Hardware, moments_of, run_episodes
 from distill.teachers import teacher as teachers
 from distill.teachers.binding import SizeMismatch
@@ -167,9 +167,8 @@ def reopen_task(
         config = replace(config, model_path=None)
     if horizon is None and isinstance(stored := controller.settings.get("horizon"), int):
         horizon = max(stored, 1)
-    task = open_task(source, teacher, setup, config, horizon)
-    controller.check_fits(task.interface)
-    return task
+    controller.check_fits(interface_of(source))
+    return open_task(source, teacher, setup, config, horizon)
 
 
 def _stored_teacher(record: dict[str, Any], setup: Setup) -> tuple[Path | None, Setup]:

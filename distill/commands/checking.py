@@ -138,9 +138,10 @@ def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
         check_output(output)
     result = distill.falsify(**o.keywords(flags))
     found = result.violations
-    effort = f"{result.teacher_rollouts:,} rollouts of the network and {result.proxy_rollouts:,} of its proxies"
+    effort = f"{result.teacher_rollouts:,} of the network, {result.proxy_rollouts:,} of proxies"
     lines = [
-        f"{len(found) or 'No'} violation{'s' * (len(found) != 1)} within {result.horizon:,} steps, after {effort}.",
+        f"{len(found) or 'No'} violation{'s' * (len(found) != 1)} within {result.horizon:,} steps.",
+        f"Rollouts: {effort}.",
         "",
     ]
     rows = [

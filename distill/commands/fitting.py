@@ -20,7 +20,7 @@ from distill.core.progress import note
 @o.teacher
 @o.option(
     "--goal",
-    "Be close to the teacher; be closest among safe controllers; or maximise return.  [default: match]",
+    "Closest to the teacher; closest that is safe; or highest return.  [default: match]",
     ("match", "safe", "return"),
 )
 @o.option(

@@ -14,18 +14,19 @@ from distill.fitting.search import Search
 from distill.fitting.whitening import Space, whiten
 from distill.sim.workers.episodes import Result
 
-SIGMA = 0.25  # the noise of each output, as a share of half its range
 _RIDGE, _MEMORY = 0.02, 0.9
 
 
 class Climber:
+    """`sigma` is the noise of each output, as a share of half its range."""
+
     def __init__(
         self,
         matrix: Tensor,
         imitation: Imitation,
         settings: FitSettings,
         search: Search,
-        sigma: float = SIGMA,
+        sigma: float,
     ) -> None:
         self.matrix, self.steps = matrix, 0
         self._free, self._search, self._paired = imitation.free, search, settings.optimizer == "es"

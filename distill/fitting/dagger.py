@@ -1,4 +1,4 @@
-"""DAgger (Ross et al., arXiv 1011.0686): fit, run the fit, and ask the teacher about where it went."""
+"""DAgger (Ross et al., arXiv 1011.0686): fit, run it, and have the teacher label its states."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

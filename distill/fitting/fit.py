@@ -65,7 +65,8 @@ def fit(
     - how much to run: `seed`, `episodes`, `eval_episodes`, `horizon`, `budget`
     - the optimiser: `optimizer`, `population`, `iterations`, `sigma`, `step_size`, `adam`, `l2`,
       `ranks`, `top_pairs`, `action_noise`
-    - opening the task: `device`, `config`, `env_kwargs`, `activation`, `squash`, `normalize`, `trust`
+    - opening the task: `device`, `config`, `env_kwargs`, `activation`, `squash`, `normalize`,
+      `trust`
     - where episodes run: `workers`, `ray`, `resume`
     """
     began, path = time.perf_counter(), None if output is None else Path(output)

@@ -69,12 +69,8 @@ def refine_return(
         raised = [entry for entry in means if entry[0] > before] or [
             e for e in lucky if e[0] > before
         ]
-        picks = (
-            np.unique(np.linspace(0, len(raised) - 1, _FINALISTS).round().astype(int))
-            if raised
-            else []
-        )
-        entries = [(before, start), *(raised[index] for index in picks)]
+        every = len(raised) // _FINALISTS + 1
+        entries = [(before, start), *raised[::-every]]
         _choose(simulator, entries, focus.weight, horizon, search, on_best)
 
 

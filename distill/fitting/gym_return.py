@@ -27,6 +27,7 @@ from distill.sim.workers.episodes import Result
 _DAGGER_ENDS, _HEAT_ENDS, _RACE_ENDS, _SEARCH_ENDS = 0.05, 0.15, 0.36, 0.9
 _RACE_EPISODES = 900  # a budget of fewer, or a set number of generations, goes to one search
 _CHECKPOINTS, _CHECK_EPISODES = 12, 4
+_CLEARLY = 6  # standard errors, which four episodes estimate only roughly
 
 
 @dataclass
@@ -39,12 +40,12 @@ class Finalists:
     on_best: Callable[[Tensor], None]
     entries: list[tuple[Tensor, list[float]]] = field(default_factory=list)
 
-    def add(self, matrix: Tensor) -> float:
+    def add(self, matrix: Tensor) -> list[float]:
         entry: tuple[Tensor, list[float]] = matrix, []
         self._extend([entry], _CHECK_EPISODES)
         self.entries.append(entry)
         self._rank()
-        return mean_return(entry[1])
+        return entry[1]
 
     def winner(self) -> None:
         """Successive halving on fresh episodes, since a few lucky ones flatter a controller."""
@@ -93,24 +94,25 @@ class ReturnSearch:
         )
         self._finalists = Finalists(simulator, search_seeds(search.rng, 256), task.horizon, on_best)
         self._bonus, self._shortest, self._longest, self._generations = 0.0, 1.0, 1.0, 0
+        self._sigma = 0.25
 
     def run(self, clone: Tensor, imitation: Imitation, demonstrations: Episodes) -> None:
         with suppress(OutOfSteps):
             self._finalists.add(clone)
             self._study(clone, demonstrations)
             starts, imitation = self._imitate(imitation)
-            climbers = [Climber(m, imitation, self._settings, self._search) for m in starts]
+            climbers = [self._climber(m, imitation) for m in starts]
             limited = self._settings.iterations is not None
             if self._simulator.budget >= _RACE_EPISODES * self._schedule()[0] and not limited:
                 self._climb(climbers, _HEAT_ENDS, "racing")
                 # A teacher's gait can be a trap, so the best imitation must beat a start from zero.
-                blank = Climber(0 * clone, imitation, self._settings, self._search)
+                blank = self._climber(0 * clone, imitation)
                 climbers = [max(climbers, key=lambda climber: climber.form), blank]
                 self._climb(climbers, _RACE_ENDS, "racing")
                 climbers.sort(key=lambda climber: -climber.form)
             for end in np.linspace(_RACE_ENDS, _SEARCH_ENDS, _CHECKPOINTS + 1)[1:]:
                 if self._climb(climbers[:1], end, "searching"):
-                    self._check(climbers[0].matrix)
+                    climbers[0] = self._checked(climbers[0], imitation)
         self._finalists.winner()
 
     def _study(self, clone: Tensor, demonstrations: Episodes) -> None:
@@ -124,7 +126,10 @@ class ReturnSearch:
         first = self._simulator.run(0 * clone[None], seeds, 2)
         idle = self._simulator.run(0 * clone[None], seeds, task.horizon // 2 + 1)
         can_fall = demonstrations.terminated.any() or any(result.terminated for result in idle)
-        self._shortest, self._longest = (0.4, 1.0) if can_fall else (0.15, 0.35)
+        if can_fall:
+            self._shortest = 0.4
+        else:  # nothing is lost by bold steps on very short episodes, which find better gaits
+            self._shortest, self._longest, self._sigma = 0.1, 0.35, 0.35
         # Where doing nothing is paid, standing still is a trap. Take that pay off the scores.
         wage = sum(result.total for result in first) / sum(result.length for result in first)
         self._bonus = wage if can_fall and 0 < wage < rewards.mean() / 1.5 else 0.0
@@ -163,7 +168,7 @@ class ReturnSearch:
             fits.append((max(scores), matrices[int(np.argmax(scores))]))
             progress("DAgger", simulator.spent, simulator.budget, f"round {len(fits)}")
         starts = [matrix for _, matrix in sorted(fits, key=lambda fit: -fit[0])[:3]]
-        self._check(starts[0])
+        self._validate(starts[0])
         return starts, imitation
 
     def _climb(self, climbers: list[Climber], until: float, stage: str) -> bool:
@@ -181,7 +186,22 @@ class ReturnSearch:
             progress(stage, simulator.spent, simulator.budget, f"best validated return {best:.5g}")
         return self._generations > before
 
-    def _check(self, matrix: Tensor) -> None:
-        self._search.log(
-            "return", steps=self._simulator.spent, **{"return": self._finalists.add(matrix)}
-        )
+    def _validate(self, matrix: Tensor) -> list[float]:
+        returns = self._finalists.add(matrix)
+        self._search.log("return", steps=self._simulator.spent, **{"return": mean_return(returns)})
+        return returns
+
+    def _checked(self, climber: Climber, imitation: Imitation) -> Climber:
+        """Short episodes can reward what loses in the long run. Where validation shows that
+        clearly, go back to the best controller, with full episodes and smaller steps."""
+        returns = np.array(self._validate(climber.matrix))
+        best, theirs = self._finalists.entries[0]
+        error = np.hypot(returns.std(ddof=1), np.std(theirs, ddof=1)) / len(returns) ** 0.5
+        if self._longest == 1 or not np.mean(theirs) - returns.mean() > _CLEARLY * error:
+            return climber
+        self._shortest = self._longest = 1.0
+        self._sigma /= 3
+        return self._climber(best, imitation)
+
+    def _climber(self, matrix: Tensor, imitation: Imitation) -> Climber:
+        return Climber(matrix, imitation, self._settings, self._search, self._sigma)

@@ -69,7 +69,8 @@ def fit_log(
     imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free)
     if (lost := int(free.sum()) - len(imitation.space(imitation.zero()).basis)) > 0:
         warn(
-            f"The log leaves {lost} of the coefficients' directions open: states are constant or tied together."
+            f"The log leaves {lost} of the coefficients' directions open: "
+            "states are constant or tied together."
         )
     controller = from_matrix(
         imitation.solve(imitation.zero(), settings, search).cpu().numpy(),

@@ -7,7 +7,7 @@ steps, and then 32 to the octave. It guides the search; `analysis.proof` has the
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import hardshrink, pad
 
 from distill.analysis.proof import TOLERANCE
 from distill.sim.plant import Plant
@@ -72,7 +72,8 @@ class Reach:
         for _ in range(OCTAVES - self._doublings):
             halved = grid.unflatten(2, (-1, k))[:, :, ::2].flatten(2, 3)
             seen.append(halved @ power)
-            grid, power = torch.cat([halved, seen[-1]], 2), power @ power
+            # What has died out is set to zero, before it becomes denormal and slow.
+            grid, power = torch.cat([halved, seen[-1]], 2), hardshrink(power @ power, 1e-40)
         rows = torch.cat(seen, 2).unflatten(2, (-1, k))
         middle = rows @ self._centre
         spread, pushes = (rows.abs_() @ self._radii).unbind(-1)
@@ -91,5 +92,5 @@ def _growth(power: Tensor) -> Tensor:
     for _ in range(OCTAVES):
         size = torch.linalg.matrix_norm(power).clamp(min=1e-150)
         total, power = 2 * (total + size.log()), power / size[..., None, None]
-        power = power @ power
+        power = hardshrink(power @ power, 1e-140)
     return total + torch.linalg.matrix_norm(power).clamp(min=1e-150).log()

@@ -55,7 +55,7 @@ def refine(
     output: PathLike | None = None,
     **options: Any,
 ) -> LinearController:
-    """Minimise weight · (local distance) + (1 − weight) · (drift from `controller`), keeping its goal.
+    """Minimise weight · local distance + (1 − weight) · drift from `controller`. Keep its goal.
 
     Give `state` (numbers, text or a file of states) or `reset_seed`. `radius` adds starts around
     it, as a share of each state's spread. For goal `return` the two terms are the return from there
@@ -83,9 +83,7 @@ def refine(
         check_journal(compute, path)
         settings = settings.model_copy(update={"budget": settings.budget or REFINE_BUDGET})
     if not given.action.same_limits(task.interface.actions):
-        warn(
-            f"The controller's action limits differ from {task.interface.name}'s, which it now takes."
-        )
+        warn(f"The controller's action limits are replaced by those of {task.interface.name}.")
     states = None if state is None else parse_starts(state, task, given.state_names)
     search = Search.seeded(settings.seed)
     usual = demonstrate(task, settings, search, long_run)
@@ -135,7 +133,7 @@ def _focus(
         states = plant.starts(seeds)
     if states is None or states.shape[1] != task.interface.states:
         raise DistillError(
-            f"--radius needs --state, on an environment that observes its whole state."
+            "--radius needs --state, on an environment that observes its whole state."
         )
     spread = usual.trace.states.std(0, correction=0).cpu().numpy()
     around = states.repeat(max(_NEIGHBOURS // len(states), 1), axis=0)

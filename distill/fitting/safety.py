@@ -32,7 +32,7 @@ class Found(NamedTuple):
 
 
 class SafeSearch:
-    """Safe candidates are ranked by distance, and all the others after them by how badly they fail."""
+    """Safe candidates are ranked by distance, and the others after them by how badly they fail."""
 
     def __init__(
         self, plant: Plant, imitation: Imitation, settings: FitSettings, search: Search

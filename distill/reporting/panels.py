@@ -199,7 +199,7 @@ def coefficients(controller: LinearController, spread: np.ndarray | None) -> Pan
         axes.set_yticks(range(len(scaled)), map(_short, controller.action_names[:MOST_ACTIONS]))
         figure.colorbar(image, ax=axes, aspect=4 + 2 * len(scaled), pad=0.01)
 
-    caption = "Each weight times its state's standard deviation: how far that state usually moves the action."
+    caption = "Each weight times its state's standard deviation: how far it moves the action."
     caption = caption if spread is not None else "The weights. The states' spread is not known."
     caption += f" The {MOST_STATES} largest states are shown." * (
         len(controller.state_names) > MOST_STATES
@@ -223,5 +223,8 @@ def eigenvalues(closed: np.ndarray, opened: np.ndarray) -> Panel:
         near.set(xlim=(both.real.min() - room, both.real.max() + room), title="close up")
         near.set_ylim(both.imag.min() - room, both.imag.max() + room)
 
-    caption = f"Of one step, at the equilibrium. Stable ones lie inside the circle; the largest has modulus {abs(closed[0]):.6g}."
+    caption = (
+        "Of one step, at the equilibrium. Stable ones lie inside the circle; "
+        f"the largest has modulus {abs(closed[0]):.6g}."
+    )
     return Panel("Eigenvalues", caption, 3.4, draw)

@@ -92,7 +92,7 @@ class Plant:
         """Every corner of the initial box, or `most` random ones where it has more."""
         low, high = self.initial
         if 2 ** int((low < high).sum()) > most:
-            return np.where(rng.random((most, len(low))) < 0.5, low, high)
+            return self.within_initial(rng.choice([-1.0, 1.0], (most, len(low))))
         return np.array(list(itertools.product(*map(np.unique, self.initial.T))))
 
     def noise(self, seeds: np.ndarray, steps: np.ndarray | int) -> np.ndarray:

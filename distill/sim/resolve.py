@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def resolve_env(env: EnvLike, kwargs: dict[str, Any] | None = None) -> Source:
 def interface_of(source: Source) -> Interface:
     if isinstance(source, Plant):
         return source.interface
-    with source.make() as env:
+    with closing(source.make()) as env:
         return describe(env, source.name)
 
 

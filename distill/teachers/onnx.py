@@ -23,9 +23,9 @@ def read_onnx(path: Path, env: Interface | None) -> Stored:
     settings.log_severity_level, settings.intra_op_num_threads = 4, 1
     session = runtime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
     if len(session.get_inputs()) != 1:
-        names = ", ".join(item.name for item in session.get_inputs())
+        inputs = ", ".join(item.name for item in session.get_inputs())
         raise DistillError(
-            f"it has several inputs ({names}), as a recurrent policy or one on Dict observations "
+            f"it has several inputs ({inputs}), as a recurrent policy or one on Dict observations "
             "does; a teacher takes one vector."
         )
     (source,) = session.get_inputs()

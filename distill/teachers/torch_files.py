@@ -45,7 +45,7 @@ def load_weights(source: Path | io.BytesIO) -> Any:
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Tensor]:
-    """Every tensor in nested dicts under one dotted key, without the prefixes of torch's wrappers."""
+    """Every tensor in nested dicts under one dotted key, less the prefixes of torch's wrappers."""
     if isinstance(tree, Tensor):
         return {re.sub(r"(?<![^.])(?:(?:module|_orig_mod)\.)+", "", prefix[:-1]): tree}
     if not isinstance(tree, dict):

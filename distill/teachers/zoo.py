@@ -71,6 +71,6 @@ def _wrappers(config: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     for key in ("env_wrapper", "vec_env_wrapper"):
         value = config.get(key) or []
         for entry in value if isinstance(value, list) else [value]:
-            pairs = entry.items() if isinstance(entry, dict) else [(entry, {})]
-            found += [(str(name), options or {}) for name, options in pairs]
+            named = entry if isinstance(entry, dict) else {entry: None}
+            found += [(str(name), options or {}) for name, options in named.items()]
     return found

@@ -19,7 +19,7 @@ from distill.teachers.network import Layer
 
 @dataclass(frozen=True)
 class MLP:
-    """A ReLU network as a function of one flat parameter vector, so that a population is a matrix."""
+    """A ReLU network as a function of one flat parameter vector, so a population is a matrix."""
 
     sizes: Sequence[int]
 

@@ -40,7 +40,7 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
     """Train a neural controller and write it to `output`.
 
     `options` are `algo` ("ddpg" or "nes"), the other training keys of configs.json, `config`,
-    `device` and `env_kwargs`. Each new best actor is written at once, so an interrupted run keeps it.
+    `device` and `env_kwargs`. Each new best actor is written at once, so no interruption loses it.
     """
     path = Path(output)
     check_output(path)

@@ -13,14 +13,11 @@ from distill.core.spaces import Interface
 def write_trajectories(
     path: Path,
     env: Interface,
-    states: np.ndarray,
-    outputs: np.ndarray,
-    rewards: np.ndarray,
-    step: np.ndarray,
-    episode: np.ndarray,
+    trace: list[np.ndarray],
     final: np.ndarray,
 ) -> None:
     """One row per step. Each episode ends with a row for its last state, which has no action."""
+    states, outputs, rewards, step, episode = trace
     action_names = ("action",) if env.actions.discrete else env.action_names
     actions = env.actions.apply(outputs).reshape(len(outputs), -1)
     text = io.StringIO()

@@ -1,5 +1,6 @@
 """The Numba kernel: vectors over starts, and threads over (candidate, vector of starts)."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -94,7 +95,7 @@ class CpuKernel:
         cuts = np.linspace(0, jobs, min(jobs, threads) + 1).astype(int).tolist()
         running = [
             _pool(threads).submit(self.module.kernel, *inputs, steps, *outputs, first, last)
-            for first, last in zip(cuts, cuts[1:], strict=False)
+            for first, last in itertools.pairwise(cuts)
         ]
         for job in running:
             job.result()

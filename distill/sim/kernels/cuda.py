@@ -29,7 +29,9 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["steps", "count"])
-def kernel(matrices, starts, gains, noise, costs, margins, lengths, steps, count, BLOCK: tl.constexpr):
+def kernel(
+    matrices, starts, gains, noise, costs, margins, lengths, steps, count, BLOCK: tl.constexpr
+):
     candidate = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = at < count

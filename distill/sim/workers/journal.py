@@ -39,7 +39,7 @@ class Journal:
                 if saved[0] != key:
                     raise DistillError(
                         f"{self._path} is from a run with another environment, teacher, settings "
-                        "or machine. Repeat that command exactly, or delete the file to start again."
+                        "or machine. Repeat that command exactly, or delete it to start again."
                     )
                 return _decode(saved[1])
         results = self._pool.run(jobs)

@@ -67,7 +67,8 @@ class Processes:
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         package_root = str(Path(__file__).parents[3])
-        launch = f"import sys; sys.path.append({package_root!r}); import {__package__}.worker as w; w.main()"
+        launch = f"import sys; sys.path.append({package_root!r}); "
+        launch += f"from {__package__}.worker import main; main()"
         one_thread = dict.fromkeys(
             ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
         )

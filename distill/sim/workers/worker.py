@@ -39,7 +39,3 @@ def main() -> None:
             replies.flush()
         except OSError:
             os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

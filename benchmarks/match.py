@@ -1,0 +1,117 @@
+"""Matching a teacher: against EvoTorch's PGPE, and against the plain loop."""
+
+import logging
+import math
+import statistics
+import time
+
+import numpy as np
+import torch
+from evotorch import Problem
+from evotorch.algorithms import PGPE
+
+from benchmarks.common import best_time, task_for, teachers
+from benchmarks.plain_loop import plain_loop
+from distill.core.settings import SearchSettings
+from distill.fitting.imitation import Imitation
+from distill.fitting.objectives import ClippedObjective
+from distill.fitting.search import Search
+from distill.fitting.whitening import Samples
+
+EPISODES, PATIENCE = 256, 2.0  # PGPE's time counts as PATIENCE seconds where it has not arrived
+# Population, then the initial σ and the step as shares of the actions' size over the states' size.
+PGPE_SETTINGS = [(50, 0.3, 0.1), (50, 0.1, 0.02), (20, 1.0, 0.3), (100, 0.03, 0.005)]
+
+
+def imitation_of(samples, actions):
+    return Imitation([samples], actions, np.ones(samples.states.shape[1] + 1, bool))
+
+
+def time_ours(samples, actions, target):
+    """The product's whole search, from the raw samples: moments, whitening and every generation."""
+
+    def solve():
+        imitation = imitation_of(samples, actions)
+        return imitation.solve(imitation.zero(), SearchSettings(), Search.seeded(0))
+
+    assert imitation_of(samples, actions).loss(solve()) <= target
+    return best_time(solve)
+
+
+def time_pgpe(samples, actions, target, setting, patience):
+    """Checking whether it has arrived is not counted."""
+    judge, (population, sigma, step) = imitation_of(samples, actions), setting
+    design = torch.nn.functional.pad(samples.states, (0, 1), value=1.0).float().T.contiguous()
+    targets, shape = samples.targets.float().T, (actions.size, len(design))
+    low, high = (torch.tensor(limit).float()[:, None] for limit in (actions.low, actions.high))
+
+    def loss(params):
+        outputs = (params.reshape(-1, shape[1]) @ design).view(len(params), *targets.shape)
+        return outputs.clamp_(low, high).sub_(targets).square_().sum(1).mean(1)
+
+    scale, size = judge.unit / samples.states.square().mean().sqrt().item(), math.prod(shape)
+    problem = Problem(
+        "min", loss, solution_length=size, initial_bounds=(-1, 1), vectorized=True, seed=0
+    )
+    searcher = PGPE(
+        problem,
+        popsize=population,
+        center_init=torch.zeros(size),
+        stdev_init=sigma * scale,
+        center_learning_rate=step * scale,
+        stdev_learning_rate=0.1,
+    )
+    seconds = 0.0
+    while seconds < patience:
+        began = time.perf_counter()
+        searcher.step()
+        seconds += time.perf_counter() - began
+        if judge.loss(searcher.status["center"].double().view(shape)) <= target:
+            return seconds
+    return math.inf
+
+
+def pairs_per_second(samples, actions, candidates):
+    imitation = imitation_of(samples, actions)
+    space = imitation.space(imitation.zero())
+    objective = ClippedObjective([samples], actions, space, imitation.unit)
+    params = torch.randn(candidates, space.size, dtype=torch.float64, device=samples.states.device)
+    return candidates * len(samples.states) / best_time(lambda: objective(params).sum().item(), 3)
+
+
+def on_a_gpu(samples, actions):
+    rows = torch.arange(1_000_000) % len(samples.states)
+    many, threads = Samples(samples.states[rows], samples.targets[rows]), torch.get_num_threads()
+    torch.set_num_threads(2)
+    cpu = pairs_per_second(many, actions, 4096)
+    torch.set_num_threads(threads)
+    gpu = pairs_per_second(Samples(many.states.cuda(), many.targets.cuda()), actions, 4096)
+    print(f"{torch.cuda.get_device_name()}: {gpu:.3g} pairs/s, two CPU cores: {cpu:.3g}")
+    return {"gpu_evaluations_vs_two_cores": gpu / cpu}
+
+
+def run():
+    logging.getLogger("evotorch").setLevel(logging.WARNING)
+    ratios, result = [], {}
+    for name, teacher in teachers().items():
+        task = task_for(name, teacher)
+        trace, actions = task.run_teacher(np.arange(EPISODES)).trace, task.interface.actions
+        samples = Samples(trace.states, trace.outputs)
+        imitation = imitation_of(samples, actions)
+        least_squares = imitation.loss(imitation.least_squares(imitation.zero()))
+        target = 1.01 * least_squares + 1e-6 * imitation.unit**2
+        ours, theirs = time_ours(samples, actions, target), PATIENCE
+        for setting in PGPE_SETTINGS:
+            theirs = min(theirs, time_pgpe(samples, actions, target, setting, theirs))
+        ratios.append(theirs / ours)
+        arrived = f"{theirs:.2f} s" if theirs < PATIENCE else f"not there after {PATIENCE:g} s"
+        print(f"{name:17} ours {ours * 1e3:5.1f} ms   PGPE {arrived}", flush=True)
+        if name == "cartpole":
+            matrix, plain = plain_loop(task)
+            batched = pairs_per_second(samples, actions, 256)
+            worse = imitation.loss(torch.tensor(matrix)) / least_squares
+            print(f"  pairs/s: batched {batched:.3g}, plain loop {plain:.3g}")
+            print(f"  the plain loop ends at {worse:.3g} times the least-squares distance")
+            result["evaluations_vs_plain_loop"] = batched / plain
+            result |= on_a_gpu(samples, actions) if torch.cuda.is_available() else {}
+    return {"match_vs_evotorch": statistics.median(ratios), **result}

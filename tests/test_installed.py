@@ -1,0 +1,63 @@
+"""The product as users get it: installed, and driven by the manual's own commands."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, write
+
+CLEAN = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **{"env": CLEAN, **options})
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_runs_beside_someone_elses_envs_and_cli(source, tmp_path):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    venv.create("venv", symlinks=True)
+    python, (packages,) = tmp_path / "venv/bin/python", tmp_path.glob("venv/lib/*/site-packages")
+    write(packages / "dependencies.pth", sysconfig.get_path("purelib"))
+    offline, target = ("--no-deps", "--no-build-isolation", "--quiet"), f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", *offline, ROOT)
+        (target,) = tmp_path.glob("*.whl")
+        top = {name.partition("/")[0] for name in zipfile.ZipFile(target).namelist()}
+        assert {name for name in top if not name.endswith(".dist-info")} == {"distill"}
+    run(python, "-m", "pip", "install", *offline, "--ignore-installed", target)
+    Path("work/envs").mkdir(parents=True)
+    for name in ("envs/__init__.py", "cli.py", "envs/cartpole.toml", "configs.json"):
+        write(f"work/{name}", "raise SystemExit('not ours')")
+    assert "force = clip(" in run(tmp_path / "venv/bin/distill", "fit", "cartpole", cwd="work")
+    where = run(python, "-c", "from distill.core import bundled; print(bundled.ENVS)", cwd="work")
+    assert where.strip() == str(packages / "distill/data/envs")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md", "docs/python.md"])
+def test_the_manuals_commands_work(page):
+    """Every `sh` and `python` block, in order. `.ci/run` itself runs the lines that set up."""
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+    env = CLEAN | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{CLEAN['PATH']}"}
+    assert blocks
+    for language, code in blocks:
+        if language == "sh":
+            run("bash", "-ec", re.sub(r"(?m)^(make|source|pip) .*", "", code), env=env)
+        else:
+            run(sys.executable, "-c", code)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"

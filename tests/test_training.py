@@ -20,7 +20,12 @@ A, B = [[1.1, 0.2], [0, 0.9]], [[0], [1]]
 def test_ddpg_gets_near_lqr_and_keeps_a_critic_in_real_units(exploration):
     plant = write("p.toml", linear_toml(A, B, safe=8, limit=5, top="horizon = 20"))
     result = distill.train(
-        plant, "t.safetensors", exploration=exploration, max_episodes=256, gamma=0.9, actor_lr=2e-3
+        plant,
+        "t.safetensors",
+        exploration=exploration,
+        max_episodes=256,
+        gamma=0.9,
+        exploration_noise=0.7,
     )
     best = distill.evaluate(plant, teacher=lambda x: -x @ lqr(A, B).T).teacher.return_mean
     assert result.teacher.safe_rate == 1 and result.teacher.return_mean > 1.3 * best

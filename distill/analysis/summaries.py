@@ -24,7 +24,7 @@ def printable(name: str) -> str:
 
 def assignments(names: Sequence[str], values: Sequence[float]) -> str:
     pairs = [
-        f"{printable(name)} = {number(value, 3)}" for name, value in zip(names, values, strict=True)
+        f"{printable(name)}={number(value, 3)}" for name, value in zip(names, values, strict=True)
     ]
     return ", ".join(pairs[:20]) + ", ..." * (len(pairs) > 20)
 

@@ -28,7 +28,7 @@ class Climber:
         search: Search,
         sigma: float,
     ) -> None:
-        self.matrix, self.steps = matrix, 0
+        self.matrix, self.steps, self._start, self._l2 = matrix, 0, matrix, settings.l2
         self._free, self._search, self._paired = imitation.free, search, settings.optimizer == "es"
         n, actions = imitation.moments.n, imitation.actions
         self._mean = imitation.moments.mean[:n]
@@ -66,6 +66,10 @@ class Climber:
     def tell(self, scores: np.ndarray, results: Sequence[Result]) -> None:
         state = self._optimizer.tell(self._state, self._candidates, self.matrix.new_tensor(-scores))
         self.matrix = self._around.matrices(state.mean)
+        if (
+            self._l2
+        ):  # the optimiser's parameters are centred anew each time, so it cannot decay them
+            self.matrix = self.matrix.lerp(self._start, min(self._l2, 1))
         self._state = state._replace(mean=0 * state.mean)
         self._recent.append(float(np.nan_to_num(scores.mean(), nan=-np.inf)))
         self.steps += sum(result.length for result in results)

@@ -73,7 +73,6 @@ def for_episodes(settings: SearchSettings, sigma: float) -> Optimizer:
         "ranks" if settings.ranks else "standardised",
         settings.top_pairs or max(population // 4, 1),
         settings.adam,
-        settings.l2,
     )
 
 

@@ -25,36 +25,32 @@ class Reach:
 
         n, scale, actions = len(plant.scale), plant.scale, plant.interface.actions
         self._doublings, self._units = doublings, tensor(np.append(scale, 1))
-        rows = np.vstack(
-            [plant.transition / scale[:, None], np.eye(1, n + actions.size + 1, n + actions.size)]
-        )
+        # States are divided by their scale, and a constant 1 is appended to carry the bias.
+        rows = np.vstack([plant.transition / scale[:, None], np.zeros(n + actions.size + 1)])
+        rows[-1, -1] = 1
         self._open = tensor(np.hstack([rows[:, :n] * scale, rows[:, -1:]]))
         self._inputs = tensor(gains)[:, None, None] * tensor(rows[:, n:-1])
-        bounded = np.isfinite(plant.safe).any(0)
-        self._watched = tensor(np.eye(n, n + 1)[bounded])
-        half = (actions.high - actions.low) / 2
-        self._action_units = tensor(np.where(np.isfinite(half) & (half > 0), half, 1))[:, None]
-        limits = np.stack([actions.low, actions.high]) / self._action_units.cpu().numpy().T
+
+        bounded, half = np.isfinite(plant.safe).any(0), (actions.high - actions.low) / 2
+        half = np.where(np.isfinite(half) & (half > 0), half, 1)
+        self._watched, self._action_units = tensor(np.eye(n, n + 1)[bounded]), tensor(half)[:, None]
+        limits = np.stack([actions.low, actions.high]) / half
         self._bounds = tensor(np.hstack([(plant.safe / scale)[:, bounded], limits]))
+
         low, high = plant.initial / scale
         self._centre = tensor(np.append((low + high) / 2, 1))
-        self._radii = tensor(
-            np.stack([np.append(v, 0) for v in ((high - low) / 2, plant.disturbance / scale)], 1)
-        )
+        self._radii = pad(tensor(np.stack([(high - low) / 2, plant.disturbance / scale])), (0, 1)).T
         strides = np.repeat(2.0 ** np.arange(1, OCTAVES - doublings + 1), 2 ** (doublings - 1))
         self._strides = tensor(np.append(np.ones(2**doublings), strides))[:, None]
+        grid = len(gains) * 2**doublings * self._bounds.shape[1] * (n + 1)
+        self._chunk = max((1 << 18 if device.type == "cpu" else 1 << 26) // grid, 1)
 
     def excess(self, matrices: Tensor) -> Tensor:
         """The scaled excess [P, k] past each bounded state's box, then each action's limits.
 
         A loop that does not settle gets a large figure that falls with its growth rate.
         """
-        per_candidate = (
-            len(self._inputs) * len(self._strides) * self._bounds.shape[1] * len(self._units)
-        )
-        return torch.cat(
-            [self._excess(part) for part in matrices.split(max(2**24 // per_candidate, 1))]
-        )
+        return torch.cat([self._excess(part) for part in matrices.split(self._chunk)])
 
     def violation(self, matrices: Tensor) -> Tensor:
         """Zero [P] where the worst case is within all bounds, and else positive."""
@@ -68,22 +64,33 @@ class Reach:
         grid, k = grid[:, None].expand(-1, power.shape[1], -1, -1), grid.shape[1]
         for _ in range(self._doublings):  # rows · Mᵗ for t = 0, 1, 2, ...
             grid, power = torch.cat([grid, grid @ power], 2), power @ power
-        seen = [grid]
-        for _ in range(OCTAVES - self._doublings):
-            halved = grid.unflatten(2, (-1, k))[:, :, ::2].flatten(2, 3)
-            seen.append(halved @ power)
-            # What has died out is set to zero, before it becomes denormal and slow.
-            grid, power = torch.cat([halved, seen[-1]], 2), hardshrink(power @ power, 1e-40)
-        rows = torch.cat(seen, 2).unflatten(2, (-1, k))
-        middle = rows @ self._centre
-        spread, pushes = (rows.abs_() @ self._radii).unbind(-1)
-        reach = spread + pad((pushes * self._strides).cumsum(2)[:, :, :-1], (0, 0, 1, 0))
+        grid = grid.unflatten(2, (-1, k))
+        seen, earlier = [self._measure(grid)], grid[:, :, ::2]
+        for _ in range(OCTAVES - self._doublings):  # every other time so far, one span later
+            later = (earlier.flatten(2, 3) @ power).view(earlier.shape)
+            seen.append(self._measure(later))
+            earlier = torch.cat([earlier[:, :, ::2], later[:, :, ::2]], 2)
+            power = hardshrink(power @ power, 1e-12)  # before it becomes denormal, and slow
+            if not power[..., :-1, :-1].nan_to_num(0, 0, 0).any():
+                break
+        middle, spread, pushes = torch.cat(seen, 2).unbind(-1)
+        pushed = (pushes * self._strides[: pushes.shape[2]]).cumsum(2)
+        reach = spread + pad(pushed[:, :, :-1], (0, 0, 1, 0))
         past = torch.maximum(middle + reach - self._bounds[1], self._bounds[0] - middle + reach)
+        # Between two samples a peak can rise by an eighth of the second difference. Allow double.
+        dense = 2**self._doublings
+        past[:, :, dense - 1 : -1] += (
+            past[:, :, dense - 2 :].diff(2, 2).nan_to_num().clamp(max=0) / -4
+        )
         past = (
             past.amax((1, 2)).nan_to_num(torch.inf).clamp(min=-0.5).log1p().clamp(max=_UNSTABLE / 2)
         )
         unsettled = (growth - np.log(1e-3)).nan_to_num(torch.inf)[:, None]
         return past.where(unsettled <= 0, _UNSTABLE + unsettled.clamp(max=1e12).log1p())
+
+    def _measure(self, rows: Tensor) -> Tensor:
+        """Each row's value at the centre, and its reach from the box and from one step's noise."""
+        return torch.cat([(rows @ self._centre)[..., None], rows.abs() @ self._radii], -1)
 
 
 def _growth(power: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ from distill.sim.plant import Plant
 
 _BUFFER = 0.005  # scaled room that a sampled controller keeps, where it can, for untried starts
 _PROOF_IS_WORTH = 1.1  # a controller with no proof must be this much closer to be preferred
+# Large coefficients that cancel on the teacher's states cost no distance, but amplify sensor noise.
+_RIDGE = 1e-4
 _MAX_REACH_STATES = 64
 
 
@@ -94,7 +96,10 @@ class SafeSearch:
         distance = imitation.objective(space, imitation.clipping_matters(start), self._search)
 
         def objective(params: Tensor) -> Tensor:
-            past, far = violation(space.matrices(params)), distance(params).clamp(min=0)
+            matrices = space.matrices(params)
+            moved = (matrices - start)[..., :-1] * imitation.moments.spread / imitation.unit
+            far = distance(params).clamp(min=0) + _RIDGE * moved.square().sum((1, 2))
+            past = violation(matrices)
             far = far / (1 + far)
             return far.where(past <= 0, 1 + past + 1e-6 * far)
 
@@ -108,7 +113,7 @@ class SafeSearch:
         plan = for_plant(self._settings, space.size, sigma)
         adapts = self._settings.optimizer == "es" and not self._settings.iterations
         steps = self._search.run(
-            "safe", plan, objective, space.zero(), describe, 60 if adapts else None, 1e-3
+            "safe", plan, objective, space.zero(), describe, 40 if adapts else None, 1e-3
         )
         bests = [(space.matrices(step.best), step.best_loss < 1) for step in steps if step.improved]
         safe = [matrix for matrix, fine in bests if fine]

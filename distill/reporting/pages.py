@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from distill.reporting.panels import WIDTH, Panel
+from distill.reporting.panels import WIDTH, Panel, as_text
 
 STYLE = {
     "font.size": 9,
@@ -16,7 +16,6 @@ STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.limits": (-3, 4),
-    "text.parse_math": False,  # names from a user's file are text
 }
 _PAGE = """\
 <!doctype html>
@@ -56,7 +55,7 @@ def to_html(title: str, summary: str, panels: Sequence[Panel]) -> str:
 def to_image(title: str, panels: Sequence[Panel], kind: str) -> bytes:
     heights = [panel.height + 0.5 for panel in panels]
     figure = Figure((WIDTH, sum(heights) + 0.4), layout="constrained")
-    figure.suptitle(title, size=13, weight="bold")
+    figure.suptitle(as_text(title), size=13, weight="bold")
     parts = figure.subfigures(len(panels), 1, height_ratios=heights, squeeze=False)
     for part, panel in zip(parts.flat, panels, strict=True):
         part.suptitle(

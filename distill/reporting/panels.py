@@ -23,8 +23,13 @@ class Panel(NamedTuple):
     draw: Callable[[Any], None]
 
 
+def as_text(name: str) -> str:
+    """Between dollar signs, matplotlib would read a user's name as TeX."""
+    return name.replace("$", r"\$")
+
+
 def _short(name: str) -> str:
-    return name if len(name) <= 20 else name[:19] + "…"
+    return as_text(name if len(name) <= 20 else name[:19] + "…")
 
 
 def _shape(count: int) -> tuple[int, int]:
@@ -60,12 +65,16 @@ def convergence(history: list[dict[str, Any]], least_squares: float | None) -> P
                 own = [entry for entry in entries if str(entry.get("stage")) == stage]
                 marker = "o" if len(own) < 30 else None
                 axes.plot(
-                    [e[x] for e in own], [e[key] for e in own], marker=marker, ms=4, label=stage
+                    [e[x] for e in own],
+                    [e[key] for e in own],
+                    marker=marker,
+                    ms=4,
+                    label=_short(stage),
                 )
             if key == "distance" and least_squares is not None:
                 axes.axhline(least_squares, color=GUIDE, ls="--", lw=1, label="least squares")
             values = [entry[key] for entry in entries]
-            if key != "return" and min(values) > 0:
+            if key != "return" and 0 < 10 * min(values) < max(values):
                 axes.set_yscale("log")
             elif key == "return" and min(values) < -100 * abs(values[-1]) - 1:
                 axes.set_yscale("symlog")
@@ -148,14 +157,12 @@ def trajectories(
             axes.margins(x=0)
         handles: list[Any] = [Line2D([], [], color=colours[who], label=who) for who in runs]
         handles += [Patch(color=UNSAFE, label="outside the safe box")] * (plant is not None)
-        handles += [
-            Line2D([], [], lw=0, label="time in seconds" if controller.dt else "time in steps")
-        ]
         figure.legend(
             handles=handles, loc="outside lower center", ncols=len(handles), frameon=False
         )
 
-    caption = "Both from the same starts." + _cut(controller.state_names, MOST_STATES)
+    caption = f"From the same starts, over time in {'seconds' if controller.dt else 'steps'}."
+    caption += _cut(controller.state_names, MOST_STATES)
     rows = _shape(len(names))[0]
     return Panel("Trajectories", caption, 1.2 + 1.6 * rows + 0.2 * (rows == 1), draw)
 

@@ -66,6 +66,8 @@ def test_a_state_outside_the_box_gets_a_warning(pendulum):
         "sep=;\nMy states;\n\nangle;rate\n5,0E-01;−1\n2;0,25",
         '"angle","rate",\n"0,5","-1",\n"2","0,25",\n,,\n',
         "# comment\ntime\tangle\trate\n12:00\t0.5\t-1\n12:01\t2\t0.25",
+        "rate,angle\nrad/s,rad\n-1,0.5\n0.25,2",
+        "# rate,angle\n-1,0.5\n0.25,2",
         "   5.0e-01  -1.0e+00\n   2.0e+00   2.5e-01\n",
     ],
 )
@@ -83,6 +85,9 @@ def test_files_of_states(text, encoding):
         ("angle,rate\n0,5,1,5\n0,5,1,5", "semicolons"),
         ("1.234;2,5\n3;4", "decimal"),
         ("angle,rate\n", "no rows"),
+        ("#DIV/0!,2\n3,4", "line 1, column 1"),
+        ("(1.5),(2)\n3,4", "line 1, column 1"),
+        ("angle\n1\n2", "expected the columns"),
     ],
 )
 def test_ambiguous_or_broken_tables_name_the_place(text, naming):
@@ -154,6 +159,11 @@ class TestLogs:
         for header, actions in (("u,time,a,b", None), ("force,t (s),a,b", ["force"])):
             fitted = distill.fit(data=save_csv(table, header), actions=actions)
             np.testing.assert_allclose(fitted.matrix, GAIN, atol=1e-9)
+
+    def test_a_column_of_remarks_is_left_out(self):
+        rows = "".join(f"{a},{b},{u},checked\n" for a, b, u in log())
+        fitted = distill.fit(data=write("log.csv", "a,b,volts,remarks\n" + rows))
+        np.testing.assert_allclose(fitted.matrix, GAIN, atol=1e-9)
 
     def test_npz_and_a_teacher_to_label_states(self):
         np.savez("log.npz", observations=log()[:, :2], actions=log()[:, 2])

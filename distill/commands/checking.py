@@ -44,11 +44,10 @@ def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
     """Run a controller beside its teacher, or a teacher alone."""
     result = asdict(distill.evaluate(subject, **o.keywords(flags)))
     lines = summaries.figures(result)
+    episodes = result["episodes"]
     if result["student"] is None:
-        result = {
-            key: value for key, value in result.items() if key in ("teacher", "device", "episodes")
-        }
-    if result["episodes"] > 1:
+        result = {key: value for key, value in result.items() if key in ("teacher", "device")}
+    if episodes > 1:
         who = "controller" if result.get("student") else "teacher"
         worst = (result.get("student") or result["teacher"])["worst"]
         rows = [

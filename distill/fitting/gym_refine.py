@@ -55,20 +55,16 @@ def refine_return(
             overall = np.array([result.total for result in results])
             climber.tell(focus.weight * local + (1 - focus.weight) * overall, results)
             means.append((mean_return(local_returns(climber.matrix[None])), climber.matrix))
-            lucky.append(
-                (
-                    mean_return([np.nanmax([*local, -np.inf])]),
-                    matrices[int(np.nan_to_num(local, nan=-np.inf).argmax())],
-                )
-            )
+            index = int(np.nan_to_num(local, nan=-np.inf).argmax())
+            lucky.append((float(local[index]), matrices[index]))
             search.log("return", steps=simulator.spent, **{"return": means[-1][0]})
             progress(
                 "refining", simulator.spent, simulator.budget, f"local return {means[-1][0]:.5g}"
             )
     if means:
-        raised = [entry for entry in means if entry[0] > before] or [
-            e for e in lucky if e[0] > before
-        ]
+        # One episode's return is rough, so single candidates may raise it where no mean does.
+        raised = [entry for entry in means if entry[0] > before]
+        raised = raised or [entry for entry in lucky if entry[0] > before]
         every = len(raised) // _FINALISTS + 1
         entries = [(before, start), *raised[::-every]]
         _choose(simulator, entries, focus.weight, horizon, search, on_best)

@@ -56,6 +56,8 @@ class SafeSearch:
         if self._plant.linear and self._plant.interface.states <= _MAX_REACH_STATES:
             reach = Reach(self._plant, self._gains, self._device)
             proved = self._by_reach(reach, start)
+            if known_safe is not None and self._proved(known_safe):
+                proved = known_safe if proved is None else min(proved, known_safe, key=loss)
             limits = slice(-len(start), None)
             if proved is not None and reach.excess(proved[None])[0, limits].max() < -0.01:
                 return Found(proved, "proved")  # the action limits did not hold it back
@@ -131,7 +133,7 @@ class SafeSearch:
                 if self._proved(bests[-back]):
                     return bests[-back]
             reach = Reach(self._plant, self._gains, self._device, doublings=9)
-        return start if self._proved(start) else None
+        return None
 
     @cached_property
     def _rollouts(self) -> Rollouts:

@@ -76,7 +76,9 @@ def _from_table(
     width = table.values.shape[1]
     titles = table.header or [str(number) for number in range(1, width + 1)]
     table = table._replace(header=titles) if named else table
+    numeric = np.flatnonzero(~np.isnan(table.values).all(0)).tolist()
     usable = [i for i in range(width) if not _BOOKKEEPING.fullmatch(titles[i])]
+    usable = [i for i in usable if i in numeric or i not in table.faults]  # not those of remarks
     states = _all_found(table, env.state_names) if env else None
     actions = _action_columns(
         table, titles, [i for i in usable if i not in (states or ())], env, named, labelled

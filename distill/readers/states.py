@@ -87,6 +87,6 @@ def _from_file(path: Path, names: Sequence[str]) -> np.ndarray:
     found = [table.find(name) for name in names]
     if None not in found:
         return table.columns([index for index in found if index is not None])
-    if any(index not in (None, place) for place, index in enumerate(found)):
+    if len(table.header) != len(names) or any(at not in (None, i) for i, at in enumerate(found)):
         raise DistillError(f"{path}: expected the columns {', '.join(names)}.")
     return table.whole()

@@ -15,7 +15,9 @@ MAX_COLUMNS = 4096
 _NUMBER = re.compile(
     r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.I
 )
-_BLANK = ' \t,;"\u00a0'
+# Blank lines and comments. A spreadsheet's #N/A or #DIV/0! is a bad cell, and no comment.
+_SKIPPED = re.compile(r'[\s,;"]*($|%|sep=|#(?!N/A|[A-Z][A-Z/0]+[!?]))')
+_NUMBER_LIKE = re.compile(r"\W*\d[\W\deE]*")  # also what is only meant as one, such as (0.5)
 
 
 class Table(NamedTuple):
@@ -92,20 +94,19 @@ def read_table(path: Path) -> Table:
 
 def parse_table(text: str, source: Path) -> Table:
     """Blank lines, `#` comments and titles above the header are passed over."""
-    numbers, lines = [], []
-    for number, line in enumerate(text.replace("−", "-").split("\n"), 1):
-        if (bare := line.lstrip(_BLANK)) and not bare.startswith(("#", "%", "sep=")):
-            numbers.append(number)
-            lines.append(line)
+    every = text.replace("−", "-").split("\n")
+    numbers = [number for number, line in enumerate(every, 1) if not _SKIPPED.match(line)]
+    lines = [every[number - 1] for number in numbers]
     if not lines:
         raise DistillError(f"{source} holds no numbers.")
     dialect = _Dialect.of(lines, source)
     first = _first_row(lines, dialect, source)
     rows, numbers = lines[first:], numbers[first:]
     width = len(dialect.cells(rows[0]))
-    header = dialect.cells(lines[first - 1]) if first else None
-    if header is not None and len(header) == 1 < width:  # a title
-        header = None
+    header = _header(lines[:first], dialect, width)
+    if not first and numbers[0] > 1 and dialect.delimiter:  # numpy writes its header as a comment
+        commented = dialect.cells(every[numbers[0] - 2].lstrip("#% "))
+        header = commented if len(commented) == width else None
     if header is not None and len(header) < width:
         raise DistillError(
             f"{source}: line {numbers[0]} has {width} cells under {len(header)} titles. "
@@ -172,11 +173,20 @@ class _Dialect(NamedTuple):
         return values if np.isfinite(values).all() else None
 
 
+def _header(above: list[str], dialect: _Dialect, width: int) -> list[str] | None:
+    """The line above the rows, unless that is a title, or holds the units of the line before."""
+    lines = [dialect.cells(line) for line in above[-2:]]
+    if len(lines) == 2 and len(lines[0]) == width:
+        units = len(set(lines[1])) < width or any(re.match(r"[(\[]|\w+/", c) for c in lines[1])
+        return lines[0] if units else lines[1]
+    return None if not lines or len(lines[-1]) == 1 < width else lines[-1]
+
+
 def _first_row(lines: list[str], dialect: _Dialect, source: Path) -> int:
     """The first line that is mostly as numeric as the last ones are."""
 
     def count(line: str) -> int:
-        return sum(dialect.number(cell) is not None for cell in dialect.cells(line))
+        return sum(bool(_NUMBER_LIKE.fullmatch(cell)) for cell in dialect.cells(line))
 
     usual = max(map(count, lines[-5:]))
     for index, line in enumerate(lines[:100]):

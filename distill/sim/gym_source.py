@@ -115,7 +115,7 @@ def other_versions(env_id: str) -> list[str]:
 def versions_with(env_id: str, states: int) -> str | None:
     """A version of the task, with its options, that gives `states` observations."""
     for options in _SIZE_OPTIONS:
-        for candidate in [env_id, *other_versions(env_id)] if env_id in gym.registry else []:
+        for candidate in [env_id] * (env_id in gym.registry) + other_versions(env_id):
             try:
                 with GymSource(candidate, options).make() as env:
                     if describe(env, candidate).states == states:

@@ -6,8 +6,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/has-base
-	$(BIN)/distill fit cartpole -o controller.json
-	$(BIN)/distill evaluate controller.json --horizon 2000 --episodes 200 --quiet
+	$(BIN)/distill fit cartpole --goal safe -o controller.json
 
 test: .venv/has-test
 	$(BIN)/pytest -n 2 --dist worksteal

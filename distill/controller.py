@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, model_validator
 
-from distill.core.errors import DistillError
+from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, read_json, write_atomically
 from distill.core.schema import Finite, Positive, Schema, check_format, check_state_count, validate
 from distill.core.spaces import Actions, Interface, numbered
@@ -72,13 +73,22 @@ class LinearController:
         return np.asarray(self(np.asarray(observation))), None
 
     def check_fits(self, env: Interface) -> None:
-        """Refuse an environment with other numbers of states or actions."""
+        """Refuse an environment with other states or actions. They are matched by position."""
         ours = self.weights.shape[-1], self.action.kind, self.action.size
         if ours != (env.states, env.actions.kind, env.actions.size):
             raise DistillError(
                 f"The controller has {ours[0]} states and {self.action}; "
                 f"{env.name} has {env.states} states and {env.actions}."
             )
+        pairs = (self.state_names, env.state_names), (self.action_names, env.action_names)
+        for mine, theirs in pairs:
+            if mine != theirs and sorted(mine) == sorted(theirs):
+                raise DistillError(
+                    f"The controller has {', '.join(mine)} in that order, and {env.name} has "
+                    f"{', '.join(theirs)}. Put them in the same order."
+                )
+        if self.dt and env.dt and not np.isclose(self.dt, env.dt, atol=0):
+            warn(f"The controller's dt is {self.dt:g}, but it is run at {env.name}'s {env.dt:g}.")
 
     @classmethod
     def load(cls, path: PathLike) -> "LinearController":
@@ -90,7 +100,10 @@ class LinearController:
         file = validate(_File, data, path)
         m, n = len(file.weights), len(file.weights[0])
         check_state_count(n, path)
-        teacher = _move_paths(file.teacher, lambda name: os.path.normpath(_folder(path) / name))
+        env, teacher = (
+            _move_paths(record, lambda name: os.path.normpath(_folder(path) / name))
+            for record in (file.env, file.teacher)
+        )
         return cls(
             np.array(file.weights),
             np.array(file.bias),
@@ -99,7 +112,7 @@ class LinearController:
             tuple(file.action_names or numbered("u", m)),
             file.dt,
             file.safety,
-            file.env,
+            env,
             teacher,
             file.settings,
             file.metrics,
@@ -108,8 +121,11 @@ class LinearController:
 
     def save(self, path: PathLike) -> None:
         path = Path(path)
-        teacher = _move_paths(self.teacher, lambda name: _relative(name, _folder(path)))
-        write_atomically(path, dump_json(to_document(replace(self, teacher=teacher))))
+        env, teacher = (
+            _move_paths(record, lambda name: _relative(name, _folder(path)))
+            for record in (self.env, self.teacher)
+        )
+        write_atomically(path, dump_json(to_document(replace(self, env=env, teacher=teacher))))
 
 
 def from_matrix(matrix: np.ndarray, interface: Interface, **details: Any) -> LinearController:
@@ -145,9 +161,11 @@ def to_document(controller: LinearController) -> dict[str, Any]:
 
 
 def convention(actions: Actions) -> str:
-    """The control law in words. It has no comma, so that a CSV comment stays one cell."""
+    """The control law in words, with no comma, so that a CSV comment stays one cell."""
     if actions.discrete:
-        return f"action = {actions.start} + argmax(W x + b) counting from 0; there is no minus sign"
+        return (
+            f"the action is the index of the largest entry of W x + b counting from {actions.start}"
+        )
     return "u = W x + b clipped to the limits; for u = -K x take K = -W"
 
 
@@ -178,11 +196,11 @@ def _relative(name: str, folder: Path) -> str:
         return name
 
 
-def _move_paths(teacher: dict[str, Any], move: Any) -> dict[str, Any]:
+def _move_paths(record: dict[str, Any], move: Callable[[str], str]) -> dict[str, Any]:
     """Paths are absolute in memory, and relative to the controller in its file."""
     return {
         key: move(value) if key in ("path", "normalize") and isinstance(value, str) else value
-        for key, value in teacher.items()
+        for key, value in record.items()
     }
 
 

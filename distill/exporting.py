@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, check_output, write_atomically
 from distill.core.schema import validate
 from distill.core.settings import FitSettings, given
-from distill.core.spaces import Actions
 from distill.opening import controlled_plant, open_controller
 from distill.sim.plant import Plant
 from distill.sim.resolve import EnvLike, resolve_env
@@ -43,7 +41,7 @@ def export(
 ) -> None:
     """Write .csv, .npy, .json, .mat, .h, .py or .onnx. `precision` may be "float" for a C header.
 
-    A float32 export warns where the rounding would lose a proof of safety.
+    A proof of safety is checked again, and a warning given where it would not hold in the export.
     """
     path = Path(output)
     suffix = path.suffix.lower()
@@ -54,9 +52,9 @@ def export(
     ):
         raise DistillError("--precision is double, or float for a C header.")
     check_output(path)
-    law = open_controller(controller, env)
-    if suffix == ".onnx" or precision == "float":
-        law = _for_float32(law, env)
+    law = with_checked_proof(
+        open_controller(controller, env), env, suffix == ".onnx" or precision == "float"
+    )
     if suffix == ".json":
         law.save(path)
     else:
@@ -66,32 +64,43 @@ def export(
         )
 
 
-def _for_float32(law: LinearController, env: EnvLike | None) -> LinearController:
-    """The controller, no longer marked as proved if its rounded coefficients are not."""
-    with np.errstate(over="ignore"):
-        matrix, low, high = (
-            v.astype("f4").astype(float) for v in (law.matrix, law.action.low, law.action.high)
-        )
-    if not np.isfinite(matrix).all():
-        raise DistillError("A coefficient is too large for float32.")
+def with_checked_proof(
+    law: LinearController, env: EnvLike | None, float32: bool = False
+) -> LinearController:
+    """The controller, no longer marked as proved if the coefficients to be exported are not."""
+    rounded, claimed = _rounded(law) if float32 else None, law.safety == "proved"
+    if not (claimed or float32):
+        return law
     stored = law.env.get("kind") in ("builtin", "plant")
     if not (stored if env is None else isinstance(resolve_env(env), Plant)):
-        if law.safety == "proved":
-            warn("The proof cannot be checked again in float32 without the plant. Give --env.")
+        if claimed:
+            warn("The proof cannot be checked again without the plant. Give --env.")
         return law
-    stated: dict[str, Any] = (
-        given(margin=law.settings.get("margin")) if law.safety == "proved" else {"margin": 0}
-    )
+    stated = given(margin=law.settings.get("margin")) if claimed else {"margin": 0}
     margin = validate(FitSettings, stated, "The controller's settings").margin
-    rounded = replace(with_matrix(law, matrix), action=Actions.box(low, high))
-    before, after = (
-        proved_with_margin(controlled_plant(version, env, "A proof")[1], version.matrix, margin)
-        for version in (law, rounded)
-    )
-    if after or not (before or law.safety == "proved"):
+
+    def holds(version: LinearController) -> bool:
+        plant = controlled_plant(version, env, "A proof")[1]
+        return proved_with_margin(plant, version.matrix, margin)
+
+    if not holds(law):
+        if not claimed:
+            return law
+        warn("The controller is marked as proved, but the proof no longer holds. Run `certify`.")
+    elif rounded is None or holds(rounded):
         return law
-    warn(
-        "The proof of safety does not hold for the coefficients rounded to float32. "
-        "Export in double precision, or fit again with a larger --margin."
-    )
+    else:
+        warn(
+            "The proof of safety does not hold for the coefficients rounded to float32. "
+            "Export in double precision, or fit again with a larger --margin."
+        )
     return replace(law, safety="unchecked")
+
+
+def _rounded(law: LinearController) -> LinearController:
+    with np.errstate(over="ignore"):
+        parts = law.matrix, law.action.low, law.action.high
+        matrix, low, high = (part.astype("f4").astype(float) for part in parts)
+    if not np.isfinite(matrix).all():
+        raise DistillError("A coefficient is too large for float32.")
+    return replace(with_matrix(law, matrix), action=replace(law.action, low=low, high=high))

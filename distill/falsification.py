@@ -130,9 +130,7 @@ class _Hunt:
                     _Seeker(faces[started % len(faces)], proxy, rng.uniform(-1, 1, n), 0.3)
                 )
                 started += 1
-            progress(
-                "falsifying", self.teacher_rollouts, self._most, f"{len(self.found)} violations"
-            )
+            progress("falsifying", self.teacher_rollouts, self._most, f"{len(self.found)} found")
 
     def _round(self, seekers: list[_Seeker]) -> list[_Seeker]:
         """Try each proxy's worst start on the network. Return the seekers worth keeping."""

@@ -60,8 +60,13 @@ def test_the_summary_and_its_streams(cli):
     assert not cli("fit", "pendulum", "--quiet", *QUICK).err
 
 
-def test_the_demo_controller_keeps_the_pole_up():
-    fitted = distill.fit("cartpole")
+def test_a_forgotten_flag_is_suggested(cli):
+    assert "leave out -o" in cli("export", "c.json", "c.h", status=2).err
+
+
+@pytest.mark.parametrize("goal", ["match", "safe"])
+def test_the_bundled_cartpole_controller_keeps_the_pole_up_when_distilled(goal):
+    fitted = distill.fit("cartpole", goal=goal)
     assert distill.evaluate(fitted, horizon=2000, episodes=200).student.safe_rate == 1
 
 
@@ -98,6 +103,7 @@ def test_json_has_the_promised_keys(cli):
         ("refine pendulum.json --state 0,0 --weight 2", "weight"),
         ("evaluate pendulum.json --env cartpole", "2 states"),
         ("evaluate pendulum.json --noise 1,2,3", "--noise"),
+        ("evaluate pendulum --teacher pendulum.json", "linear controller"),
         ("evaluate missing.json", "does not exist"),
         ("export pendulum.json -o c.xlsx", ".csv"),
         ("train pendulum -o no/t.safetensors", "does not exist"),

@@ -162,6 +162,21 @@ def test_an_export_that_would_lose_the_proof_warns():
     assert "safety: proved" in Path("c.h").read_text()
 
 
+def test_an_edited_controller_is_not_exported_as_proved(cli):
+    replace(controller_for("pendulum", [[30, 15, 0]]), safety="proved").save("c.json")
+    ran = cli("export", "c.json")
+    assert "no longer holds" in ran.err and "safety: unchecked" in ran.out
+
+
+def test_an_edited_or_reordered_plant_is_noticed(cli, refused):
+    text = linear_toml([[1, 0.1], [0, 1]], [[0], [1]], safe=9)
+    controller_for(write("p.toml", text), [[-1, -1, 0]]).save("c.json")
+    assert not cli("certify", "c.json").err
+    write("p.toml", text.replace("x0", "x2").replace("x1", "x0").replace("x2", "x1"))
+    assert "p.toml has changed" in cli("certify", "c.json").err
+    refused("certify", "c.json", "--env", "p.toml", naming="same order")
+
+
 @pytest.mark.parametrize("name", ["m.csv", "m.npy", "m.mat"])
 def test_a_bare_matrix_comes_back_in(name, cli, refused, pendulum):
     cli("export", pendulum, "-o", name)

@@ -167,7 +167,7 @@ def compare(
     result = Evaluation(None, None, None, None, None, len(seeds), str(task.device))
     runs = []
     if task.teacher is not None:
-        progress("evaluating", detail="the teacher")
+        progress("evaluating the teacher")
         runs.append(task.run_teacher(seeds, states, hardware, record or controller is not None))
         result = replace(result, teacher=performance(task, runs[0]))
     if controller is not None:
@@ -177,7 +177,7 @@ def compare(
             clean = hardware is None or (not hardware.delay and hardware.noise is None)
             outputs = visited.outputs if clean else task.label(visited.states, visited.step)
             result = replace(result, **vars(measure_distance(controller, visited.states, outputs)))
-        progress("evaluating", detail="the controller")
+        progress("evaluating the controller")
         runs.append(task.run_student(controller, seeds, states, hardware, record))
         result = replace(result, student=performance(task, runs[-1]))
     return result, runs

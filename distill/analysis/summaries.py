@@ -145,6 +145,11 @@ def shortfall(controller: LinearController) -> str | None:
     theirs, ours = metrics["teacher"], metrics["student"]
     if not (theirs and ours) or controller.safety == "unsafe":
         return None
+    if theirs["safe_rate"] is not None and theirs["safe_rate"] < 0.5:
+        return (
+            f"The teacher itself is safe in only {share(theirs['safe_rate'])} of episodes. "
+            "If it did better in training, check --activation, --squash and the plant."
+        )
     if ours["safe_rate"] is not None and goal != "safe":
         if ours["safe_rate"] < theirs["safe_rate"] - 0.005:
             rates = share(ours["safe_rate"]), share(theirs["safe_rate"])
@@ -155,7 +160,7 @@ def shortfall(controller: LinearController) -> str | None:
             metrics["spectral_radius"] > 1 or not metrics["equilibrium_is_safe"]
         ):
             return (
-                "The plant has no stable resting point in its safe box, so longer runs may fail. "
+                "The loop has no stable resting point in the safe box, so longer runs may fail. "
                 "Try --goal safe."
             )
     gap = theirs["return_mean"] - ours["return_mean"]

@@ -21,7 +21,9 @@ _HARDWARE = "A real actuator and sensor"
 
 @click.command(cls=o.Command)
 @click.argument("subject", metavar="CONTROLLER|ENV")
-@o.option("--episodes N", "[default: 1000 on plants, else 20; 1 per given start]", int)
+@o.option(
+    "--episodes N", "Episodes to run.  [default: 1000 on plants, else 20; 1 per given start]", int
+)
 @o.state
 @o.option("--reset-seed N", "Replay the episode with this reset seed.", int)
 @o.option("--trajectories FILE", "Write every step to this CSV file.", o.FILE)
@@ -145,8 +147,7 @@ def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
     ]
     rows = [
         [
-            v["bound"],
-            f"broken at step {v['step']}",
+            f"breaks {v['bound']} at step {v['step']}",
             console.state_flag(v["state"]) + console.repeated_flags(v, "reset_seed"),
         ]
         for v in found

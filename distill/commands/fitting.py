@@ -116,6 +116,9 @@ def refine(controller: Path, output: Path | None, as_json: bool | None, **flags:
         [title, *(summaries.number(side[key], 5) for side in (before, after))]
         for key, title in titles.items()
     ]
+    rows.append(
+        ["  standard error", *(summaries.number(s["return_stderr"], 2) for s in (before, after))]
+    )
     if before["safe_rate"] is not None:
         rows.append(["safe", *(summaries.share(side["safe_rate"]) for side in (before, after))])
     lines = [

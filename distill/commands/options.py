@@ -29,6 +29,14 @@ class _Option(click.Option):
 
 
 class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.allow_extra_args = True
+        if extra := super().parse_args(ctx, args):
+            flags = [p.opts[0] for p in self.params if p.name in ("teacher", "output")]
+            hint = f" Did you leave out {' or '.join(flags)}?" if flags else ""
+            ctx.fail(f"Got an unexpected extra argument ({' '.join(extra)}).{hint}")
+        return extra
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
@@ -75,7 +83,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 teacher = option("--teacher PATH", "The trained controller. A built-in plant has its own.")
 stored_env = option(
-    "--env ENV", "The environment, where it has moved or the file is a bare matrix."
+    "--env ENV", "In place of the environment stored with it. A bare matrix needs one."
 )
 seed = option("--seed N", "Seed of every random choice.  [default: 0]", int, RUN)
 horizon = option("--horizon N", "Steps per episode.  [default: the environment's]", int, RUN)
@@ -145,7 +153,13 @@ sampling = together(
         RUN,
     ),
     horizon,
-    option("--budget STEPS", "Most environment steps, for goals match and return.", int, RUN),
+    option(
+        "--budget STEPS",
+        "Most environment steps.  [default for goal return on Gymnasium tasks: "
+        "1,000,000 to fit, 300,000 to refine]",
+        int,
+        RUN,
+    ),
     device,
     config,
 )

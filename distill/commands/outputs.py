@@ -10,6 +10,7 @@ from distill.commands import options as o
 from distill.controller import convention
 from distill.core.errors import DistillError
 from distill.core.progress import note
+from distill.exporting import with_checked_proof
 from distill.opening import open_controller
 from distill.writers.csv import to_csv
 
@@ -33,7 +34,7 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
     elif flags["precision"] == "float":
         raise DistillError("--precision float is for a C header. Add -o NAME.h.")
     else:
-        click.echo(to_csv(law), nl=False)
+        click.echo(to_csv(with_checked_proof(law, flags["env"])), nl=False)
 
 
 @click.command(cls=o.Command)
@@ -44,7 +45,7 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
     o.FILE,
     default="report.html",
 )
-@o.option("--episodes N", "[default: 1000 on plants, else 20]", int)
+@o.option("--episodes N", "Episodes to run.  [default: 1000 on plants, else 20]", int)
 @o.stored_env
 @o.option("--teacher PATH", "The teacher, where it has moved.")
 @o.quiet

@@ -76,7 +76,10 @@ def envs(name: str | None, as_json: bool | None) -> None:
 @o.env_kwargs
 @o.search_size
 def train(output: Path, as_json: bool | None, **flags: Any) -> None:
-    """Train a neural controller to distil. Its other settings come from configs.json."""
+    """Train a neural controller to distil.
+
+    The optimiser's flags are for --algo nes. Other settings come from configs.json.
+    """
     result = distill.train(output=output, **o.keywords(flags))
     document = asdict(result) | {"path": str(output)}
     saved = f"Saved {output} ({result.env_steps:,} environment steps on {result.device})."

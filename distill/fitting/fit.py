@@ -161,7 +161,7 @@ def demonstrate(
             1.0 if settings.episodes or settings.goal != "return" else 0.006 if long_run else 0.1
         )
         count = min(count, max(int(share * budget) // task.horizon, 1))
-    progress("collecting", detail=f"{count:,} episodes of the teacher")
+    progress(f"collecting {count:,} of the teacher's episodes")
     return task.run_teacher(search_seeds(search.rng, count))
 
 

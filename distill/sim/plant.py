@@ -36,6 +36,7 @@ class Plant:
     safe: np.ndarray  # [2, n]
     cost: Node
     stated_unsafe_cost: float | None = None
+    path: str | None = None  # of its file, absolute
 
     @property
     def name(self) -> str:

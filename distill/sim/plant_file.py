@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -73,7 +74,7 @@ class _File(Schema):
 
 
 def load_plant(path: Path) -> Plant:
-    return parse_plant(read_text(path), path.stem, str(path))
+    return replace(parse_plant(read_text(path), path.stem, str(path)), path=str(path.resolve()))
 
 
 @cache

@@ -3,14 +3,15 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distill.controller import LinearController
 from distill.core import bundled
-from distill.core.errors import DistillError
-from distill.core.files import PathLike
+from distill.core.errors import DistillError, warn
+from distill.core.files import PathLike, read_text
 from distill.core.spaces import Interface
 from distill.sim.gym_source import GymSource, describe
 from distill.sim.plant import Plant
@@ -64,7 +65,7 @@ def env_record(source: Source) -> dict[str, Any]:
     if is_builtin(source):
         return {"kind": "builtin", "name": source.name}
     if isinstance(source, Plant):
-        return {"kind": "plant", "name": source.name, "toml": source.source}
+        return {"kind": "plant", "name": source.name, "toml": source.source, "path": source.path}
     try:
         kwargs = json.loads(json.dumps(source.kwargs, allow_nan=False))
     except (TypeError, ValueError):
@@ -100,7 +101,8 @@ def _restore(record: dict[str, Any], trust: bool) -> Source:
     if kind == "builtin" and name in bundled.plant_names():
         return builtin_plant(name)
     if kind == "plant" and isinstance(record.get("toml"), str):
-        return parse_plant(record["toml"], name, "The plant stored in the controller")
+        plant = parse_plant(record["toml"], name, "The plant stored in the controller")
+        return _beside_its_file(plant, record.get("path"))
     if kind == "gymnasium" and isinstance(kwargs := record.get("kwargs", {}), dict):
         source = GymSource(name, kwargs)
         if source.runs_code and not trust:
@@ -110,3 +112,16 @@ def _restore(record: dict[str, Any], trust: bool) -> Source:
             )
         return source
     raise DistillError("The controller does not say how to make its environment. Give --env.")
+
+
+def _beside_its_file(plant: Plant, path: Any) -> Plant:
+    """The stored copy is what the controller was made for, but the user may expect their edits."""
+    if not isinstance(path, str):
+        return plant
+    with suppress(DistillError):  # the file may well be gone
+        if read_text(Path(path)) != plant.source:
+            warn(
+                f"{path} has changed since this controller was fitted. The plant as it was then "
+                "is used here. To use it as it is now, name it with --env."
+            )
+    return replace(plant, path=path)

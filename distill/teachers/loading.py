@@ -87,6 +87,8 @@ def _read(path: Path, env: Interface | None, options: Options) -> Stored:
         return read_tflearn(path, options)
     if head.startswith(b"\x08"):
         return read_onnx(path, env)
+    if b'"format"' in head or b'"weights"' in head:
+        raise DistillError("it is a linear controller. Give it as CONTROLLER, not with --teacher.")
     if head.startswith(b"version https://git-lfs"):
         raise DistillError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     raise DistillError(

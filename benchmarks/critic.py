@@ -21,7 +21,7 @@ CASES = [
 def cell(run):
     if run["safe_rate"] not in (None, 1):
         return f"safe {run['safe_rate']:.1%}"
-    return f"{run['return_mean']:.4g} ± {run['return_stderr']:.2g}"
+    return f"{run['return_mean']:.4g} ± {float(format(run['return_stderr'], '.2g')):g}"
 
 
 if __name__ == "__main__":

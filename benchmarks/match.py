@@ -46,7 +46,7 @@ def time_pgpe(samples, actions, target, setting, patience):
     low, high = (torch.tensor(limit).float()[:, None] for limit in (actions.low, actions.high))
 
     def loss(params):
-        outputs = (params.reshape(-1, shape[1]) @ design).view(len(params), *targets.shape)
+        outputs = (params.clone().reshape(-1, shape[1]) @ design).view(len(params), *targets.shape)
         return outputs.clamp_(low, high).sub_(targets).square_().sum(1).mean(1)
 
     scale, size = judge.unit / samples.states.square().mean().sqrt().item(), math.prod(shape)

@@ -6,10 +6,9 @@ python -m benchmarks.teachers
 import numpy as np
 from scipy.linalg import solve_discrete_are
 
-import distill
-from benchmarks.common import third_party
+from benchmarks.common import task_for, third_party
 from distill.analysis.stability import jacobians
-from distill.core.bundled import plant_names
+from distill.core.bundled import ENVS, plant_names
 from distill.sim.expressions import NUMPY, evaluate
 from distill.sim.plant_file import builtin_plant
 
@@ -27,7 +26,7 @@ def lqr_gain(plant):
 def policies(name):
     gain = lqr_gain(builtin_plant(name))
     return {
-        "bundled": None,
+        "bundled": ENVS / f"{name}.safetensors",
         "nothing": lambda x: 0 * x @ gain.T,
         "LQR": lambda x: -x @ gain.T,
         "third-party": third_party().get(name, False),
@@ -35,11 +34,15 @@ def policies(name):
 
 
 def cell(name, teacher):
-    """Episodes that leave the box cost the plant's unsafe_cost, which would drown the rest."""
+    """The mean cost of the safe episodes, and their share where some leave the box."""
     if teacher is False:
         return "none"
-    run = distill.evaluate(name, teacher=teacher, episodes=2000).teacher
-    return f"{-run.return_mean:.4g}" if run.safe_rate == 1 else f"safe {run.safe_rate:.2%}"
+    task = task_for(name, teacher)
+    episodes = task.run_teacher(np.arange(2000), record=False)
+    safe = ~episodes.terminated
+    if safe.mean() < 0.5:
+        return f"unsafe ({safe.mean():.1%})"
+    return f"{-episodes.returns[safe].mean():.4g}" + f" ({safe.mean():.2%})" * (not safe.all())
 
 
 if __name__ == "__main__":

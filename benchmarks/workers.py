@@ -33,7 +33,7 @@ def run():
     with closing(InProcess(SOURCE)) as one, closing(Processes(SOURCE, 2)) as two:
         assert sum(result.length for result in two.run(jobs)) == steps
         versions = bare, lambda: one.run(jobs), lambda: two.run(jobs)
-        times = np.min([[best_time(version, 1) for version in versions] for _ in range(7)], axis=0)
+        times = np.min([[best_time(version, 1) for version in versions] for _ in range(12)], axis=0)
     print("steps/s: bare {:,.0f}, one worker {:,.0f}, two {:,.0f}".format(*steps / times))
     return {
         "one_worker_vs_bare_loop": times[0] / times[1],

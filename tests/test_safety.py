@@ -199,7 +199,7 @@ def test_refine_keeps_a_safe_controller_safe():
 def test_third_party_controllers_meet_the_safe_judge(name, data, cli):
     teacher = data / "ddpg" / f"{name}.safetensors"
     ran = cli("fit", name, "--teacher", teacher, "--goal", "safe", "--eval-episodes", 8)
-    judge(data, name, "--goal", "safe")
+    judge(data, name, "safe")
     if name not in ("biology", "self_driving"):
         assert "proved for all time" in ran.out and "Comes to rest" in ran.out
         assert cli("certify", "controller.json", "--json").json["verdict"] == "proved"

@@ -17,18 +17,19 @@ A, B = [[1.1, 0.2], [0, 0.9]], [[0], [1]]
 
 
 @pytest.mark.parametrize("exploration", ["action", "parameter"])
-def test_ddpg_gets_near_lqr_and_keeps_a_critic_in_real_units(exploration):
-    plant = write("p.toml", linear_toml(A, B, safe=8, limit=5, top="horizon = 20"))
+def test_ddpg_gets_within_twice_lqr_and_keeps_a_critic_in_real_units(exploration):
+    plant = write("p.toml", linear_toml(A, B, safe=2.5, limit=5, top="horizon = 20"))
     result = distill.train(
         plant,
         "t.safetensors",
         exploration=exploration,
-        max_episodes=256,
+        max_episodes=384,
         gamma=0.9,
-        exploration_noise=0.7,
+        actor_lr=2e-3,
+        exploration_noise=0.8,
     )
     best = distill.evaluate(plant, teacher=lambda x: -x @ lqr(A, B).T).teacher.return_mean
-    assert result.teacher.safe_rate == 1 and result.teacher.return_mean > 1.3 * best
+    assert result.teacher.safe_rate == 1 and result.teacher.return_mean > 2 * best
     teacher, states = (
         distill.load_teacher("t.safetensors"),
         np.random.default_rng(0).uniform(-1, 1, (200, 2)),

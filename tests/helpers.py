@@ -4,9 +4,11 @@ import itertools
 import runpy
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from scipy.linalg import solve_discrete_are
 
@@ -87,3 +89,11 @@ def judge(data, name, goal="match"):
         score["judge"].__globals__["LONG_RUN"] = 1
     verdict = score["judge"](name, score["read_matrix"](Path("controller.json")), goal, 0)
     assert verdict["met"], verdict
+
+
+def workers_of(process):
+    found = []
+    for child in process.children():
+        with suppress(psutil.Error):
+            found += [child] * ("workers.worker" in " ".join(child.cmdline()))
+    return found

@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -24,8 +25,8 @@ from distill import DistillError, LinearController
 from distill.sim.gym_source import GymSource
 from distill.sim.workers.episodes import Job
 from distill.sim.workers.pools import Processes
-from tests.helpers import ROOT, mlp
-from tests.toy_envs import point
+from tests.helpers import ROOT, mlp, workers_of
+from tests.toy_envs import Point, point
 
 ENV, BUDGET = "tests.toy_envs:point", 30_000
 FLAGS = [
@@ -90,6 +91,21 @@ def test_the_result_does_not_depend_on_the_workers():
     assert not workers_of(psutil.Process())
 
 
+def test_an_id_that_the_users_script_registered_reaches_the_workers(monkeypatch):
+    in_the_script = type("Mine", (Point,), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Mine", in_the_script, raising=False)
+    spec = gym.envs.registration.EnvSpec("Mine-v0", "__main__:Mine", max_episode_steps=20)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    there, here = fitted("Mine-v0", workers=2, budget=3000), fitted(budget=3000)
+    assert np.array_equal(there.matrix, here.matrix)
+
+
+@pytest.mark.parametrize("flags", [["--ray", "auto"], ["--resume"]])
+def test_flags_for_long_searches_say_where_they_do_nothing(flags, cli):
+    said = cli("fit", ENV, "--teacher", "t.pt", "--episodes", 4, *flags).err
+    assert f"{flags[0]} has no effect" in said
+
+
 @pytest.mark.parametrize("env", ["Hopper-v4", "LunarLanderContinuous-v3"])
 def test_real_simulators_carry_nothing_from_one_episode_to_the_next(env):
     shape = {"Hopper-v4": (3, 12)}.get(env, (2, 9))
@@ -117,14 +133,6 @@ def test_an_environment_that_kills_every_worker_is_named():
         pytest.raises(DistillError, match="killed 4 workers"),
     ):
         pool.run([Job(np.zeros((2, 4)), 0, 5)])
-
-
-def workers_of(process):
-    found = []
-    for child in process.children():
-        with suppress(psutil.Error):
-            found += [child] * ("workers.worker" in " ".join(child.cmdline()))
-    return found
 
 
 def wait_for(condition, seconds=120):

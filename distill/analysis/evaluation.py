@@ -102,7 +102,8 @@ def evaluate(
         states = None if states is None else states.repeat(chosen.episodes or 1, axis=0)
         seeds = first + np.arange((chosen.episodes or 1) if states is None else len(states))
     hardware = _hardware(task, chosen, noise)
-    result, runs = compare(task, controller, seeds, states, hardware, trajectories is not None)
+    with task:
+        result, runs = compare(task, controller, seeds, states, hardware, trajectories is not None)
     if trajectories is not None:
         shown = runs[-1]
         trace = [column.cpu().numpy() for column in shown.trace]

@@ -15,7 +15,7 @@ from distill.sim.gym_source import simulator_state_names
 def parse_starts(state: Any, task: Task, state_names: Sequence[str]) -> np.ndarray:
     """States [B, ·] for `Environment.reset`. `state_names` name the observations."""
     if isinstance(task.env, GymEnvironment):
-        own = simulator_state_names(task.env.envs[0], task.interface)
+        own = simulator_state_names(task.env.sample, task.interface)
         return parse_states(state, state_names if own == task.interface.state_names else own)
     states, plant = parse_states(state, state_names), task.env.plant
     if plant is not None and len(outside := states[~plant.contains(states)]):

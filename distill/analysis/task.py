@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
-from pydantic import field_validator
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from distill.controller import LinearController
@@ -41,6 +41,7 @@ class Setup(Schema):
     normalize: str | bool | None = None
     trust: bool = False
     config: str | None = None
+    workers: Annotated[int, Field(ge=1, le=4096)] | None = None
 
     @field_validator("device", "normalize", "config", mode="before")
     @classmethod
@@ -59,10 +60,19 @@ def split_setup(keywords: dict[str, Any], caller: str) -> tuple[Setup, dict[str,
 
 @dataclass(frozen=True)
 class Task:
+    """Use it in a `with` block, which stops its workers at the end."""
+
     source: Source
     env: Environment
     teacher: Teacher | None
     horizon: int
+    workers: int | None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.env.close()
 
     @property
     def interface(self) -> Interface:
@@ -128,21 +138,31 @@ class Task:
         return teachers.outputs(teacher, seen.frames, step)
 
 
-def make_environment(source: Source, device: str) -> Environment:
+def _make_environment(source: Source, setup: Setup) -> Environment:
     if isinstance(source, Plant):
-        return PlantEnvironment(source, resolve_device(device))
-    return GymEnvironment(source, resolve_device(device))
+        return PlantEnvironment(source, resolve_device(setup.device))
+    return GymEnvironment(source, resolve_device(setup.device), setup.workers)
 
 
 def open_task(
-    source: Source, teacher: Any, setup: Setup, config: Config, horizon: int | None
+    source: Source,
+    teacher: Any,
+    setup: Setup,
+    config: Config,
+    horizon: int | None,
+    controller: LinearController | None = None,
 ) -> Task:
-    """Without a teacher, take the config's `model_path`, which built-in plants have."""
-    env = make_environment(source, setup.device)
+    """Without a teacher, take the config's `model_path`, which built-in plants have.
+
+    A `controller` that is to run on the task is checked against the environment.
+    """
+    env = _make_environment(source, setup)
+    if controller is not None:
+        controller.check_fits(env.interface)
     if teacher is None:
         teacher = config.model_path
     opened = None if teacher is None else open_teacher(teacher, source, env.interface, setup)
-    return Task(source, env, opened, horizon or env.interface.horizon)
+    return Task(source, env, opened, horizon or env.interface.horizon, setup.workers)
 
 
 def config_for(source: Source, setup: Setup) -> Config:
@@ -167,8 +187,7 @@ def reopen_task(
         config = replace(config, model_path=None)
     if horizon is None and isinstance(stored := controller.settings.get("horizon"), int):
         horizon = max(stored, 1)
-    controller.check_fits(interface_of(source))
-    return open_task(source, teacher, setup, config, horizon)
+    return open_task(source, teacher, setup, config, horizon, controller)
 
 
 def _stored_teacher(record: dict[str, Any], setup: Setup) -> tuple[Path | None, Setup]:
@@ -226,4 +245,4 @@ def load_teacher(
     if env is None:
         return teacher_from_file(locate(Path(path)), None, setup.teacher_options)
     source = resolve_env(env, env_kwargs)
-    return open_teacher(path, source, make_environment(source, "cpu").interface, setup)
+    return open_teacher(path, source, interface_of(source), setup)

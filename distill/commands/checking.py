@@ -40,6 +40,7 @@ _HARDWARE = "A real actuator and sensor"
 @o.seed
 @o.horizon
 @o.device
+@o.workers
 @o.config
 @o.opening
 def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:

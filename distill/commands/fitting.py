@@ -59,8 +59,9 @@ from distill.core.progress import note
     "Logged data",
 )
 @o.sampling
-@o.opening
 @o.workers
+@o.opening
+@o.long_searches
 @o.optimiser
 def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -> None:
     """Distil a teacher into u = clip(Wx + b).
@@ -79,7 +80,7 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
     if worse := summaries.shortfall(controller):
         warn(worse)
     if report is not None:
-        shared = ("env", "device", "env_kwargs", "trust", "seed", "horizon")
+        shared = ("env", "device", "workers", "env_kwargs", "trust", "seed", "horizon")
         again = {key: chosen[key] for key in shared if key in chosen}
         distill.report(controller, report, episodes=chosen.get("eval_episodes"), **again)
         note(f"Wrote {report}.")
@@ -97,8 +98,9 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
 @o.option("--teacher PATH", "The teacher, where it has moved.")
 @o.printing
 @o.sampling
-@o.opening
 @o.workers
+@o.opening
+@o.long_searches
 @o.optimiser
 def refine(controller: Path, output: Path | None, as_json: bool | None, **flags: Any) -> None:
     """Improve a controller around one state, keeping its goal."""

@@ -13,7 +13,7 @@ import click
 from distill.core.errors import blame
 
 Decorator = Callable[[Any], Any]
-RUN, OPENING, WORKERS, OPTIMISER = (
+RUN, OPENING, LONG, OPTIMISER = (
     "Running",
     "Opening the teacher and environment",
     "Long searches on Gymnasium tasks",
@@ -110,10 +110,12 @@ opening = together(
     option("--trust", "Allow a teacher or a stored environment that runs code.", bool, OPENING),
     env_kwargs,
 )
-workers = together(
-    option("--workers N", "Processes that run episodes.  [default: all cores]", int, WORKERS),
-    option("--ray ADDRESS", "Run episodes on this Ray cluster.", heading=WORKERS),
-    option("--resume", "Go on with the interrupted run that has this output.", bool, WORKERS),
+workers = option(
+    "--workers N", "The most processes for Gymnasium episodes.  [default: all cores]", int, RUN
+)
+long_searches = together(
+    option("--ray ADDRESS", "Run episodes on this Ray cluster.", heading=LONG),
+    option("--resume", "Go on with the interrupted run that has this output.", bool, LONG),
 )
 action_noise = option(
     "--action-noise D",

@@ -52,6 +52,7 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
 @o.seed
 @o.horizon
 @o.device
+@o.workers
 @o.config
 @o.opening
 def report(controller: str, output: Path, **flags: Any) -> None:

@@ -72,6 +72,7 @@ def envs(name: str | None, as_json: bool | None) -> None:
     "--budget STEPS", "Stop after the round that reaches this many environment steps.", int, o.RUN
 )
 @o.device
+@o.workers
 @o.config
 @o.env_kwargs
 @o.search_size

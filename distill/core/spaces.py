@@ -44,6 +44,14 @@ class Actions:
     def bounded(self) -> bool:
         return bool(np.isfinite([self.low, self.high]).all())
 
+    @property
+    def middle(self) -> np.ndarray:
+        return (self.high + self.low) / 2
+
+    @property
+    def half_range(self) -> np.ndarray:
+        return (self.high - self.low) / 2
+
     def apply(self, outputs: Array) -> Array:
         """Turn outputs [..., size] into the actions [..., size] or the choices [...] applied."""
         if self.discrete:

@@ -35,7 +35,7 @@ class Climber:
         self._covariance = imitation.moments.covariance[:n, :n]
         self._unit = imitation.unit / actions.size**0.5
         if actions.bounded:
-            self._unit = float(np.mean(actions.high - actions.low)) / 2
+            self._unit = float(actions.half_range.mean())
         space = self._space(1.0)
         self._optimizer = for_episodes(
             settings, starting_sigma(space, imitation, settings, search, sigma)
@@ -66,9 +66,8 @@ class Climber:
     def tell(self, scores: np.ndarray, results: Sequence[Result]) -> None:
         state = self._optimizer.tell(self._state, self._candidates, self.matrix.new_tensor(-scores))
         self.matrix = self._around.matrices(state.mean)
-        if (
-            self._l2
-        ):  # the optimiser's parameters are centred anew each time, so it cannot decay them
+        # The optimiser's parameters are centred anew each time, so it cannot decay them.
+        if self._l2:
             self.matrix = self.matrix.lerp(self._start, min(self._l2, 1))
         self._state = state._replace(mean=0 * state.mean)
         self._recent.append(float(np.nan_to_num(scores.mean(), nan=-np.inf)))

@@ -26,7 +26,7 @@ def improve_actions(
     """One CEM search per state, from its action [N, m]. Q never falls, and limits are kept."""
     if not limits.bounded:
         raise DistillError("--labels critic needs continuous actions with finite limits.")
-    middle, half = (actions.new_tensor((limits.high + s * limits.low) / 2) for s in (1, -1))
+    middle, half = actions.new_tensor(limits.middle), actions.new_tensor(limits.half_range)
     improved = []
     for done, (seen, own) in enumerate(
         zip(inputs.split(_BATCH), actions.split(_BATCH), strict=True)

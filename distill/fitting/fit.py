@@ -32,7 +32,7 @@ from distill.fitting.simulator import (
     DEFAULT_BUDGET,
     Compute,
     Simulator,
-    check_journal,
+    check_compute,
     journal_path,
 )
 from distill.fitting.whitening import Samples
@@ -87,8 +87,8 @@ def fit(
         assert source is not None and config is not None
         if settings.goal == "safe":
             need_plant(source, "--goal safe")
-        task = open_task(source, teacher, setup, config, settings.horizon)
-        controller = _fit_episodes(task, settings, compute, path)
+        with open_task(source, teacher, setup, config, settings.horizon) as task:
+            controller = _fit_episodes(task, settings, compute, path)
     controller.metrics["seconds"] = time.perf_counter() - began
     if path is not None:
         controller.save(path)
@@ -100,8 +100,7 @@ def _fit_episodes(
 ) -> LinearController:
     teacher, plant, search = task.need_teacher(), task.env.plant, Search.seeded(settings.seed)
     long_run = settings.goal == "return" and plant is None
-    if long_run:
-        check_journal(compute, path)
+    check_compute(compute, path, long_run)
     if settings.labels == "critic" and not teacher.has_critic:
         raise DistillError(f"--labels critic needs a critic, and {teacher.name} has none.")
     interface = named(task.interface, settings)

@@ -31,7 +31,7 @@ class Reach:
         self._open = tensor(np.hstack([rows[:, :n] * scale, rows[:, -1:]]))
         self._inputs = tensor(gains)[:, None, None] * tensor(rows[:, n:-1])
 
-        bounded, half = np.isfinite(plant.safe).any(0), (actions.high - actions.low) / 2
+        bounded, half = np.isfinite(plant.safe).any(0), actions.half_range
         half = np.where(np.isfinite(half) & (half > 0), half, 1)
         self._watched, self._action_units = tensor(np.eye(n, n + 1)[bounded]), tensor(half)[:, None]
         limits = np.stack([actions.low, actions.high]) / half

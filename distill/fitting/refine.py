@@ -28,7 +28,7 @@ from distill.fitting.outcome import fresh_seeds, resting_point
 from distill.fitting.plant_return import Focus, maximise_return
 from distill.fitting.safety import SafeSearch
 from distill.fitting.search import Search
-from distill.fitting.simulator import Compute, Simulator, check_journal, journal_path
+from distill.fitting.simulator import Compute, Simulator, check_compute, journal_path
 from distill.fitting.whitening import Samples
 from distill.opening import open_controller
 from distill.sim.resolve import EnvLike, env_record, need_plant
@@ -75,12 +75,28 @@ def refine(
     if given.safety in ("proved", "sampled"):
         inherited["goal"] = "safe"
     settings = validate(FitSettings, inherited | rest, "refine")
-    task = reopen_task(given, env, teacher, setup, settings.horizon)
+    with reopen_task(given, env, teacher, setup, settings.horizon) as task:
+        refined = _refine_on(task, given, state, where, settings, compute, path)
+    refined.metrics["seconds"] = time.perf_counter() - began
+    if path is not None:
+        refined.save(path)
+    return refined
+
+
+def _refine_on(
+    task: Task,
+    given: LinearController,
+    state: Any,
+    where: _Where,
+    settings: FitSettings,
+    compute: Compute,
+    path: Path | None,
+) -> LinearController:
     if settings.goal == "safe":
         need_plant(task.source, "Keeping a controller safe")
     long_run = settings.goal == "return" and task.env.plant is None
+    check_compute(compute, path, long_run)
     if long_run:
-        check_journal(compute, path)
         settings = settings.model_copy(update={"budget": settings.budget or REFINE_BUDGET})
     if not given.action.same_limits(task.interface.actions):
         warn(f"The controller's action limits are replaced by those of {task.interface.name}.")
@@ -101,19 +117,10 @@ def refine(
     refined = _search(task, unchanged, usual, local, focus, settings, search, compute, path)
     steps = task.env.steps_taken + search.plant_steps
     metrics = _before_and_after(task, given, refined, local, focus, settings)
-    metrics |= {
-        "device": str(task.device),
-        "env_steps": steps,
-        "seconds": time.perf_counter() - began,
-    }
-    refined = replace(
-        refined, metrics=metrics | resting_point(task, refined), history=search.history()
-    )
-    if path is not None:
-        refined.save(path)
-        if long_run:
-            journal_path(path).unlink(missing_ok=True)
-    return refined
+    metrics |= {"device": str(task.device), "env_steps": steps} | resting_point(task, refined)
+    if long_run and path is not None:
+        journal_path(path).unlink(missing_ok=True)
+    return replace(refined, metrics=metrics, history=search.history())
 
 
 def _focus(

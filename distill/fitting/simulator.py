@@ -4,10 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 from torch import Tensor
 
 from distill.analysis.task import Task
@@ -17,15 +16,15 @@ from distill.sim.gym_source import GymSource
 from distill.sim.workers.cluster import RayPool
 from distill.sim.workers.episodes import Job, Result
 from distill.sim.workers.journal import Journal
-from distill.sim.workers.pools import InProcess, Pool, Processes, local_cores
+from distill.sim.workers.pools import InProcess, Pool, Processes
+from distill.sim.workers.process import default_workers
 
 DEFAULT_BUDGET = 1_000_000
 
 
 class Compute(Schema):
-    """Where episodes run. None of this changes a result."""
+    """How a long search runs. None of this changes a result."""
 
-    workers: Annotated[int, Field(ge=1, le=4096)] | None = None
     ray: str | None = None
     resume: bool = False
 
@@ -78,11 +77,12 @@ def open_simulator(
 ) -> Iterator[Simulator]:
     source = task.source
     assert isinstance(source, GymSource)
+    task.env.close()  # its own workers would only sit idle
     with ExitStack() as stack:
-        workers = compute.workers or min(local_cores(), 64)
+        workers = task.workers or default_workers()
         pool: Pool
         if compute.ray:
-            pool = RayPool(source, compute.ray, compute.workers)
+            pool = RayPool(source, compute.ray, task.workers)
         else:
             pool = InProcess(source) if workers == 1 else Processes(source, workers)
         stack.enter_context(closing(pool))
@@ -92,9 +92,13 @@ def open_simulator(
         yield Simulator(task, pool, budget or DEFAULT_BUDGET)
 
 
-def check_journal(compute: Compute, output: Path | None) -> None:
+def check_compute(compute: Compute, output: Path | None, long_run: bool) -> None:
     """Never write over an unfinished run, and never resume one unasked."""
-    if output is None:
+    if not long_run:
+        if compute.ray or compute.resume:
+            flag = "--ray" if compute.ray else "--resume"
+            warn(f"{flag} has no effect here. It is for goal return on Gymnasium tasks.")
+    elif output is None:
         if compute.resume:
             raise DistillError("resume needs the output file of the run to go on with.")
     elif journal_path(output).exists() and not compute.resume:

@@ -65,9 +65,9 @@ def report(
         spread = figures.get("state_spread")
         shown.append(panels.coefficients(law, None if spread is None else np.array(spread, float)))
     else:
-        task = reopen_task(law, env, teacher, setup, chosen.horizon)
-        seeds = report_seeds(chosen.seed, chosen.episodes or default_episodes(task))
-        evaluation, runs = compare(task, law, seeds, record=True)
+        with reopen_task(law, env, teacher, setup, chosen.horizon) as task:
+            seeds = report_seeds(chosen.seed, chosen.episodes or default_episodes(task))
+            evaluation, runs = compare(task, law, seeds, record=True)
         name, figures = task.interface.name, asdict(evaluation)
         shown += _closed_loop(task, law, runs)
     title, drawn = f"Linear controller for {name}", [panel for panel in shown if panel]

@@ -38,6 +38,9 @@ class Environment(Protocol):
     def keep(self, mask: Tensor) -> None:
         """Drop the episodes where `mask` is false from the batch."""
 
+    def close(self) -> None:
+        """Stop any worker processes."""
+
 
 def torch_operations(device: torch.device, dtype: torch.dtype) -> Operations:
     constants: dict[float, Tensor] = {}
@@ -137,3 +140,6 @@ class PlantEnvironment:
 
     def keep(self, mask: Tensor) -> None:
         self._state, self._seeds = self._state[mask], self._seeds[mask.cpu().numpy()]
+
+    def close(self) -> None:
+        pass

@@ -7,13 +7,13 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import parse_env_id
+from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
 
 from distill.core import bundled
 from distill.core.errors import DistillError, blame, first_line, missing_extra, suggest, warn
@@ -35,6 +35,7 @@ class GymSource:
 
     target: str | Callable[..., gym.Env]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    registration: EnvSpec | None = None
 
     @property
     def name(self) -> str:
@@ -44,6 +45,25 @@ class GymSource:
     @property
     def runs_code(self) -> bool:
         return ":" in self.name
+
+    @property
+    def holds_live_objects(self) -> bool:
+        """Whether it is made from the calling program's own objects, and not from text alone."""
+        spec = self.portable().registration
+        try:
+            json.dumps([self.target, self.kwargs, spec and [spec.entry_point, spec.kwargs]])
+        except (TypeError, ValueError):
+            return True
+        return False
+
+    def portable(self) -> "GymSource":
+        """The same for another process, which has not run the script that registered this id."""
+        spec = gym.registry.get(self.target) if isinstance(self.target, str) else None
+        if spec is not None and str(spec.entry_point).startswith("__main__:"):
+            with blame(f"Cannot make the environment {self.name}"):
+                creator: Any = load_env_creator(str(spec.entry_point))
+            spec = replace(spec, entry_point=creator)
+        return replace(self, registration=spec)
 
     def make(self) -> gym.Env:
         with warnings.catch_warnings(), blame(f"Cannot make the environment {self.name}"):
@@ -64,7 +84,8 @@ class GymSource:
                 return factory(**self.kwargs)
         try:
             with _without_mujoco_deprecations(name):
-                return gym.make(name, **{"disable_env_checker": True, **self.kwargs})
+                options = {"disable_env_checker": True, **self.kwargs}
+                return gym.make(self.registration or name, **options)
         except gym.error.DependencyNotInstalled as error:
             for extra in ("mujoco", "box2d"):
                 if extra in str(error).lower():
@@ -185,12 +206,13 @@ def start_episode(env: gym.Env, seed: int, horizon: int, state: np.ndarray | Non
     return np.array(observation, float).ravel()
 
 
-def to_action(env: gym.Env, action: np.ndarray) -> Any:
-    """An applied action, in the type and shape that the environment's space asks for."""
+def action_caster(env: gym.Env) -> Callable[[np.ndarray], Any]:
+    """From an applied action to the type and shape that the environment's space asks for."""
     space = env.action_space
     if isinstance(space, gym.spaces.Discrete):
-        return int(action)
-    return action.astype(space.dtype).reshape(space.shape or ())
+        return int
+    dtype, shape = space.dtype, space.shape or ()
+    return lambda action: action.astype(dtype).reshape(shape)
 
 
 def simulator_state_names(env: gym.Env, interface: Interface) -> tuple[str, ...]:

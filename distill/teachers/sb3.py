@@ -157,5 +157,5 @@ def _critic(
         return None
     network = Network(layers, activation)
     value = concatenating(lambda both: network(both).mean(-1, keepdim=True))
-    middle, half = (actions.high + actions.low) / 2, (actions.high - actions.low) / 2
+    middle, half = actions.middle, actions.half_range
     return lambda x, u: value(x, (u - u.new_tensor(middle)) / u.new_tensor(half))

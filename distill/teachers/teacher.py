@@ -135,11 +135,11 @@ class Teacher:
         return scores.double()
 
     def _as_actions(self, y: Tensor) -> Tensor:
-        low, high, squash = self._limits.low, self._limits.high, self._stored.squash
+        limits, squash = self._limits, self._stored.squash
         if squash != "clip":
             y = y.tanh() if squash == "tanh" else y
-            y = y.new_tensor((high + low) / 2) + y.new_tensor((high - low) / 2) * y
-        return self.actions.apply(y if self._limits is self.actions else self._limits.apply(y))
+            y = y.new_tensor(limits.middle) + y.new_tensor(limits.half_range) * y
+        return self.actions.apply(y if limits is self.actions else limits.apply(y))
 
 
 def _like(observation: Any, function: Callable[[Tensor], Tensor]) -> Any:

@@ -117,7 +117,7 @@ def scale_actor(
     like = torch.zeros(actions.size, dtype=torch.float64, device=env.device)
     middle, half = like, like + 1
     if not actions.discrete:
-        middle, half = (like.new_tensor((actions.high + s * actions.low) / 2) for s in (1, -1))
+        middle, half = like.new_tensor(actions.middle), like.new_tensor(actions.half_range)
     seeds = search_seeds(rng, 64 if plant else 8)
 
     def wander(reach: float) -> Episodes:

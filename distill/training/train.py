@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from distill.analysis.evaluation import Performance, default_episodes, performance
-from distill.analysis.task import config_for, open_task, split_setup
+from distill.analysis.task import Task, config_for, open_task, split_setup
 from distill.core.config import Config
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, check_output
@@ -40,7 +40,8 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
     """Train a neural controller and write it to `output`.
 
     `options` are `algo` ("ddpg" or "nes"), the other training keys of configs.json, `config`,
-    `device` and `env_kwargs`. Each new best actor is written at once, so no interruption loses it.
+    `device`, `workers` and `env_kwargs`. Each new best actor is written at once, so no
+    interruption loses it.
     """
     path = Path(output)
     check_output(path)
@@ -52,11 +53,19 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
         raise DistillError("--action-noise sets sigma for --algo nes; DDPG has exploration_noise.")
     if settings.algo == "ddpg" and not settings.max_episodes:
         raise DistillError("max_episodes is 0, so there is nothing to train.")
-    task = open_task(source, None, setup, Config(), settings.test_episodes_len)
+    with open_task(source, None, setup, Config(), settings.test_episodes_len) as task:
+        _keep_the_best(task, settings, path)
+    with open_task(source, path, setup, Config(), task.horizon) as trained:
+        seeds = report_seeds(settings.random_seed, default_episodes(trained))
+        result = performance(trained, trained.run_teacher(seeds, record=False))
+    return Training(path, result, len(seeds), task.env.steps_taken, str(task.device))
+
+
+def _keep_the_best(task: Task, settings: TrainSettings, path: Path) -> None:
     actions = task.interface.actions
     if not actions.discrete and not (actions.bounded and (actions.low < actions.high).all()):
         raise DistillError(
-            f"Training needs finite action limits, low below high, on {source.name}."
+            f"Training needs finite action limits, low below high, on {task.source.name}."
         )
 
     rng = np.random.default_rng(settings.random_seed)
@@ -86,7 +95,3 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
         if best == -np.inf:
             raise
         raise KeyboardInterrupt(f"The best actor so far is in {path}.") from None
-    trained = open_task(source, path, setup, Config(), task.horizon)
-    seeds = report_seeds(settings.random_seed, default_episodes(trained))
-    result = performance(trained, trained.run_teacher(seeds, record=False))
-    return Training(path, result, len(seeds), task.env.steps_taken, str(task.device))

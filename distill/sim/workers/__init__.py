@@ -1,1 +1,1 @@
-"""Episodes of linear controllers on other processes and machines. Needs no torch."""
+"""Gymnasium episodes on other processes and machines. Needs no torch."""

@@ -9,13 +9,15 @@ from typing import Any
 from distill.core.errors import DistillError, blame, import_extra
 from distill.sim.gym_source import GymSource
 from distill.sim.workers.episodes import Job, Result, Runner
-from distill.sim.workers.pools import ATTEMPTS, unwrap
+from distill.sim.workers.process import ATTEMPTS, recipe, unwrap
 
 
 class RayPool:
     """One actor per CPU of the cluster, or `count` of them. They end with this process."""
 
     def __init__(self, source: GymSource, address: str, count: int | None) -> None:
+        recipe(Runner, source)  # refuses what cannot be sent, before anything is started
+        source = source.portable()
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         self._ray = ray = import_extra("ray", "ray", "--ray")
         self._ours = not ray.is_initialized()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distill.core.errors import DistillError, blame
-from distill.sim.gym_source import GymSource, describe, start_episode, to_action
+from distill.sim.gym_source import GymSource, action_caster, describe, start_episode
 
 
 class Job(NamedTuple):
@@ -30,17 +30,17 @@ class Runner:
     def __init__(self, source: GymSource) -> None:
         self._env, self._name = source.make(), source.name
         self._actions = describe(self._env, source.name).actions
+        self._cast = action_caster(self._env)
 
     def run(self, job: Job) -> Result:
-        env, actions = self._env, self._actions
+        env, apply, cast, matrix = self._env, self._actions.apply, self._cast, job.matrix
         seen = np.ones((job.horizon, job.matrix.shape[1]))
         total, length, terminated = 0.0, 0, False
         with blame(f"{self._name} failed"), np.errstate(all="ignore"):
             observation = start_episode(env, job.seed, job.horizon, job.state)
             for length, row in enumerate(seen, 1):  # noqa: B007
                 row[:-1] = observation.flat if hasattr(observation, "flat") else observation
-                action = to_action(env, actions.apply(job.matrix @ row))
-                observation, reward, terminated, truncated, _ = env.step(action)
+                observation, reward, terminated, truncated, _ = env.step(cast(apply(matrix @ row)))
                 total += float(reward)
                 if terminated or truncated or total != total:
                     break
@@ -54,7 +54,7 @@ class Runner:
         )
 
     def try_run(self, job: Job) -> Result | DistillError:
-        """For workers, which send a failure back instead of dying of it."""
+        """For Ray, which would wrap a raised error in its traceback."""
         try:
             return self.run(job)
         except DistillError as error:

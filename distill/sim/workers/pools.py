@@ -1,43 +1,24 @@
-"""Where episodes run: in this process, on local workers, or on a Ray cluster.
+"""Where a search's episodes run: in this process, or on local workers.
 
 Results come back in the order of the jobs, and a job's result does not depend on where it ran.
 """
 
-import os
-import pickle
 import queue
-import subprocess
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import Protocol
 
-import cloudpickle
-
-from distill.core.errors import DistillError, blame
+from distill.core.errors import DistillError
 from distill.core.progress import note
 from distill.sim.gym_source import GymSource
 from distill.sim.workers.episodes import Job, Result, Runner
-
-ATTEMPTS = 4  # for one episode, before its workers' deaths are blamed on the environment
+from distill.sim.workers.process import ATTEMPTS, Died, Worker, recipe
 
 
 class Pool(Protocol):
     def run(self, jobs: Sequence[Job]) -> list[Result]: ...
 
     def close(self) -> None: ...
-
-
-def local_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def unwrap(reply: Result | DistillError) -> Result:
-    if isinstance(reply, DistillError):
-        raise reply
-    return reply
 
 
 class InProcess:
@@ -52,52 +33,30 @@ class InProcess:
 
 
 class Processes:
-    """Plain child processes rather than `multiprocessing`, which would import the user's script
-    again in each, and leave them running when the parent is killed."""
-
     def __init__(self, source: GymSource, count: int) -> None:
-        with blame(f"{source.name} cannot be sent to a worker process; use one worker"):
-            self._greeting = pickle.dumps((sys.path, cloudpickle.dumps(source)))
-        self._name, self._closed = source.name, False
-        self._all: list[subprocess.Popen[bytes]] = []
-        self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+        self._recipe, self._name, self._closed = recipe(Runner, source), source.name, False
+        self._all: list[Worker] = []
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count)
         for _ in range(count):
             self._idle.put(self._spawn())
 
-    def _spawn(self) -> subprocess.Popen[bytes]:
-        package_root = str(Path(__file__).parents[3])
-        launch = f"import sys; sys.path.append({package_root!r}); "
-        launch += f"from {__package__}.worker import main; main()"
-        one_thread = dict.fromkeys(
-            ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
-        )
-        worker = subprocess.Popen(
-            [sys.executable, "-P", "-c", launch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | one_thread,
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
-        self._all.append(worker)
-        assert worker.stdin is not None
-        worker.stdin.write(self._greeting)
+    def _spawn(self) -> Worker:
+        self._all.append(worker := Worker(self._recipe))
         return worker
 
     def _run_one(self, job: Job) -> Result:
         worker = self._idle.get()
         try:
             for _ in range(ATTEMPTS):
-                assert worker.stdin is not None and worker.stdout is not None
                 try:
-                    pickle.dump(job, worker.stdin)
-                    worker.stdin.flush()
-                    return unwrap(pickle.load(worker.stdout))
-                except (OSError, EOFError, pickle.UnpicklingError):
+                    worker.send(job)
+                    return worker.receive()
+                except Died:
                     if self._closed:
                         raise
                     note("A worker died. Its episode is run again on a new one.")
-                    _stop(worker)
+                    worker.close()
                     worker = self._spawn()
             raise DistillError(
                 f"{self._name} killed {ATTEMPTS} workers in a row at reset seed {job.seed}."
@@ -114,10 +73,4 @@ class Processes:
             worker.kill()
         self._threads.shutdown(cancel_futures=True)
         for worker in self._all:
-            _stop(worker)
-
-
-def _stop(worker: subprocess.Popen[bytes]) -> None:
-    worker.kill()
-    with suppress(OSError), worker:  # leaving the block closes its pipes and waits for it
-        pass
+            worker.close()

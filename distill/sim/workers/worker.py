@@ -1,4 +1,4 @@
-"""A worker process: pickled jobs on stdin, and results on stdout. It ends when stdin does."""
+"""A worker process: pickled requests on stdin, and replies on stdout. It ends when stdin does."""
 
 import os
 import pickle
@@ -7,8 +7,7 @@ import sys
 import threading
 from typing import Any, BinaryIO
 
-from distill.core.errors import DistillError
-from distill.sim.workers.episodes import Runner
+from distill.core.errors import DistillError, blame
 
 
 def _listen(requests: BinaryIO, jobs: "queue.SimpleQueue[Any]") -> None:
@@ -20,20 +19,26 @@ def _listen(requests: BinaryIO, jobs: "queue.SimpleQueue[Any]") -> None:
         os._exit(0)
 
 
+def _make(recipe: bytes) -> Any:
+    with blame("Cannot load the environment"):
+        make, source = pickle.loads(recipe)
+    return make(source)
+
+
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever an environment prints must not land among the replies
     jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(sys.stdin.buffer, jobs), daemon=True).start()
-    sys.path[:], source = jobs.get()
-    runner: Runner | None = None
+    sys.path[:], recipe = jobs.get()
+    host = None
     while True:
         job = jobs.get()
         try:
-            runner = runner or Runner(pickle.loads(source))
-            reply = runner.try_run(job)
+            host = host or _make(recipe)
+            reply = host.run(job)
         except DistillError as error:
-            reply = DistillError(f"On a worker: {error}")
+            reply = DistillError(str(error) if host else f"On a worker: {error}")
         try:
             pickle.dump(reply, replies)
             replies.flush()

@@ -1,0 +1,111 @@
+"""Episodes of a teacher, or for a report, with the environments shared out among workers."""
+
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import distill
+from distill import DistillError
+from distill.sim.workers import spread
+from tests.helpers import mlp, workers_of
+from tests.toy_envs import point
+
+ENV = "tests.toy_envs:point"
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Any environment counts as slow enough."""
+    monkeypatch.setattr(spread, "_WORTH_SENDING", 1e-12)
+    monkeypatch.setattr(spread, "_WORTH_STARTING", 0)
+
+
+class Watcher:
+    """A teacher that notes the most workers it has seen, and can kill one at a given call."""
+
+    def __init__(self, states=3, actions=2, kill_at=None):
+        self.net, self.kill_at, self.calls, self.workers = mlp(states, 8, actions), kill_at, 0, 0
+
+    def __call__(self, observations):
+        self.calls += 1
+        workers = workers_of(psutil.Process())
+        self.workers = max(self.workers, len(workers))
+        if self.calls == self.kill_at:
+            workers[0].kill()
+        return self.net(torch.as_tensor(observations).float()).detach().numpy()
+
+
+def test_a_fit_is_the_same_on_three_workers_though_episodes_end_at_different_times(eager):
+    teachers = {count: Watcher(11, 3) for count in (1, 3)}
+    options = {"episodes": 7, "eval_episodes": 2, "horizon": 100}
+    alone, shared = (distill.fit("Hopper-v4", t, workers=n, **options) for n, t in teachers.items())
+    assert [teacher.workers for teacher in teachers.values()] == [0, 2]
+    assert alone.metrics["env_steps"] % 7 != 0
+    assert np.array_equal(alone.matrix, shared.matrix)
+    assert alone.metrics | {"seconds": 0} == shared.metrics | {"seconds": 0}
+    assert not workers_of(psutil.Process())
+
+
+def test_given_states_and_choices_reach_the_right_copies(eager, cli):
+    torch.save(mlp(4, 8, 2).state_dict(), "t.pt")
+    np.savetxt("starts.csv", np.random.default_rng(0).uniform(-0.1, 0.1, (5, 4)), delimiter=",")
+    command = "evaluate", "CartPole-v1", "--teacher", "t.pt", "--state", "starts.csv"
+    for count in (1, 2):
+        said = cli(*command, "--workers", count, "--trajectories", f"{count}.csv").err
+        assert "one process" not in said
+    assert Path("1.csv").read_text() == Path("2.csv").read_text()
+
+
+def test_a_dead_workers_episodes_are_replayed(eager, caplog):
+    unbroken = distill.evaluate(ENV, teacher=Watcher(), workers=1)
+    with caplog.at_level(logging.INFO, "distill"):
+        assert distill.evaluate(ENV, teacher=Watcher(kill_at=12), workers=2) == unbroken
+    assert "A worker died" in caplog.text and not workers_of(psutil.Process())
+
+
+def test_only_slow_environments_get_workers():
+    quick, slow = Watcher(), Watcher()
+    distill.fit(ENV, quick, workers=2, episodes=4, eval_episodes=4)
+    # The pause shows in the first batch. The second is then expected to take over 2 s.
+    kwargs = {"pause": 0.002}
+    distill.fit(ENV, slow, workers=2, episodes=1, eval_episodes=4, horizon=500, env_kwargs=kwargs)
+    assert (quick.workers, slow.workers) == (0, 1)
+
+
+def test_the_callers_own_objects_stay_in_its_process_unless_it_asks(eager):
+    unasked, asked = Watcher(), Watcher()
+    distill.evaluate(lambda: point(), teacher=unasked)
+    distill.evaluate(lambda: point(), teacher=asked, workers=2)
+    assert (unasked.workers, asked.workers) == (0, 1)
+
+
+def test_an_environment_that_no_worker_can_make_runs_here(eager, caplog):
+    parent = os.getpid()
+
+    def only_here():
+        assert os.getpid() == parent, "no licence for a second process"
+        return point()
+
+    with caplog.at_level(logging.INFO, "distill"):
+        result = distill.evaluate(only_here, teacher=Watcher(), workers=2)
+    assert result == distill.evaluate(ENV, teacher=Watcher(), workers=1)
+    assert "one process" in caplog.text and "no licence" in caplog.text
+
+
+def test_a_failure_on_a_worker_is_named_and_leaves_none_running(eager):
+    parent = os.getpid()
+
+    def breaks_there():
+        env = point()
+        if os.getpid() != parent:
+            env.step = lambda action: 1 / 0
+        return env
+
+    with pytest.raises(DistillError, match="failed in step: division by zero"):
+        distill.evaluate(breaks_there, teacher=Watcher(), workers=2)
+    assert not workers_of(psutil.Process())

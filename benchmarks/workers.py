@@ -1,15 +1,34 @@
-"""Steps per second on Hopper: one worker against a bare loop, and two workers against one."""
+"""Steps per second on Hopper: one worker against a bare loop, and two workers against one.
+
+Also a whole `evaluate`, whose policy stays in the main process, on two workers against one.
+"""
 
 from contextlib import closing
+from functools import partial
 
 import numpy as np
+import torch
+from torch import nn
 
+import distill
 from benchmarks.common import best_time
 from distill.sim.gym_source import GymSource
 from distill.sim.workers.episodes import Job
 from distill.sim.workers.pools import InProcess, Processes
 
 SOURCE = GymSource("Hopper-v4")
+
+
+def evaluation():
+    """Swimmer never falls, so an untrained network of SAC's size runs whole episodes."""
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 2)
+    teacher = nn.Sequential(*layers, nn.Tanh())
+    evaluate = partial(distill.evaluate, "Swimmer-v4", teacher=teacher, episodes=128, device="cpu")
+    rounds = [[best_time(partial(evaluate, workers=n), 1) for n in (1, 2)] for _ in range(2)]
+    one, two = np.min(rounds, axis=0)
+    print(f"evaluate: one worker {one:.1f} s, two {two:.1f} s")
+    return one / two
 
 
 def run():
@@ -38,4 +57,5 @@ def run():
     return {
         "one_worker_vs_bare_loop": times[0] / times[1],
         "two_workers_vs_one": times[1] / times[2],
+        "evaluate_two_workers_vs_one": evaluation(),
     }

@@ -61,6 +61,19 @@ def test_given_states_and_choices_reach_the_right_copies(eager, cli):
     assert Path("1.csv").read_text() == Path("2.csv").read_text()
 
 
+def test_the_teacher_runs_on_one_thread_and_the_callers_setting_comes_back(request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    seen = []
+
+    def teacher(observations):
+        seen.append(torch.get_num_threads())
+        return observations[..., :2]
+
+    distill.evaluate(ENV, teacher=teacher)
+    assert seen[-20:] == [1] * 20 and torch.get_num_threads() == 2
+
+
 def test_a_dead_workers_episodes_are_replayed(eager, caplog):
     unbroken = distill.evaluate(ENV, teacher=Watcher(), workers=1)
     with caplog.at_level(logging.INFO, "distill"):
@@ -71,9 +84,9 @@ def test_a_dead_workers_episodes_are_replayed(eager, caplog):
 def test_only_slow_environments_get_workers():
     quick, slow = Watcher(), Watcher()
     distill.fit(ENV, quick, workers=2, episodes=4, eval_episodes=4)
-    # The pause shows in the first batch. The second is then expected to take over 2 s.
+    # The pause shows in the first batch. The second is then expected to take 16 s.
     kwargs = {"pause": 0.002}
-    distill.fit(ENV, slow, workers=2, episodes=1, eval_episodes=4, horizon=500, env_kwargs=kwargs)
+    distill.fit(ENV, slow, workers=2, episodes=1, eval_episodes=4, horizon=2000, env_kwargs=kwargs)
     assert (quick.workers, slow.workers) == (0, 1)
 
 

@@ -66,8 +66,8 @@ def fit(
     - the optimiser: `optimizer`, `population`, `iterations`, `sigma`, `step_size`, `adam`, `l2`,
       `ranks`, `top_pairs`, `action_noise`
     - opening the task: `device`, `config`, `env_kwargs`, `activation`, `squash`, `normalize`,
-      `trust`
-    - where episodes run: `workers`, `ray`, `resume`
+      `trust`, `workers`
+    - long searches: `ray`, `resume`
     """
     began, path = time.perf_counter(), None if output is None else Path(output)
     if path is not None:

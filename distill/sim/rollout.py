@@ -1,6 +1,7 @@
 """Running batches of episodes, with one call of the policy per step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,7 +62,6 @@ class Episodes:
         return self.recorded
 
 
-@torch.no_grad()
 def run_episodes(
     env: Environment,
     driver: Driver,
@@ -73,7 +73,37 @@ def run_episodes(
     hardware: Hardware | None = None,
 ) -> Episodes:
     """Run one episode per reset seed, from `states` [B, ·] where given."""
-    device, count, hardware = env.device, len(seeds), hardware or Hardware()
+    with torch.no_grad(), _threads_for(env):
+        return _run(env, driver, seeds, horizon, states, record, hardware or Hardware())
+
+
+@contextmanager
+def _threads_for(env: Environment) -> Iterator[None]:
+    """A Gymnasium batch is too small for torch's threads, which would spin on the workers' cores.
+
+    They change the rounding, so there is one whether or not workers run.
+    """
+    before = torch.get_num_threads()
+    if env.plant is not None or before == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _run(
+    env: Environment,
+    driver: Driver,
+    seeds: np.ndarray,
+    horizon: int,
+    states: np.ndarray | None,
+    record: bool,
+    hardware: Hardware,
+) -> Episodes:
+    device, count = env.device, len(seeds)
     returns = torch.zeros(count, dtype=torch.float64, device=device)
     lengths = torch.zeros(count, dtype=torch.long, device=device)
     terminated = torch.zeros(count, dtype=torch.bool, device=device)

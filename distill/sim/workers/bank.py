@@ -33,12 +33,12 @@ class Bank:
         self._source = source
         self.envs: list[gym.Env] = [source.make()]
         self._cast = action_caster(self.envs[0])
-        self._seconds, self._steps = 0.0, 0
+        self.seconds, self._steps = 0.0, 0  # spent in stepping so far
 
     def step_seconds(self) -> float:
         """What one copy's step takes. Before the first, it is guessed from making a second copy."""
         if self._steps:
-            return self._seconds / self._steps
+            return self.seconds / self._steps
         began = time.perf_counter()
         self._grow(len(self.envs) + 1)
         return (time.perf_counter() - began) / _STEPS_PER_MAKE
@@ -70,6 +70,6 @@ class Bank:
                 np.array(terminated, bool).reshape(count),
                 np.array(truncated, bool).reshape(count),
             )
-        self._seconds += time.perf_counter() - began
+        self.seconds += time.perf_counter() - began
         self._steps += count
         return reply

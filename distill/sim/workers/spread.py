@@ -14,8 +14,9 @@ from distill.sim.gym_source import GymSource
 from distill.sim.workers.bank import Bank, Reply, Request, Reset
 from distill.sim.workers.process import ATTEMPTS, Died, Worker, recipe
 
-# In seconds: the work of one step that is worth a message, and of one batch that is worth a start.
-_WORTH_SENDING, _WORTH_STARTING = 0.001, 2.0
+# Seconds of stepping that must be saved to repay a message to a worker, and its start. The second
+# is generous, as the saving is reckoned on episodes that run to their horizon.
+_WORTH_SENDING, _WORTH_STARTING = 0.001, 5.0
 
 
 class _Share:
@@ -77,9 +78,10 @@ class SpreadBank:
         if min(self._most, episodes) == 1:
             return 1
         seconds = episodes * self.local.step_seconds()
-        if not self._shares and seconds * horizon < _WORTH_STARTING:
-            return 1
-        return max(min(self._most, episodes, int(seconds / _WORTH_SENDING)), 1)
+        count = max(min(self._most, episodes, int(seconds / _WORTH_SENDING)), 1)
+        # After many short batches, as in training, more are likely to follow.
+        saving = max(seconds * horizon, self.local.seconds / 2) * (1 - 1 / count)
+        return count if self._shares or saving >= _WORTH_STARTING else 1
 
     def _on_new_workers(self, request: Reset) -> Reply:
         try:

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import distill
-from distill import DistillError
+from distill import DistillError, DistillWarning
 from distill.sim.workers import spread
 from tests.helpers import mlp, workers_of
-from tests.toy_envs import point
+from tests.toy_envs import Point, point
 
 ENV = "tests.toy_envs:point"
 
@@ -97,17 +97,23 @@ def test_the_callers_own_objects_stay_in_its_process_unless_it_asks(eager):
     assert (unasked.workers, asked.workers) == (0, 1)
 
 
-def test_an_environment_that_no_worker_can_make_runs_here(eager, caplog):
+def test_an_environment_that_no_worker_can_make_runs_here(eager):
     parent = os.getpid()
 
     def only_here():
         assert os.getpid() == parent, "no licence for a second process"
         return point()
 
-    with caplog.at_level(logging.INFO, "distill"):
+    with pytest.warns(DistillWarning, match=r"one process.*no licence"):
         result = distill.evaluate(only_here, teacher=Watcher(), workers=2)
     assert result == distill.evaluate(ENV, teacher=Watcher(), workers=1)
-    assert "one process" in caplog.text and "no licence" in caplog.text
+
+
+def test_a_module_that_the_script_changed_runs_here(eager, monkeypatch):
+    monkeypatch.setattr(Point, "pull", -0.1)
+    with pytest.warns(DistillWarning, match="behaves differently on a worker"):
+        result = distill.evaluate(ENV, teacher=Watcher(), workers=2)
+    assert result == distill.evaluate(ENV, teacher=Watcher(), workers=1)
 
 
 def test_a_failure_on_a_worker_is_named_and_leaves_none_running(eager):
@@ -115,8 +121,9 @@ def test_a_failure_on_a_worker_is_named_and_leaves_none_running(eager):
 
     def breaks_there():
         env = point()
+        step = env.step
         if os.getpid() != parent:
-            env.step = lambda action: 1 / 0
+            env.step = lambda action: step(action) if env.unwrapped.t < 15 else 1 / 0
         return env
 
     with pytest.raises(DistillError, match="failed in step: division by zero"):

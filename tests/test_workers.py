@@ -1,5 +1,6 @@
 """Long searches: workers, Ray, and being interrupted."""
 
+import itertools
 import json
 import os
 import secrets
@@ -21,7 +22,7 @@ import pytest
 import torch
 
 import distill
-from distill import DistillError, LinearController
+from distill import DistillError, DistillWarning, LinearController
 from distill.sim.gym_source import GymSource
 from distill.sim.workers.episodes import Job
 from distill.sim.workers.pools import Processes
@@ -80,8 +81,60 @@ def test_the_search_beats_a_poor_teacher_within_its_budget(options):
 
 
 @pytest.mark.parametrize("budget", [20, 300, 2000])
-def test_a_tiny_budget_is_kept_too(budget):
-    assert fitted(budget=budget).metrics["env_steps"] <= budget
+def test_a_tiny_budget_is_kept_too(budget, recwarn):
+    fit = fitted(budget=budget)
+    assert fit.metrics["env_steps"] <= budget
+    assert any("too small to search" in str(w.message) for w in recwarn) == (budget < 2000)
+
+
+def test_refining_says_so_where_its_budget_allows_no_search():
+    given = fitted(budget=2000)
+    with pytest.warns(DistillWarning) as said:
+        distill.refine(given, reset_seed=0, trust=True, budget=500, workers=1)
+    assert "could take 640" in str(said[0].message) and "unchanged" in str(said[1].message)
+
+
+def test_a_module_that_the_script_changed_is_not_searched_on_workers(monkeypatch):
+    monkeypatch.setattr(Point, "pull", -0.1)
+    with pytest.warns(DistillWarning, match="behaves differently on a worker"):
+        shared = fitted(workers=2, budget=3000)
+    assert np.array_equal(shared.matrix, fitted(budget=3000).matrix)
+
+
+def stopping_at(step):
+    steps = itertools.count()
+
+    def env():
+        made = point()
+        advance = made.step
+
+        def step_or_stop(action):
+            if next(steps) == step:
+                raise KeyboardInterrupt
+            return advance(action)
+
+        made.step = step_or_stop
+        return made
+
+    return env
+
+
+def test_an_interrupted_run_keeps_the_file_that_was_there():
+    Path("c.json").write_text("the finished one")
+    with pytest.raises(KeyboardInterrupt, match=r"now c\.earlier\.json"):
+        fitted(stopping_at(500), output="c.json")
+    with pytest.raises(KeyboardInterrupt, match=r"to go on\.$"):
+        fitted(stopping_at(900), output="c.json", resume=True)
+    assert Path("c.earlier.json").read_text() == "the finished one"
+    assert LinearController.load("c.json").metrics == {"interrupted": True}
+
+
+def test_an_interrupted_evaluation_keeps_the_search():
+    whole = fitted(budget=3000)
+    with pytest.raises(KeyboardInterrupt, match="search is over"):
+        fitted(stopping_at(whole.metrics["env_steps"]), budget=3000, output="c.json")
+    assert np.array_equal(LinearController.load("c.json").matrix, whole.matrix)
+    assert Path("c.json.resume").exists()
 
 
 def test_the_result_does_not_depend_on_the_workers():

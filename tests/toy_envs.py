@@ -10,6 +10,8 @@ import numpy as np
 class Point(gym.Env):
     """A point on a plane, paid for being near the origin. Its action bounds are uneven."""
 
+    pull = 0.1
+
     def __init__(self, steps=20, size=3, pause=0.0, nan_at=None, crash=False, discrete=False):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
         self.action_space = gym.spaces.Box(np.float32([0, -1]), np.float32([5, 3]))
@@ -29,7 +31,7 @@ class Point(gym.Env):
         if self.pause:
             time.sleep(self.pause)
         self.t += 1
-        self.x[:2] += 0.1 * (action - np.array([2.5, 1.0]))
+        self.x[:2] += self.pull * (action - np.array([2.5, 1.0]))
         self.x[0] = np.nan if self.t == self.nan_at else self.x[0]
         return (
             self.x.astype(np.float32),

@@ -23,18 +23,12 @@ from distill.fitting.critic_labels import improve_actions
 from distill.fitting.gym_return import ReturnSearch
 from distill.fitting.imitation import Imitation
 from distill.fitting.logged import fit_log
-from distill.fitting.long_runs import OnBest, run_long_search
+from distill.fitting.long_runs import OnBest, measuring, run_long_search
 from distill.fitting.outcome import measure
 from distill.fitting.plant_return import maximise_return
 from distill.fitting.safety import SafeSearch
 from distill.fitting.search import Search
-from distill.fitting.simulator import (
-    DEFAULT_BUDGET,
-    Compute,
-    Simulator,
-    check_compute,
-    journal_path,
-)
+from distill.fitting.simulator import DEFAULT_BUDGET, Compute, Simulator, check_compute
 from distill.fitting.whitening import Samples
 from distill.sim.resolve import EnvLike, env_record, need_plant, resolve_env
 from distill.sim.rollout import Episodes, moments_of
@@ -139,9 +133,8 @@ def _fit_episodes(
         matrix = maximise_return(task, plant, matrix, imitation, settings, search)
         controller = with_matrix(controller, matrix.cpu().numpy())
     steps = task.env.steps_taken + search.plant_steps
-    metrics = measure(task, controller, yardstick, settings) | {"env_steps": steps}
-    if long_run and path is not None:
-        journal_path(path).unlink(missing_ok=True)
+    with measuring(path, long_run):
+        metrics = measure(task, controller, yardstick, settings) | {"env_steps": steps}
     return replace(controller, metrics=metrics, history=search.history())
 
 

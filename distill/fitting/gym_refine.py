@@ -3,8 +3,6 @@
 Pulling it back toward its teacher would undo the search, so both terms are returns.
 """
 
-from contextlib import suppress
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +16,7 @@ from distill.fitting.imitation import Imitation
 from distill.fitting.long_runs import OnBest
 from distill.fitting.plant_return import Focus
 from distill.fitting.search import Search
-from distill.fitting.simulator import OutOfSteps, Simulator
+from distill.fitting.simulator import OutOfSteps, Simulator, warn_of_no_search
 
 _SIGMA, _SEARCH_ENDS, _FINALISTS, _LOCAL_EPISODES = 0.04, 0.55, 6, 4
 
@@ -44,7 +42,7 @@ def refine_return(
     climber = Climber(start, imitation, settings, search, _SIGMA)
     means: list[tuple[float, Tensor]] = []
     lucky: list[tuple[float, Tensor]] = []
-    with suppress(OutOfSteps):
+    try:
         before = float(local_returns(start[None])[0])
         while simulator.spent < _SEARCH_ENDS * simulator.budget and len(means) < (
             settings.iterations or np.inf
@@ -61,6 +59,9 @@ def refine_return(
             progress(
                 "refining", simulator.spent, simulator.budget, f"local return {means[-1][0]:.5g}"
             )
+    except OutOfSteps as stop:
+        if not means:
+            warn_of_no_search(simulator, stop)
     if means:
         # One episode's return is rough, so single candidates may raise it where no mean does.
         raised = [entry for entry in means if entry[0] > before]

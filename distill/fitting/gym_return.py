@@ -19,7 +19,7 @@ from distill.fitting.climber import Climber
 from distill.fitting.dagger import AMPLIFICATIONS, dagger_rounds
 from distill.fitting.imitation import Imitation
 from distill.fitting.search import Search
-from distill.fitting.simulator import OutOfSteps, Simulator
+from distill.fitting.simulator import OutOfSteps, Simulator, warn_of_no_search
 from distill.sim.rollout import Episodes
 from distill.sim.workers.episodes import Result
 
@@ -86,18 +86,14 @@ class ReturnSearch:
         search: Search,
         on_best: Callable[[Tensor], None],
     ) -> None:
-        self._task, self._simulator, self._settings, self._search = (
-            task,
-            simulator,
-            settings,
-            search,
-        )
+        self._task, self._simulator = task, simulator
+        self._settings, self._search = settings, search
         self._finalists = Finalists(simulator, search_seeds(search.rng, 256), task.horizon, on_best)
         self._bonus, self._shortest, self._longest, self._generations = 0.0, 1.0, 1.0, 0
         self._sigma = 0.25
 
     def run(self, clone: Tensor, imitation: Imitation, demonstrations: Episodes) -> None:
-        with suppress(OutOfSteps):
+        try:
             self._finalists.add(clone)
             self._study(clone, demonstrations)
             starts, imitation = self._imitate(imitation)
@@ -113,6 +109,9 @@ class ReturnSearch:
             for end in np.linspace(_RACE_ENDS, _SEARCH_ENDS, _CHECKPOINTS + 1)[1:]:
                 if self._climb(climbers[:1], end, "searching"):
                     climbers[0] = self._checked(climbers[0], imitation)
+        except OutOfSteps as stop:
+            if not self._generations:
+                warn_of_no_search(self._simulator, stop)
         self._finalists.winner()
 
     def _study(self, clone: Tensor, demonstrations: Episodes) -> None:

@@ -1,6 +1,8 @@
 """Running a search that takes minutes, so that no interruption loses it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,10 @@ from torch import Tensor
 
 from distill.analysis.task import Task
 from distill.controller import LinearController, with_matrix
+from distill.core.errors import DistillError, blame
+from distill.core.files import write_atomically
 from distill.core.settings import FitSettings
-from distill.fitting.simulator import Compute, Simulator, open_simulator
+from distill.fitting.simulator import Compute, Simulator, journal_path, open_simulator
 
 OnBest = Callable[[Tensor], None]
 
@@ -44,10 +48,37 @@ def run_long_search(
     except KeyboardInterrupt:
         if output is None:
             raise
-        best.save(output)
+        kept = _keep_earlier(output)
+        replace(best, metrics={"interrupted": True}).save(output)
         raise KeyboardInterrupt(
-            f"The best controller so far is in {output}. Add --resume to go on."
+            f"The best controller so far is in {output}. Add --resume to go on.{kept}"
         ) from None
     if output is not None:
         best.save(output)
     return best
+
+
+def _keep_earlier(output: Path) -> str:
+    """Finished work is never lost to unfinished work. Returns a sentence on where it went."""
+    with suppress(DistillError):
+        if not output.exists() or LinearController.load(output).metrics.get("interrupted"):
+            return ""
+    earlier = output.with_stem(f"{output.stem}.earlier")
+    with blame(f"Cannot read {output}"):
+        write_atomically(earlier, output.read_bytes())
+    return f" The file that was there is now {earlier}."
+
+
+@contextmanager
+def measuring(output: Path | None, long_run: bool) -> Iterator[None]:
+    """Around the final evaluation. A long search's journal stays until that is over too."""
+    if output is None or not long_run:
+        yield
+        return
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(
+            f"The search is over, and its controller is in {output}. Add --resume to evaluate it."
+        ) from None
+    journal_path(output).unlink(missing_ok=True)

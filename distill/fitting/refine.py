@@ -23,12 +23,12 @@ from distill.fitting.constraints import free_columns
 from distill.fitting.fit import demonstrate
 from distill.fitting.gym_refine import refine_return
 from distill.fitting.imitation import Imitation
-from distill.fitting.long_runs import OnBest, run_long_search
+from distill.fitting.long_runs import OnBest, measuring, run_long_search
 from distill.fitting.outcome import fresh_seeds, resting_point
 from distill.fitting.plant_return import Focus, maximise_return
 from distill.fitting.safety import SafeSearch
 from distill.fitting.search import Search
-from distill.fitting.simulator import Compute, Simulator, check_compute, journal_path
+from distill.fitting.simulator import Compute, Simulator, check_compute
 from distill.fitting.whitening import Samples
 from distill.opening import open_controller
 from distill.sim.resolve import EnvLike, env_record, need_plant
@@ -116,10 +116,11 @@ def _refine_on(
     )
     refined = _search(task, unchanged, usual, local, focus, settings, search, compute, path)
     steps = task.env.steps_taken + search.plant_steps
-    metrics = _before_and_after(task, given, refined, local, focus, settings)
+    if settings.goal == "return" and np.array_equal(refined.matrix, given.matrix):
+        warn("Nothing better was found, so the coefficients are unchanged.")
+    with measuring(path, long_run):
+        metrics = _before_and_after(task, given, refined, local, focus, settings)
     metrics |= {"device": str(task.device), "env_steps": steps} | resting_point(task, refined)
-    if long_run and path is not None:
-        journal_path(path).unlink(missing_ok=True)
     return replace(refined, metrics=metrics, history=search.history())
 
 

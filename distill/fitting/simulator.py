@@ -13,6 +13,7 @@ from distill.analysis.task import Task
 from distill.core.errors import DistillError, warn
 from distill.core.schema import Schema
 from distill.sim.gym_source import GymSource
+from distill.sim.workers.agreement import Disagreement, check_agreement
 from distill.sim.workers.cluster import RayPool
 from distill.sim.workers.episodes import Job, Result
 from distill.sim.workers.journal import Journal
@@ -31,6 +32,10 @@ class Compute(Schema):
 
 class OutOfSteps(Exception):
     """A batch of episodes could overrun the budget, so it was not started."""
+
+    def __init__(self, needed: int) -> None:
+        super().__init__(needed)
+        self.needed = needed
 
 
 class Simulator:
@@ -61,10 +66,18 @@ class Simulator:
             for seed, state in zip(row, starts, strict=True)
         ]
         if len(jobs) * horizon > self.left:
-            raise OutOfSteps
+            raise OutOfSteps(len(jobs) * horizon)
         results = self._pool.run(jobs)
         self._env.steps_taken += sum(result.length for result in results)
         return results
+
+
+def warn_of_no_search(simulator: Simulator, stop: OutOfSteps) -> None:
+    warn(
+        f"The budget of {simulator.budget:,} steps was too small to search on return: the next "
+        f"episodes could take {stop.needed:,}, and {simulator.left:,} were left. Raise --budget, "
+        "or lower --population or --horizon."
+    )
 
 
 def journal_path(output: Path) -> Path:
@@ -75,21 +88,31 @@ def journal_path(output: Path) -> Path:
 def open_simulator(
     task: Task, compute: Compute, budget: int | None, output: Path | None, identity: dict[str, Any]
 ) -> Iterator[Simulator]:
-    source = task.source
-    assert isinstance(source, GymSource)
     task.env.close()  # its own workers would only sit idle
     with ExitStack() as stack:
-        workers = task.workers or default_workers()
-        pool: Pool
-        if compute.ray:
-            pool = RayPool(source, compute.ray, task.workers)
-        else:
-            pool = InProcess(source) if workers == 1 else Processes(source, workers)
-        stack.enter_context(closing(pool))
+        pool = _open_pool(task, compute, stack)
         if output is not None:
             described = json.dumps(identity, sort_keys=True, default=str)
             pool = stack.enter_context(closing(Journal(pool, journal_path(output), described)))
         yield Simulator(task, pool, budget or DEFAULT_BUDGET)
+
+
+def _open_pool(task: Task, compute: Compute, stack: ExitStack) -> Pool:
+    source, workers = task.source, task.workers or default_workers()
+    assert isinstance(source, GymSource)
+    if workers == 1 and not compute.ray:
+        return InProcess(source)
+    pool = RayPool(source, compute.ray, task.workers) if compute.ray else Processes(source, workers)
+    stack.callback(pool.close)
+    try:
+        if source.scripted:
+            check_agreement(pool, source, task.interface)
+    except Disagreement as error:
+        if compute.ray:
+            raise
+        warn(f"Episodes run in one process. {error}")
+        return InProcess(source)
+    return pool
 
 
 def check_compute(compute: Compute, output: Path | None, long_run: bool) -> None:

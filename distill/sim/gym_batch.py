@@ -18,8 +18,8 @@ class GymEnvironment:
         self.source, self.device = source, device
         self.plant: Plant | None = None
         self.batch, self.steps_taken = 64, 0
-        # The caller may be watching those objects, and would not see a worker's copies change.
-        most = workers or (1 if source.holds_live_objects else default_workers())
+        # A script that watches its own objects would not see a worker's copies change.
+        most = workers or (1 if source.scripted else default_workers())
         self._bank = SpreadBank(source, most)
         self.sample = self._bank.local.envs[0]
         self.interface = describe(self.sample, source.name)

@@ -36,6 +36,11 @@ class GymSource:
     target: str | Callable[..., gym.Env]
     kwargs: dict[str, Any] = field(default_factory=dict)
     registration: EnvSpec | None = None
+    # Whether the calling program has its code or its objects, and so may watch or change them.
+    scripted: bool = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scripted", self._is_in_the_callers_hands())
 
     @property
     def name(self) -> str:
@@ -46,15 +51,17 @@ class GymSource:
     def runs_code(self) -> bool:
         return ":" in self.name
 
-    @property
-    def holds_live_objects(self) -> bool:
-        """Whether it is made from the calling program's own objects, and not from text alone."""
-        spec = self.portable().registration
+    def _is_in_the_callers_hands(self) -> bool:
+        if not isinstance(self.target, str):
+            return True
+        spec = gym.registry.get(self.target)
         try:
-            json.dumps([self.target, self.kwargs, spec and [spec.entry_point, spec.kwargs]])
+            json.dumps([self.kwargs, spec and spec.kwargs])
         except (TypeError, ValueError):
             return True
-        return False
+        if spec is not None:
+            return not str(spec.entry_point).startswith("gymnasium.")
+        return self.target.rpartition(":")[0] in sys.modules
 
     def portable(self) -> "GymSource":
         """The same for another process, which has not run the script that registered this id."""

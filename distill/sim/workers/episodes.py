@@ -36,7 +36,7 @@ class Runner:
         env, apply, cast, matrix = self._env, self._actions.apply, self._cast, job.matrix
         seen = np.ones((job.horizon, job.matrix.shape[1]))
         total, length, terminated = 0.0, 0, False
-        with blame(f"{self._name} failed"), np.errstate(all="ignore"):
+        with blame(f"{self._name} failed at reset seed {job.seed}"), np.errstate(all="ignore"):
             observation = start_episode(env, job.seed, job.horizon, job.state)
             for length, row in enumerate(seen, 1):  # noqa: B007
                 row[:-1] = observation.flat if hasattr(observation, "flat") else observation

@@ -23,7 +23,8 @@ class Journal:
     def __init__(self, pool: Pool, path: Path, identity: str) -> None:
         self._pool, self._path, self._next = pool, path, 0
         self._identity = identity.encode()
-        with blame(f"Cannot use the saved run {path}"):
+        self._unusable = f"Cannot use the saved run {path}; delete it to start again"
+        with blame(self._unusable):
             self._db = sqlite3.connect(path, isolation_level=None)
             self._db.execute("PRAGMA synchronous = NORMAL")
             self._db.execute(
@@ -33,7 +34,7 @@ class Journal:
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         key, number = self._key(jobs), self._next
         self._next += 1
-        with blame(f"Cannot use the saved run {self._path}"):
+        with blame(self._unusable):
             query = "SELECT key, results FROM batches_1 WHERE number = ?"
             if saved := self._db.execute(query, (number,)).fetchone():
                 if saved[0] != key:

@@ -4,14 +4,17 @@ Only the stepping moves. The policy still sees the whole batch at once, so its r
 every result, is the same for any number of workers.
 """
 
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from distill.core.errors import DistillError
+from distill.core.errors import DistillError, warn
 from distill.core.progress import note
-from distill.sim.gym_source import GymSource
+from distill.sim.gym_source import GymSource, describe
+from distill.sim.workers.agreement import check_agreement
 from distill.sim.workers.bank import Bank, Reply, Request, Reset
+from distill.sim.workers.pools import Processes
 from distill.sim.workers.process import ATTEMPTS, Died, Worker, recipe
 
 # Seconds of stepping that must be saved to repay a message to a worker, and its start. The second
@@ -87,12 +90,15 @@ class SpreadBank:
         try:
             while len(self._shares) + 1 < self._count:
                 self._shares.append(_Share(self._source))
+            if (source := self._source).scripted:
+                with closing(Processes(source, 1)) as pool:
+                    check_agreement(pool, source, describe(self.local.envs[0], source.name))
             return self._shared(request)
         except (DistillError, OSError) as error:
             self.close()
             self._most = self._count = 1
             reply = self.local.run(request)  # raises again where the workers were not the cause
-            note(f"Episodes run in one process, as workers failed. {error}")
+            warn(f"Episodes run in one process. {error}")
             return reply
 
     def _shared(self, request: Request) -> Reply:

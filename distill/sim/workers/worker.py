@@ -38,7 +38,10 @@ def main() -> None:
             host = host or _make(recipe)
             reply = host.run(job)
         except DistillError as error:
-            reply = DistillError(str(error) if host else f"On a worker: {error}")
+            started = host is not None
+            reply = DistillError(
+                str(error) if started else f"On a worker: {error}. Try one worker."
+            )
         try:
             pickle.dump(reply, replies)
             replies.flush()

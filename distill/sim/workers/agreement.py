@@ -1,0 +1,38 @@
+"""Checking that a worker's environment is the one that the caller has.
+
+A worker imports modules afresh, so it misses whatever the calling script changed in them.
+"""
+
+import numpy as np
+
+from distill.core.errors import DistillError
+from distill.core.spaces import Interface
+from distill.sim.gym_source import GymSource
+from distill.sim.workers.episodes import Job, Result, Runner
+from distill.sim.workers.pools import Pool
+
+_STEPS, _SEED = 8, 2**30
+
+
+class Disagreement(DistillError):
+    pass
+
+
+def check_agreement(pool: Pool, source: GymSource, interface: Interface) -> None:
+    """Run one short episode here and on the pool."""
+    shape = interface.actions.size, interface.states + 1
+    job = Job(np.random.default_rng(0).normal(0, 0.3, shape), _SEED, _STEPS)
+    runner = Runner(source)
+    here = runner.run(job)
+    # An environment that its seed does not fix cannot be compared.
+    if not _same(here, pool.run([job])[0]) and _same(here, runner.run(job)):
+        raise Disagreement(
+            f"{source.name} behaves differently on a worker, which imports its modules afresh. "
+            "Give its settings in env_kwargs, and not by changing a module."
+        )
+
+
+def _same(one: Result, other: Result) -> bool:
+    """Up to the rounding of another machine."""
+    figures = (np.append(result.moments, result.total) for result in (one, other))
+    return np.allclose(next(figures), next(figures), rtol=1e-4, atol=1e-9, equal_nan=True)

@@ -3,6 +3,10 @@
 from typing import Any
 
 import numpy as np
+import torch
+from sb3_contrib.ars import ARS, LinearPolicy
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 # The RL Zoo's settings (hyperparams/ars.yml at commit 0103d98). Keys left out are ARS's defaults.
 ZOO: dict[str, dict[str, Any]] = {
@@ -28,15 +32,18 @@ ZOO: dict[str, dict[str, Any]] = {
 NOT_NORMALISED = {"Swimmer-v4"}
 
 
+class QuickPolicy(LinearPolicy):
+    def predict(self, observation, **_):
+        """The same actions as the inherited method, without its slow checks."""
+        actions = torch.from_numpy(observation).float() @ self.action_net[0].weight.detach().T
+        return actions.numpy().clip(self.action_space.low, self.action_space.high), None
+
+
 def train_ars(env_id: str, seed: int, budget: int) -> tuple[np.ndarray, int]:
     """Return the coefficient matrix [m, n + 1] on raw observations, and the steps taken."""
-    from sb3_contrib import ARS
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import VecNormalize
-
     normalise = env_id not in NOT_NORMALISED
     env = VecNormalize(make_vec_env(env_id, seed=seed), norm_obs=normalise, norm_reward=False)
-    model = ARS("LinearPolicy", env, seed=seed, device="cpu", **ZOO[env_id]).learn(budget)
+    model = ARS(QuickPolicy, env, seed=seed, device="cpu", **ZOO[env_id]).learn(budget)
     weights = model.policy.action_net[0].weight.detach().double().numpy()
     bias = np.zeros(len(weights))
     if normalise:

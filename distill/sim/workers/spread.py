@@ -19,7 +19,7 @@ from distill.sim.workers.process import ATTEMPTS, Died, Worker, recipe
 
 # Seconds of stepping that must be saved to repay a message to a worker, and its start. The second
 # is generous, as the saving is reckoned on episodes that run to their horizon.
-_WORTH_SENDING, _WORTH_STARTING = 0.001, 5.0
+_WORTH_SENDING, _WORTH_STARTING = 0.001, 2.5
 
 
 class _Share:

@@ -6,12 +6,13 @@ A worker imports modules afresh, so it misses whatever the calling script change
 import numpy as np
 
 from distill.core.errors import DistillError
+from distill.core.seeds import search_seeds
 from distill.core.spaces import Interface
 from distill.sim.gym_source import GymSource
 from distill.sim.workers.episodes import Job, Result, Runner
 from distill.sim.workers.pools import Pool
 
-_STEPS, _SEED = 8, 2**30
+_STEPS = 8
 
 
 class Disagreement(DistillError):
@@ -21,7 +22,8 @@ class Disagreement(DistillError):
 def check_agreement(pool: Pool, source: GymSource, interface: Interface) -> None:
     """Run one short episode here and on the pool."""
     shape = interface.actions.size, interface.states + 1
-    job = Job(np.random.default_rng(0).normal(0, 0.3, shape), _SEED, _STEPS)
+    rng = np.random.default_rng(0)
+    job = Job(rng.normal(0, 0.3, shape), int(search_seeds(rng, 1)[0]), _STEPS)
     runner = Runner(source)
     here = runner.run(job)
     # An environment that its seed does not fix cannot be compared.
@@ -34,5 +36,5 @@ def check_agreement(pool: Pool, source: GymSource, interface: Interface) -> None
 
 def _same(one: Result, other: Result) -> bool:
     """Up to the rounding of another machine."""
-    figures = (np.append(result.moments, result.total) for result in (one, other))
-    return np.allclose(next(figures), next(figures), rtol=1e-4, atol=1e-9, equal_nan=True)
+    first, second = (np.append(result.moments, result.total) for result in (one, other))
+    return np.allclose(first, second, rtol=1e-4, atol=1e-9, equal_nan=True)

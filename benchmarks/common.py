@@ -3,10 +3,11 @@
 import time
 from pathlib import Path
 
-from distill.analysis.task import Setup, open_task
 from distill.core.bundled import ENVS, plant_names
 from distill.core.config import Config
-from distill.sim.resolve import resolve_env
+from distill.task.opening import open_task
+from distill.task.setup import Setup
+from distill.task.sources import resolve_env
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -9,8 +9,7 @@ import torch
 
 import distill
 from benchmarks.common import task_for, third_party
-from distill.search.cem import CEM
-from distill.sim.environment import TorchPlant
+from distill.optimizers.cem import CEM
 
 SEEDS, MOST, SAMPLE = range(5), 4096, 40_000
 
@@ -35,27 +34,24 @@ def by_sampling(task):
 
 
 def by_corners(task, seed):
-    corners = task.env.plant.corners(MOST, np.random.default_rng(seed))
+    corners = task.source.corners(MOST, np.random.default_rng(seed))
     failed = task.run_teacher(np.arange(len(corners)), corners, record=False).terminated
     return len(corners) if failed.any() else np.inf
 
 
 def by_cem(task, seed):
     """CEM on the network's own least margin, started afresh every 8 generations."""
-    plant, generator = task.env.plant, torch.Generator().manual_seed(seed)
-    optimizer, stepper = (
-        CEM(16, 0.7, parents=4, floor=0.02),
-        TorchPlant(plant, task.device, torch.float64),
-    )
+    plant, generator = task.source, torch.Generator().manual_seed(seed)
+    optimizer = CEM(16, 0.7, parents=4, floor=0.02)
     for generation in range(MOST // optimizer.population):
         if generation % 8 == 0:
-            state = optimizer.start(torch.zeros(len(plant.scale), dtype=torch.float64))
+            state = optimizer.start(torch.zeros(plant.interface.states, dtype=torch.float64))
         units = optimizer.ask(state, generator).clamp(-1, 1)
         episodes = task.run_teacher(np.arange(len(units)), plant.within_initial(units.numpy()))
         if episodes.terminated.any():
             return (generation + 1) * len(units)
-        margins = stepper.margins(episodes.trace.states).view(len(units), -1).amin(1)
-        state = optimizer.tell(state, units, margins)
+        margins = plant.safe.margin(episodes.trace.states.numpy()).reshape(len(units), -1).min(1)
+        state = optimizer.tell(state, units, torch.tensor(margins))
     return np.inf
 
 

@@ -13,10 +13,11 @@ from evotorch.algorithms import PGPE
 from benchmarks.common import best_time, task_for, teachers
 from benchmarks.plain_loop import plain_loop
 from distill.core.settings import SearchSettings
-from distill.fitting.imitation import Imitation
-from distill.fitting.objectives import ClippedObjective
-from distill.fitting.search import Search
-from distill.fitting.whitening import Samples
+from distill.fitting.context import Context
+from distill.fitting.match.imitation import Imitation
+from distill.fitting.match.objectives import ClippedObjective
+from distill.fitting.match.whitening import Samples
+from distill.laws.law import Law
 
 EPISODES, PATIENCE = 256, 2.0  # PGPE's time counts as PATIENCE seconds where it has not arrived
 # Population, then the initial σ and the step as shares of the actions' size over the states' size.
@@ -32,7 +33,7 @@ def time_ours(samples, actions, target):
 
     def solve():
         imitation = imitation_of(samples, actions)
-        return imitation.solve(imitation.zero(), SearchSettings(), Search.seeded(0))
+        return imitation.solve(imitation.zero(), SearchSettings(), Context.seeded(0))
 
     assert imitation_of(samples, actions).loss(solve()) <= target
     return best_time(solve)
@@ -66,16 +67,16 @@ def time_pgpe(samples, actions, target, setting, patience):
         began = time.perf_counter()
         searcher.step()
         seconds += time.perf_counter() - began
-        if judge.loss(searcher.status["center"].double().view(shape)) <= target:
+        if judge.loss(Law(searcher.status["center"].double(), actions)) <= target:
             return seconds
     return math.inf
 
 
 def pairs_per_second(samples, actions, candidates):
     imitation = imitation_of(samples, actions)
-    space = imitation.space(imitation.zero())
-    objective = ClippedObjective([samples], actions, space, imitation.unit)
-    params = torch.randn(candidates, space.size, dtype=torch.float64, device=samples.states.device)
+    around = imitation.coordinates(imitation.zero())
+    objective = ClippedObjective([samples], around, imitation.unit)
+    params = torch.randn(candidates, around.size, dtype=torch.float64, device=samples.states.device)
     return candidates * len(samples.states) / best_time(lambda: objective(params).sum().item(), 3)
 
 
@@ -109,7 +110,7 @@ def run():
         if name == "cartpole":
             matrix, plain = plain_loop(task)
             batched = pairs_per_second(samples, actions, 256)
-            worse = imitation.loss(torch.tensor(matrix)) / least_squares
+            worse = imitation.loss(Law.of(matrix, actions)) / least_squares
             print(f"  pairs/s: batched {batched:.3g}, plain loop {plain:.3g}")
             print(f"  the plain loop ends at {worse:.3g} times the least-squares distance")
             result["evaluations_vs_plain_loop"] = batched / plain

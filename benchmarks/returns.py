@@ -18,16 +18,17 @@ import numpy as np
 import distill
 from benchmarks.ars import train_ars
 from benchmarks.common import DATA
-from distill.analysis.task import Setup, open_task
 from distill.core.config import Config
 from distill.core.seeds import search_seeds
-from distill.fitting.dagger import dagger_rounds
-from distill.fitting.gym_return import Finalists
-from distill.fitting.imitation import Imitation
-from distill.fitting.simulator import OutOfSteps, Simulator
-from distill.fitting.whitening import Samples
-from distill.sim.gym_source import GymSource
-from distill.sim.workers.pools import InProcess
+from distill.fitting.match.imitation import Imitation
+from distill.fitting.match.whitening import Samples
+from distill.fitting.returns.dagger import dagger_rounds
+from distill.fitting.returns.finalists import Finalists
+from distill.fitting.returns.simulator import OutOfSteps, Simulator
+from distill.sim.gym.source import GymSource
+from distill.sim.gym.workers.pools import InProcess
+from distill.task.opening import open_task
+from distill.task.setup import Setup
 
 BUDGET, EPISODES = 1_000_000, 100
 RESULTS = Path(__file__).parent / "results"
@@ -55,22 +56,22 @@ def goal_return(env_id, seed):
 
 def dagger_alone(env_id, seed):
     """Plain rounds of DAgger on full episodes, keeping the best round by validation."""
-    source, rng, best = GymSource(env_id), np.random.default_rng(seed), []
+    source, rng = GymSource(env_id), np.random.default_rng(seed)
     task = open_task(source, DATA / "zoo" / TASKS[env_id][0], Setup(device="cpu"), Config(), None)
     trace = task.run_teacher(search_seeds(rng, 10)).trace
     free = np.ones(task.interface.states + 1, bool)
     imitation = Imitation([Samples(trace.states, trace.outputs)], task.interface.actions, free)
     with closing(InProcess(source)) as pool:
-        simulator = Simulator(task, pool, BUDGET)
-        finalists = Finalists(simulator, search_seeds(rng, 256), task.horizon, best.append)
+        simulator = Simulator(task, pool, BUDGET, imitation.zero())
+        finalists = Finalists(simulator, search_seeds(rng, 256))
         with suppress(OutOfSteps):
             seeds = search_seeds(rng, 19)
-            for fit in dagger_rounds(task, simulator, imitation, seeds, task.horizon, rng, (1.0,)):
-                finalists.add(fit.matrices[0])
+            for fit in dagger_rounds(simulator, imitation, seeds, task.horizon, rng, (1.0,)):
+                finalists.add(fit.laws[0])
                 if simulator.spent > 0.9 * BUDGET:
                     break
-        finalists.winner()
-    return best[-1].numpy(), simulator.spent
+        finalists.decide()
+    return simulator.best.numpy().matrix, simulator.spent
 
 
 METHODS = {

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from benchmarks.common import best_time
-from distill.sim.expressions import evaluate
+from distill.laws.law import Law
+from distill.plants.file import builtin_plant
+from distill.plants.requirements import EDGE
 from distill.sim.kernels.codegen import closed_loop, indent
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.kernels.rollouts import select_kernel
-from distill.sim.plant import EDGE
-from distill.sim.plant_file import builtin_plant
 
 PLANTS, STEPS = ("cartpole", "oscillator", "car_platoon_8"), 200
 JAX_DIALECT = {
@@ -47,13 +47,10 @@ def rollouts(matrices, starts):
 
 def jax_per_state(plant):
     """One array per state, from the very same straight-line code as our kernel."""
-    loop, (n, m) = (
-        closed_loop(plant, JAX_DIALECT, "float32"),
-        (len(plant.scale), plant.interface.actions.size),
-    )
-    states = ", ".join(f"x{i}" for i in range(n))
+    loop, m = closed_loop(plant, JAX_DIALECT, "float32"), plant.interface.actions.size
+    states = ", ".join(loop.states)
     source = PER_STATE.format(
-        weights=", ".join(f"w{i}" for i in range(m * (n + 1))),
+        weights=", ".join(loop.parameters),
         states=states,
         carried=f"{states}, {', '.join(f'v{j}' for j in range(m))}, cost, margin, length",
         before=indent(loop.before, 1),
@@ -66,8 +63,8 @@ def jax_per_state(plant):
 
 
 def jax_matrices(plant):
-    actions, n = plant.interface.actions, len(plant.scale)
-    A, B = plant.transition[:, :n].T, plant.transition[:, n:-1].T
+    actions, n = plant.interface.actions, plant.interface.states
+    A, B = plant.transition.A.T, plant.transition.B.T
     operations = {"const": float, "add": jnp.add, "mul": jnp.multiply, "abs": jnp.abs}
     operations["pow"] = lambda base, exponent: base ** int(exponent)
 
@@ -78,10 +75,10 @@ def jax_matrices(plant):
                 x @ matrices[..., :-1].mT + matrices[:, None, :, -1], actions.low, actions.high
             )
             x = x @ A + u @ B
-            paid = evaluate(
-                plant.cost, [*jnp.moveaxis(x, -1, 0), *jnp.moveaxis(u, -1, 0)], operations
+            paid = plant.cost.compute(
+                [*jnp.moveaxis(x, -1, 0), *jnp.moveaxis(u, -1, 0)], operations
             )
-            room = (jnp.minimum(x - plant.safe[0], plant.safe[1] - x) / plant.scale).min(-1)
+            room = (jnp.minimum(x - plant.safe.low, plant.safe.high - x) / plant.safe.unit).min(-1)
             alive = margin >= -EDGE
             return (
                 x,
@@ -100,10 +97,11 @@ def jax_matrices(plant):
 def compare(name, device, candidates, starts):
     """Plant steps per second of our kernel, and of the faster JAX formulation."""
     plant = builtin_plant(name)
-    shape = candidates, plant.interface.actions.size, len(plant.scale) + 1
+    shape = candidates, plant.interface.actions.size, plant.interface.states + 1
     arrays = np.random.default_rng(0).normal(0, 0.1, shape), plant.starts(np.arange(starts))
     matrices, states = (torch.tensor(a, dtype=torch.float32, device=device) for a in arrays)
-    inputs = matrices, states, matrices.new_ones(starts), matrices.new_zeros(0, 0, starts), STEPS
+    laws = Law.of(matrices, plant.interface.actions)
+    inputs = laws, states, matrices.new_ones(starts), matrices.new_zeros(0, 0, starts), STEPS
     on_jax = [jax.device_put(a.astype("f4"), jax.devices(device.type)[0]) for a in arrays]
 
     def finished(kernel):
@@ -119,7 +117,7 @@ def compare(name, device, candidates, starts):
         "fused": (lambda: finished(kernel), 9),
         "JAX per state": (lambda: per_state(*on_jax).block_until_ready(), 5),
         "JAX matrices": (lambda: by_matrix(*on_jax).block_until_ready(), 3),
-        "torch step": (lambda: finished(TorchKernel(plant)), 1),
+        "torch step": (lambda: finished(TorchKernel(plant, torch.float32)), 1),
     }
     rates = {}
     for label, (function, repeats) in versions.items():

@@ -7,17 +7,16 @@ import numpy as np
 from scipy.linalg import solve_discrete_are
 
 from benchmarks.common import task_for, third_party
-from distill.analysis.stability import jacobians
 from distill.core.bundled import ENVS, plant_names
-from distill.sim.expressions import NUMPY, evaluate
-from distill.sim.plant_file import builtin_plant
+from distill.plants.file import builtin_plant
+from distill.sim.linearisation import jacobians
 
 
 def lqr_gain(plant):
     """LQR, linearised at the origin, with each variable weighted by the cost of one unit of it."""
     n, m = plant.interface.states, plant.interface.actions.size
     A, B = jacobians(plant, np.zeros(n), np.zeros(m))
-    weights = np.array([evaluate(plant.cost, unit, NUMPY) for unit in np.eye(n + m)])
+    weights = np.array([plant.cost.compute(unit) for unit in np.eye(n + m)])
     Q, R = np.diag(weights[:n]), np.diag(weights[n:])
     P = solve_discrete_are(A, B, Q, R)
     return np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)

@@ -12,9 +12,11 @@ from torch import nn
 
 import distill
 from benchmarks.common import best_time
-from distill.sim.gym_source import GymSource
-from distill.sim.workers.episodes import Job
-from distill.sim.workers.pools import InProcess, Processes
+from distill.core.spaces import Actions
+from distill.laws.law import Law
+from distill.sim.gym.source import GymSource
+from distill.sim.gym.workers.jobs import Job
+from distill.sim.gym.workers.pools import InProcess, Processes
 
 SOURCE = GymSource("Hopper-v4")
 
@@ -33,12 +35,13 @@ def evaluation():
 
 def run():
     rng = np.random.default_rng(0)
-    jobs = [Job(rng.normal(0, 0.003, (3, 12)), seed, 400) for seed in range(32)]  # one generation
+    laws = Law.of(rng.normal(0, 0.003, (32, 3, 12)), Actions.box([-1] * 3, [1] * 3))
+    jobs = [Job(law, seed, 400) for seed, law in enumerate(laws)]  # one generation
     env, episodes = SOURCE.make(), []
     for job in jobs:  # the bare loop replays the same actions, so its physics is the same
         observation, actions, done = env.reset(seed=job.seed)[0], [], False
         while not done and len(actions) < job.horizon:
-            actions.append(np.clip(job.matrix @ [*observation, 1], -1, 1).astype("f4"))
+            actions.append(job.law(observation).astype("f4"))
             observation, _, done, *_ = env.step(actions[-1])
         episodes.append(actions)
 

@@ -8,19 +8,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from distill.core.errors import DistillError, DistillWarning
-from distill.sim.registration import register_plants
+from distill.sim.gym.registration import register_plants
 
 if TYPE_CHECKING:
-    from distill.analysis.certification import certify, closed_loop_system
-    from distill.analysis.evaluation import evaluate
-    from distill.analysis.task import load_teacher
-    from distill.controller import LinearController
-    from distill.exporting import export
+    from distill.evaluation.evaluate import evaluate
+    from distill.exporting.export import export
     from distill.falsification import falsify
     from distill.fitting.fit import fit
     from distill.fitting.refine import refine
+    from distill.laws.controller import LinearController
     from distill.reporting.report import report
+    from distill.task.teachers import load_teacher
     from distill.training.train import train
+    from distill.verification.certify import certify, closed_loop_system
 
 __all__ = [
     "DistillError",
@@ -39,14 +39,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "LinearController": "controller",
-    "certify": "analysis.certification",
-    "closed_loop_system": "analysis.certification",
-    "evaluate": "analysis.evaluation",
-    "export": "exporting",
+    "LinearController": "laws.controller",
+    "certify": "verification.certify",
+    "closed_loop_system": "verification.certify",
+    "evaluate": "evaluation.evaluate",
+    "export": "exporting.export",
     "falsify": "falsification",
     "fit": "fitting.fit",
-    "load_teacher": "analysis.task",
+    "load_teacher": "task.teachers",
     "refine": "fitting.refine",
     "report": "reporting.report",
     "train": "training.train",

@@ -1,25 +1,29 @@
 """`falsify`: find starts from which the network leaves the safe box, through linear proxies."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distill.analysis.task import Task, config_for, open_task, split_setup
 from distill.core.errors import DistillError
 from distill.core.progress import progress
 from distill.core.schema import Count, Horizon, Schema, Seed, validate
 from distill.core.seeds import search_seeds
-from distill.fitting.imitation import Imitation
-from distill.fitting.search import Search
-from distill.fitting.whitening import Samples
-from distill.search.cem import CEM
-from distill.sim.environment import TorchPlant
-from distill.sim.plant import Plant
-from distill.sim.resolve import EnvLike, need_plant, resolve_env
+from distill.fitting.context import Context
+from distill.fitting.match.imitation import Imitation
+from distill.fitting.match.whitening import Samples
+from distill.laws.law import Law
+from distill.optimizers.cem import CEM
+from distill.plants.plant import Plant
+from distill.sim.tensors import torch_operations
+from distill.task.opening import config_for, open_task
+from distill.task.setup import split_setup
+from distill.task.sources import EnvLike, need_plant, resolve_env
+from distill.task.task import Task
+from distill.verification.verdicts import Violation
 
 _FIRST_ROLLOUTS, _SEEKERS, _POPULATION, _GENERATIONS = 8, 16, 48, 3
 _LOCAL_WEIGHT, _SMALLEST_RADIUS = 0.95, 0.03
@@ -60,21 +64,18 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     chosen = validate(_Options, rest, "falsify")
     source = resolve_env(env, setup.env_kwargs)
     plant = need_plant(source, "falsify")
-    if not np.isfinite(plant.safe).any():
+    if not plant.safe.bounded.any():
         raise DistillError(f"{plant.name} has no safe bounds to break.")
     task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
-    most = min(
-        chosen.rollouts,
-        (chosen.budget or np.inf) // task.horizon if chosen.budget else chosen.rollouts,
-    )
+    most = min(chosen.rollouts, chosen.budget // task.horizon) if chosen.budget else chosen.rollouts
     if most < 2:
         raise DistillError("falsify needs at least two rollouts: one to find, and one to confirm.")
-    hunt = _Hunt(task, plant, Search.seeded(chosen.seed), int(most), chosen.violations)
+    hunt = _Hunt(task, plant, Context.seeded(chosen.seed), most, chosen.violations)
     hunt.run()
     counts = hunt.teacher_rollouts, hunt.proxy_rollouts
-    seconds = time.perf_counter() - began
+    found, seconds = list(map(asdict, hunt.found)), time.perf_counter() - began
     return Falsification(
-        hunt.found, plant.interface.state_names, *counts, task.horizon, seconds, str(task.device)
+        found, plant.interface.state_names, *counts, task.horizon, seconds, str(task.device)
     )
 
 
@@ -83,24 +84,18 @@ class _Seeker:
     """A local search for the least margin to one face, within a trust region in [-1, 1]ⁿ."""
 
     face: int
-    proxy: Tensor
+    proxy: Law
     centre: np.ndarray
     radius: float
     margin: float = np.inf  # the network's own, at the centre
 
 
 class _Hunt:
-    def __init__(self, task: Task, plant: Plant, search: Search, most: int, wanted: int) -> None:
-        self._task, self._plant, self._search, self._most, self._wanted = (
-            task,
-            plant,
-            search,
-            most,
-            wanted,
-        )
-        self._torch = TorchPlant(plant, task.device, torch.float64)
+    def __init__(self, task: Task, plant: Plant, context: Context, most: int, wanted: int) -> None:
+        self._task, self._plant, self._context = task, plant, context
+        self._most, self._wanted = most, wanted
         self._tried: set[bytes] = set()
-        self.found: list[dict[str, Any]] = []
+        self.found: list[Violation] = []
         self.teacher_rollouts = self.proxy_rollouts = 0
 
     def _left(self) -> int:
@@ -108,7 +103,7 @@ class _Hunt:
         return (self._most - self.teacher_rollouts - 1) * (len(self.found) < self._wanted)
 
     def run(self) -> None:
-        rng, n = self._search.rng, self._plant.interface.states
+        rng, n = self._context.rng, self._plant.interface.states
         count = min(_FIRST_ROLLOUTS, self._left())
         first = self._try(rng.uniform(-1, 1, (count, n)), search_seeds(rng, count))
         runs = [run for _, run in first]
@@ -118,7 +113,9 @@ class _Hunt:
         proxy = self._fit([self._usual])
         nearest = np.min([margins for margins, _ in first], axis=0)
         faces = [
-            int(face) for face in np.argsort(nearest) if np.isfinite(self._plant.safe.flat[face])
+            int(face)
+            for face in np.argsort(nearest)
+            if np.isfinite(self._plant.safe.bounds.flat[face])
         ]
         # First the whole box for each face; then local searches, which start anywhere.
         seekers = [_Seeker(face, proxy, np.zeros(n), 2.0) for face in faces[:_SEEKERS]]
@@ -153,23 +150,23 @@ class _Hunt:
         return [s for s in seekers if s.radius > _SMALLEST_RADIUS and s.margin >= 0]
 
     def _near(self, seeker: _Seeker) -> np.ndarray:
-        jump = seeker.radius * self._search.rng.uniform(-1, 1, len(seeker.centre))
+        jump = seeker.radius * self._context.rng.uniform(-1, 1, len(seeker.centre))
         return 1 - np.abs((seeker.centre + jump + 1) % 4 - 2)  # reflected back into the box
 
-    def _fit(self, parts: list[Samples]) -> Tensor:
+    def _fit(self, parts: list[Samples]) -> Law:
         interface = self._plant.interface
         imitation = Imitation(parts, interface.actions, np.ones(interface.states + 1, bool))
         return imitation.least_squares(imitation.zero())
 
     def _worst_for_proxies(self, seekers: list[_Seeker]) -> tuple[np.ndarray, np.ndarray]:
         """One CEM search per seeker, all in one batch. Each slot has its own noise."""
-        like, seeds = seekers[0].proxy, search_seeds(self._search.rng, _POPULATION)
+        like, seeds = seekers[0].proxy.parameters, search_seeds(self._context.rng, _POPULATION)
         centres = like.new_tensor(np.array([s.centre for s in seekers]))[:, None]
         radii = like.new_tensor([s.radius for s in seekers])[:, None, None]
         optimizer = CEM(_POPULATION, 1.0, parents=6, floor=0.05)
         state, tried, margins = optimizer.start(0 * centres[:, 0]), [], []
         for _ in range(_GENERATIONS):
-            candidates = optimizer.ask(state, self._search.generator)
+            candidates = optimizer.ask(state, self._context.generator)
             tried.append((centres + radii * candidates.clamp(-1, 1)).clamp(-1, 1))
             margins.append(self._proxy_margins(seekers, tried[-1], seeds))
             state = optimizer.tell(state, candidates, margins[-1])
@@ -181,17 +178,14 @@ class _Hunt:
         """The least margin [K, P] to each seeker's face, under its proxy."""
         plant, n = self._plant, self._plant.interface.states
         self.proxy_rollouts += units[..., 0].numel()
-        proxies, faces = (
-            torch.stack([s.proxy for s in seekers]),
-            np.array([s.face for s in seekers]),
-        )
-        weights, bias = proxies[..., :-1].mT, proxies[:, None, :, -1]
+        proxies = Law(torch.stack([s.proxy.parameters for s in seekers]), plant.interface.actions)
+        faces, operations = [s.face for s in seekers], torch_operations(units.device)
         inward = units.new_tensor(np.vstack([np.eye(n), -np.eye(n)])[faces])[..., None]
         state = units.new_tensor(plant.within_initial(units.cpu().numpy()))
         least = torch.full_like(state[..., :1], torch.inf)
         for step in range(self._task.horizon):
             noise = units.new_tensor(plant.noise(seeds, step)) if len(plant.disturbed) else None
-            state, _ = self._torch.advance(state, torch.baddbmm(bias, state, weights), 1.0, noise)
+            state, _ = plant.step(state, proxies.outputs(state), 1.0, noise, operations)
             least = least.fmin(state @ inward)
         return least[..., 0]
 
@@ -205,21 +199,19 @@ class _Hunt:
         lengths, trace = episodes.lengths.tolist(), episodes.trace
         runs = map(Samples, trace.states.split(lengths), trace.outputs.split(lengths))
         results = []
-        for run, final in zip(runs, trace.states.new_tensor(episodes.final), strict=True):
-            margins = self._torch.margins(torch.cat([run.states[1:], final[None]]))
-            results.append((margins.amin(0).cpu().numpy(), run))
+        for run, final in zip(runs, episodes.final, strict=True):
+            visited = np.vstack([run.states[1:].cpu().numpy(), final])
+            results.append((self._plant.safe.face_margins(visited).min(0), run))
         return results
 
     def _confirm(self, state: np.ndarray, seed: int) -> None:
         """A network rounds differently alone than in a batch. Only what replays alone counts."""
-        known = any(found["state"] == state.tolist() for found in self.found)
+        known = any(found.state == state.tolist() for found in self.found)
         if known or self.teacher_rollouts >= self._most or len(self.found) >= self._wanted:
             return
         seed = seed if len(self._plant.disturbed) else 0
         alone = self._task.run_teacher(np.array([seed]), state[None], record=False)
         self.teacher_rollouts += 1
         if alone.terminated[0]:
-            bound, step = self._plant.broken_bound(alone.final[0]), int(alone.lengths[0])
-            self.found.append(
-                {"state": state.tolist(), "bound": bound, "step": step, "reset_seed": seed}
-            )
+            bound, step = self._plant.safe.broken(alone.final[0]), int(alone.lengths[0])
+            self.found.append(Violation(state.tolist(), bound, step, seed))

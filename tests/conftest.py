@@ -19,8 +19,9 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_kernel_cache(tmp_path_factory):
-    os.environ["DISTILL_CACHE"] = str(tmp_path_factory.getbasetemp().parent / "distill-kernels")
+def _shared_kernel_cache(pytestconfig):
+    """One for all test processes, and from run to run. `pytest --cache-clear` empties it."""
+    os.environ["DISTILL_CACHE"] = str(pytestconfig.cache.mkdir("kernels"))
 
 
 @pytest.fixture(autouse=True)

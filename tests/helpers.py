@@ -12,9 +12,10 @@ import psutil
 import torch
 from scipy.linalg import solve_discrete_are
 
-from distill.controller import from_matrix
-from distill.sim.plant_file import parse_plant
-from distill.sim.resolve import env_record, resolve_env
+from distill.laws.controller import controller_of
+from distill.laws.law import Law
+from distill.plants.file import parse_plant
+from distill.task.sources import env_record, resolve_env
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT.parent / "shared" / "data"
@@ -50,9 +51,13 @@ def write(name, text):
     return name
 
 
+def law_for(plant, matrix):
+    return Law.of(np.array(matrix, float), plant.interface.actions)
+
+
 def controller_for(env, matrix):
     plant = resolve_env(env) if isinstance(env, str) else env
-    return from_matrix(np.array(matrix, float), plant.interface, env=env_record(plant))
+    return controller_of(law_for(plant, matrix), plant.interface, env=env_record(plant))
 
 
 def lqr(A, B):

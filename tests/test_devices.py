@@ -4,8 +4,8 @@ import torch
 
 import distill
 from distill.core.bundled import plant_names
+from distill.plants.file import builtin_plant
 from distill.sim.kernels.cuda import CudaKernel
-from distill.sim.plant_file import builtin_plant
 from tests.helpers import FIXTURES, linear_toml, write
 from tests.test_kernels import agree, random_plant
 from tests.toy_envs import point

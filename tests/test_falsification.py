@@ -1,3 +1,4 @@
+import itertools
 import shlex
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 import distill
-from distill.analysis.task import Task
+from distill.plants.file import load_plant
 from tests.helpers import QUICK, ROOT, linear_toml, write
 
 
@@ -33,17 +34,20 @@ def test_a_safe_network_gives_none(data, cli):
     assert not result["violations"] and 300 < result["teacher_rollouts"] <= 400
 
 
-def test_a_rare_failure_away_from_the_corners_with_every_rollout_counted(monkeypatch):
-    counted, run_teacher = [], Task.run_teacher
+def test_a_rare_failure_away_from_the_corners_with_every_rollout_counted():
+    plant, starts = ROOT / "benchmarks/gust.toml", []
 
-    def counting(self, seeds, *args, **options):
-        counted.append(len(seeds))
-        return run_teacher(self, seeds, *args, **options)
+    def teacher(x):
+        """The operating point x[2:] is the same along an episode, so a new one is a new episode."""
+        starts.append({tuple(row) for row in np.atleast_2d(x)[:, 2:]})
+        return 3 * np.tanh(-2 * x[:, 0] - x[:, 1])
 
-    monkeypatch.setattr(Task, "run_teacher", counting)
-    plant, teacher = ROOT / "benchmarks/gust.toml", lambda x: 3 * np.tanh(-2 * x[:, 0] - x[:, 1])
+    distill.evaluate(plant, teacher=teacher, episodes=1)
+    probes = len(starts) - load_plant(plant).interface.horizon  # the calls that open a teacher
+    starts.clear()
     result = distill.falsify(plant, teacher, violations=1)
-    assert sum(counted) == result.teacher_rollouts < 300 and result.proxy_rollouts > 0
+    begun = sum(len(now - before) for before, now in itertools.pairwise(starts[probes - 1 :]))
+    assert begun == result.teacher_rollouts < 300 and result.proxy_rollouts > 0
     (found,) = result.violations
     assert replays(plant, teacher, found, result.horizon) and np.abs(found["state"][2:]).max() < 0.9
 

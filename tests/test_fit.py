@@ -7,9 +7,11 @@ import torch
 import distill
 from distill import DistillError, LinearController
 from distill.core.spaces import Actions
-from distill.fitting.critic_labels import improve_actions
-from distill.fitting.objectives import ClippedObjective, MomentObjective
-from distill.fitting.whitening import Moments, Samples, Space
+from distill.fitting.match.critic_labels import improve_actions
+from distill.fitting.match.imitation import Imitation
+from distill.fitting.match.objectives import ClippedObjective, MomentObjective
+from distill.fitting.match.whitening import Samples
+from distill.laws.law import Law
 from tests.helpers import QUICK, THIRD_PARTY, controller_for, judge, linear_toml, lqr, write
 
 A, B = [[1.0, 0.1, 0], [0, 1.0, 0.1], [0.05, 0, 0.9]], [[0, 0], [0.1, 0], [0, 0.1]]
@@ -68,13 +70,11 @@ def test_objectives_agree_with_a_plain_loop():
         Actions.box([-1, -0.5], [1, 2]),
         [Samples(x[:100] + 3, y[:100], 0.3), Samples(x[100:], y[100:], 0.7)],
     )
-    moments = Moments.of(parts)
-    space = Space.whitened(origin, moments, torch.ones(4, dtype=torch.bool), 2.0)
-    clipped = ClippedObjective(parts, limits, space, 2.0)
-    clipped._chunk = 500
+    imitation = Imitation(parts, limits, np.ones(4, bool))
+    around = imitation.coordinates(Law.of(origin, limits))
     for objective, apply in (
-        (MomentObjective(moments, space, 2.0), lambda u: u),
-        (clipped, limits.apply),
+        (MomentObjective(imitation.moments, around, 2.0), lambda u: u),
+        (ClippedObjective(parts, around, 2.0, chunk=500), limits.apply),
     ):
         expected = [
             sum(
@@ -82,7 +82,7 @@ def test_objectives_agree_with_a_plain_loop():
                 for s, t, w in parts
             )
             / 4
-            for m in space.matrices(params)
+            for m in around.laws(params).matrix
         ]
         np.testing.assert_allclose(objective(params), expected, rtol=1e-5)
 

@@ -8,9 +8,9 @@ import torch
 
 import distill
 from distill import DistillError
-from distill.sim.gym_batch import GymEnvironment
-from distill.sim.gym_source import GymSource
-from distill.sim.rollout import Driver, run_episodes
+from distill.sim.episodes import Driver, run_episodes
+from distill.sim.gym.environment import GymEnvironment
+from distill.sim.gym.source import GymSource
 from tests.helpers import QUICK, controller_for, linear_toml, mlp, write
 from tests.toy_envs import point, with_spaces
 

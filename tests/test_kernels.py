@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from distill.core.bundled import plant_names
+from distill.plants.file import builtin_plant
 from distill.sim.environment import PlantEnvironment
+from distill.sim.episodes import Driver, run_episodes
 from distill.sim.kernels.cpu import CpuKernel
 from distill.sim.kernels.reference import TorchKernel
-from distill.sim.kernels.rollouts import Rollouts, Starts, select_kernel
-from distill.sim.plant_file import builtin_plant
-from distill.sim.rollout import Driver, run_episodes
-from tests.helpers import ROOT, linear_toml, plant_of, python
+from distill.sim.kernels.rollouts import Rollouts, select_kernel
+from distill.sim.starts import Starts
+from tests.helpers import ROOT, law_for, linear_toml, plant_of, python
 
 CPU = torch.device("cpu")
 
@@ -57,14 +58,13 @@ def random_plant(seed):
 def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20):
     """A count of starts that is no multiple of any vector width, each with its own gain."""
     seeds, shape = np.arange(37), (3, plant.interface.actions.size, plant.interface.states + 1)
-    rollouts = Rollouts.__new__(Rollouts)
-    vars(rollouts).update(plant=plant, device=device, dtype=dtype, harsh=False, steps_taken=0)
-    run = rollouts.prepare(Starts(plant.starts(seeds), seeds, np.linspace(0.9, 1.1, 37)), steps)
-    matrices = torch.tensor(np.random.default_rng(0).normal(0, 0.5, shape), device=device)
-    rollouts.kernel = make_kernel(plant, dtype)
-    ours = run(matrices)
-    rollouts.kernel = TorchKernel(plant)
-    reference, tolerance = run(matrices), 1e-9 if dtype == torch.float64 else 2e-3
+    starts = Starts(plant.starts(seeds), seeds, np.linspace(0.9, 1.1, 37))
+    laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, shape))
+    ours, reference = (
+        Rollouts(plant, device, dtype, kernel=make(plant, dtype)).once(laws, starts, steps)
+        for make in (make_kernel, TorchKernel)
+    )
+    tolerance = 1e-9 if dtype == torch.float64 else 2e-3
     assert torch.equal(ours.length, reference.length) and torch.equal(ours.left, reference.left)
     torch.testing.assert_close(ours.cost, reference.cost, rtol=tolerance, atol=tolerance)
     margins = (outcome.margin.clamp(min=-10) for outcome in (ours, reference))
@@ -88,7 +88,7 @@ def test_series_are_as_good_as_the_number_type(function, dtype):
     x = torch.linspace(-60, 60, 4001, dtype=dtype)
     nothing = x.new_zeros(0, 0, len(x))
     cost = CpuKernel(plant, dtype)(
-        x.new_zeros(1, 1, 2), x[:, None], torch.ones_like(x), nothing, 1
+        law_for(plant, [[[0, 0]]]).map(x.new_tensor), x[:, None], torch.ones_like(x), nothing, 1
     )[0, 0]
     near = 16 * torch.finfo(dtype).eps  # π and log 2 are rounded, and are taken off many times
     expected = getattr(torch, function)(x.double()).to(dtype)
@@ -101,7 +101,7 @@ def test_kernels_give_the_returns_of_the_environment():
     driver = Driver(lambda now: now.frames[:, 0] @ matrix[:, :-1].T)
     episodes = run_episodes(PlantEnvironment(plant, CPU), driver, seeds, 300)
     outcome = Rollouts(plant, CPU, torch.float64).once(
-        matrix[None], Starts(plant.starts(seeds), seeds, np.ones(40)), 300
+        law_for(plant, matrix[None].numpy()), Starts(plant.starts(seeds), seeds, np.ones(40)), 300
     )
     assert 0 < episodes.terminated.mean() < 1
     assert outcome.length[0].tolist() == episodes.lengths.tolist()
@@ -115,7 +115,9 @@ def test_a_state_that_stops_being_finite_has_left(dynamics):
         f'[states.x]\ndynamics = "{dynamics}"\ninitial = [1, 2]\n[actions.u]\nlimits = [-1, 1]'
     )
     starts = Starts(np.ones((1, 1)), np.arange(1), np.ones(1))
-    assert Rollouts(plant, CPU, torch.float64).once(torch.zeros(1, 1, 2), starts, 5).left.all()
+    assert (
+        Rollouts(plant, CPU, torch.float64).once(law_for(plant, [[[0, 0]]]), starts, 5).left.all()
+    )
 
 
 def test_names_never_reach_generated_code():

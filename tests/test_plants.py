@@ -13,12 +13,14 @@ from hypothesis import strategies as st
 import distill
 from distill import DistillError
 from distill.core.bundled import plant_names
-from distill.sim.environment import PlantEnvironment, TorchPlant
-from distill.sim.expressions import NUMPY, evaluate, parse, split_affine, var
-from distill.sim.intervals import INTERVALS
-from distill.sim.plant_file import builtin_plant, load_plant
-from distill.sim.resolve import resolve_env
-from distill.sim.rollout import Driver, run_episodes
+from distill.core.operations import NUMPY
+from distill.plants.expressions import parse, split_affine, var
+from distill.plants.file import builtin_plant, load_plant
+from distill.plants.intervals import INTERVALS
+from distill.sim.environment import PlantEnvironment
+from distill.sim.episodes import Driver, run_episodes
+from distill.sim.tensors import torch_operations
+from distill.task.sources import resolve_env
 from tests.helpers import FIXTURES, linear_toml, plant_of, write
 
 CPU = torch.device("cpu")
@@ -51,20 +53,18 @@ def test_built_in_plants_have_the_published_figures(name, data):
         f[:, term["row"]] += term["coefficient"] * np.prod(x ** term["powers"], axis=1)
     after = f if spec["dt"] is None else x + spec["dt"] * f
     size = np.abs if spec["cost"] == "absolute" else np.square
-    state, cost = TorchPlant(plant, CPU, torch.float64).step(
-        torch.tensor(x), torch.tensor(u * 20), 1, None
-    )
-    np.testing.assert_allclose(state, after, rtol=1e-12, atol=1e-13)
-    np.testing.assert_allclose(
-        cost, size(after) @ spec["Q"] + size(applied) @ spec["R"], rtol=1e-12
-    )
+    cost = size(after) @ spec["Q"] + size(applied) @ spec["R"]
+    for vector, operations in (np.array, NUMPY), (torch.tensor, torch_operations(CPU)):
+        state, action = plant.step(vector(x), vector(u * 20), operations=operations)
+        np.testing.assert_allclose(state, after, rtol=1e-12, atol=1e-13)
+        np.testing.assert_allclose(plant.step_cost(state, action, operations), cost, rtol=1e-12)
     assert plant.initial.tolist() == [spec["initial_low"], spec["initial_high"]]
-    assert np.where(np.isinf(plant.safe), None, plant.safe).tolist() == [
+    assert np.where(np.isinf(plant.safe.bounds), None, plant.safe.bounds).tolist() == [
         spec["safe_low"],
         spec["safe_high"],
     ]
     np.testing.assert_allclose(
-        plant.disturbance, np.multiply(spec.get("disturbance", 0), spec["dt"] or 1)
+        plant.transition.disturbance, np.multiply(spec.get("disturbance", 0), spec["dt"] or 1)
     )
     assert plant.interface.horizon == spec["horizon"]
 
@@ -126,7 +126,7 @@ def test_a_plant_that_diverges_gives_finite_figures():
     ],
 )  # fmt: skip
 def test_expressions_follow_the_usual_precedence(text, value):
-    assert evaluate(parse(text, NAMES), [2.0, 3.0, 5.0], NUMPY) == pytest.approx(value)
+    assert parse(text, NAMES).compute([2.0, 3.0, 5.0]) == pytest.approx(value)
 
 
 @pytest.mark.parametrize(
@@ -154,32 +154,32 @@ def test_any_text_parses_to_something_computable_or_is_refused(parts):
         return
     point = np.array([0.3, -1.7, 2.0])
     with np.errstate(all="ignore"):
-        whole = evaluate(node, point, NUMPY)
-        split = row @ [*point, 1] + sum(evaluate(part, point, NUMPY) for part in rest)
+        whole = node.compute(point)
+        split = row @ [*point, 1] + sum(part.compute(point) for part in rest)
     assert not np.isfinite(whole) or split == pytest.approx(whole)
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "by_hand"),
     [
-        "x * y - x^3",
-        "abs(x) / (2 + y^2)",
-        "exp(x) * sin(y) + tanh(x)",
-        "max(x, y)^2",
-        "(x + 3)^-2 + (x + 3)^y",
+        ("x * y - x^3", (-2 - 1, 4 + 8)),
+        ("abs(x) / (2 + y^2)", (0, 2 / 2)),
+        ("exp(x) * sin(y) + tanh(x)", (-math.e + math.tanh(-2), math.e + math.tanh(1))),
+        ("max(x, y)^2", (0, 4)),
+        ("(x + 3)^-2 + (x + 3)^y", (1 / 16 + 1 / 16, 1 + 4)),
     ],
 )
-def test_intervals_enclose_samples(text):
+def test_intervals_are_those_worked_by_hand_and_enclose_samples(text, by_hand):
     node, points = parse(text, NAMES), np.random.default_rng(0).uniform(-2, 1, (2, 500))
-    low, high = evaluate(node, [(-2.0, 1.0)] * 2, INTERVALS)
-    values = evaluate(node, points, NUMPY)
-    assert -np.inf < low <= values.min() and values.max() <= high < np.inf
+    (low, high), values = node.compute([(-2.0, 1.0)] * 2, INTERVALS), node.compute(points)
+    assert (low, high) == pytest.approx(by_hand)
+    assert low <= values.min() and values.max() <= high
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-8"])
 def test_files_saved_on_windows(encoding, tmp_path):
     (tmp_path / "p.toml").write_bytes(PENDULUM.replace("\n", "\r\n").encode(encoding))
-    assert load_plant(tmp_path / "p.toml").source == PENDULUM
+    assert load_plant(tmp_path / "p.toml").text == PENDULUM
 
 
 @pytest.mark.parametrize(
@@ -214,8 +214,8 @@ def test_ragged_and_oversized_plants(refused):
 
 def test_the_deepest_and_longest_allowed_expressions_work():
     deep, long = "sin(" * 100 + "x" + ")" * 100, "+".join(["x*y"] * 2400)
-    assert 0 < evaluate(parse(deep, NAMES), [1.0], NUMPY) < 0.2
-    assert evaluate(parse(long, NAMES), [1.0, 2.0], NUMPY) == 4800
+    assert 0 < parse(deep, NAMES).compute([1.0]) < 0.2
+    assert parse(long, NAMES).compute([1.0, 2.0]) == 4800
 
 
 def test_names_of_environments(refused):

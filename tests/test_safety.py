@@ -7,16 +7,18 @@ import torch
 
 import distill
 from distill import LinearController
-from distill.analysis.proof import prove
-from distill.analysis.sampling import replay
-from distill.fitting.reach import Reach
-from distill.sim.kernels.rollouts import Starts
+from distill.fitting.safe.worst_case import WorstCase
+from distill.sim.starts import Starts
+from distill.verification.proof import prove
+from distill.verification.sampling import replay
+from distill.verification.verdicts import Proved
 from tests.helpers import (
     FIXTURES,
     QUICK,
     THIRD_PARTY,
     controller_for,
     judge,
+    law_for,
     linear_toml,
     lqr,
     plant_of,
@@ -75,18 +77,22 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
     rng, counts = np.random.default_rng(0), {"proved": 0, "saturating": 0, "replayed": 0}
     for _ in range(150):
         plant, matrix = random_loop(rng)
-        law, doubt = controller_for(plant, matrix), prove(plant, matrix)
-        if doubt is None:
+        law, doubt = controller_for(plant, matrix), prove(plant, law_for(plant, matrix))
+        if doubt == Proved():
             x = np.vstack([plant.corners(16, rng).repeat(20, 0), plant.starts(np.arange(100))])
             counts["proved"] += 1
             counts["saturating"] += (np.abs(law(x)) == plant.interface.actions.high).any()
             push = rng.choice([-1, 1], x.shape)
             for _ in range(300):  # the noise sits at its bounds, and flips now and then
                 push *= rng.choice([1, -1], x.shape, p=[0.85, 0.15])
-                x = plant.advance(x, law(x)) + push * plant.disturbance
-                assert plant.contains(x).all()
+                x = (
+                    x @ plant.dynamics.A.T
+                    + law(x) @ plant.dynamics.B.T
+                    + push * plant.dynamics.disturbance
+                )
+                assert plant.safe.holds(x).all()
         elif doubt.start is not None and replay(
-            plant, matrix, Starts(doubt.start[None], np.array([0]), np.ones(1)), 100
+            plant, law_for(plant, matrix), Starts(doubt.start[None], np.array([0]), np.ones(1)), 100
         ):
             result = distill.certify(law)
             failure = result.failure
@@ -101,18 +107,32 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
     assert min(counts.values()) >= 10, counts
 
 
-def test_the_searchs_batched_bound_agrees_with_the_proof():
-    rng, agreed = np.random.default_rng(1), []
-    for _ in range(60):
+def never_saturates_or_leaves(plant, matrix):
+    """The exact worst case of the unclipped loop, one step after another."""
+    f, W, b = plant.dynamics, matrix[:, :-1], matrix[:, -1]
+    M, rows = f.A + f.B @ W, np.vstack([np.eye(len(f.A)), W])
+    if np.abs(np.linalg.eigvals(M)).max() >= 1:
+        return False
+    room = np.append(plant.safe.high, plant.interface.actions.high)
+    centre, seen, pushed = np.zeros(len(M)), rows, 0
+    for _ in range(2000):
+        middle = np.append(centre, W @ centre + b)
+        if (np.abs(middle) + np.abs(seen).sum(1) + pushed > room).any():
+            return False
+        centre, seen, pushed = M @ centre + f.B @ b, seen @ M, pushed + np.abs(seen) @ f.disturbance
+    return True
+
+
+def test_the_searchs_batched_bound_is_the_worst_case_and_what_it_passes_is_proved():
+    rng, passed = np.random.default_rng(1), 0
+    for _ in range(100):
         plant, matrix = random_loop(rng)
-        fine = (
-            Reach(plant, [1.0], torch.device("cpu")).violation(torch.tensor(matrix[None])).item()
-            == 0
-        )
-        doubt = prove(plant, matrix)
-        assert doubt is None or not fine
-        agreed.append(fine)
-    assert 5 < sum(agreed) < 55
+        law, bound = law_for(plant, matrix), WorstCase(plant, [1.0], torch.device("cpu"))
+        fine = bound.violation(law[None].map(torch.tensor)).item() == 0
+        assert fine == never_saturates_or_leaves(plant, matrix)
+        assert prove(plant, law) == Proved() or not fine
+        passed += fine
+    assert 10 <= passed <= 90
 
 
 def test_margins_and_equilibrium_by_hand():

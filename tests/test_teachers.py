@@ -16,8 +16,9 @@ from torch import nn
 
 import distill
 from distill import DistillError, load_teacher
-from distill.analysis.task import Setup, open_teacher
-from distill.sim.resolve import interface_of, resolve_env
+from distill.task.setup import Setup
+from distill.task.sources import interface_of, resolve_env
+from distill.task.teachers import open_teacher
 from distill.teachers.tensor_bundle import masked_crc
 from tests.helpers import FIXTURES, QUICK, THIRD_PARTY, mlp, observations
 from tests.tf_checkpoint import write_ddpg_checkpoint

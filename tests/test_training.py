@@ -8,7 +8,8 @@ import torch
 import distill
 from benchmarks.teachers import lqr_gain
 from distill.core import bundled
-from distill.sim.plant_file import builtin_plant
+from distill.core.spaces import Actions
+from distill.plants.file import builtin_plant
 from distill.training.ddpg import perturbed_actors
 from distill.training.networks import MLP, Actor
 from tests.helpers import linear_toml, lqr, write
@@ -73,7 +74,7 @@ def test_the_same_seed_trains_the_same_teacher():
 def test_parameter_noise_has_its_size_in_action_space_and_leaves_the_actor():
     rng, mlp, one = torch.Generator().manual_seed(0), MLP([3, 16, 2]), torch.ones(1)
     actor, params = (
-        Actor(mlp, 0 * one, one, 0 * one, one, 1.0, False, False),
+        Actor(mlp, 0 * one, one, Actions.box([-1, -1], [1, 1]), 1.0, False),
         mlp.initial(rng, "cpu"),
     )
     original, states = params.clone(), torch.randn(100, 3, generator=rng)

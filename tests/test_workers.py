@@ -23,9 +23,11 @@ import torch
 
 import distill
 from distill import DistillError, DistillWarning, LinearController
-from distill.sim.gym_source import GymSource
-from distill.sim.workers.episodes import Job
-from distill.sim.workers.pools import Processes
+from distill.core.spaces import Actions
+from distill.laws.law import Law
+from distill.sim.gym.source import GymSource
+from distill.sim.gym.workers.jobs import Job
+from distill.sim.gym.workers.pools import Processes
 from tests.helpers import ROOT, mlp, workers_of
 from tests.toy_envs import Point, point
 
@@ -161,8 +163,11 @@ def test_flags_for_long_searches_say_where_they_do_nothing(flags, cli):
 
 @pytest.mark.parametrize("env", ["Hopper-v4", "LunarLanderContinuous-v3"])
 def test_real_simulators_carry_nothing_from_one_episode_to_the_next(env):
-    shape = {"Hopper-v4": (3, 12)}.get(env, (2, 9))
-    jobs = [Job(np.random.default_rng(seed).normal(size=shape), seed, 150) for seed in range(8)]
+    m, n = {"Hopper-v4": (3, 11)}.get(env, (2, 8))
+    laws = Law.of(
+        np.random.default_rng(0).normal(size=(8, m, n + 1)), Actions.box([-1] * m, [1] * m)
+    )
+    jobs = [Job(law, seed, 150) for seed, law in enumerate(laws)]
     with closing(Processes(GymSource(env), 1)) as pool:
         forward, backward = pool.run(jobs), pool.run(jobs[::-1])[::-1]
     assert [result.total for result in forward] == [result.total for result in backward]
@@ -185,7 +190,7 @@ def test_an_environment_that_kills_every_worker_is_named():
         closing(Processes(GymSource(partial(point, crash=True)), 1)) as pool,
         pytest.raises(DistillError, match="killed 4 workers"),
     ):
-        pool.run([Job(np.zeros((2, 4)), 0, 5)])
+        pool.run([Job(Law.zero(3, Actions.box([0, -1], [5, 3])), 0, 5)])
 
 
 def wait_for(condition, seconds=120):
@@ -320,7 +325,7 @@ def actors_of(head):
     found = []
     for child in head.children(recursive=True):
         with suppress(psutil.Error):
-            found += [child] * ("ray::Runner" in " ".join(child.cmdline()))
+            found += [child] * ("ray::Host" in " ".join(child.cmdline()))
     return found
 
 

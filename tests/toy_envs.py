@@ -50,3 +50,19 @@ def with_spaces(observation_space, action_space=None):
     env = Point()
     env.observation_space, env.action_space = observation_space, action_space or env.action_space
     return env
+
+
+class Slow(gym.Wrapper):
+    """Slow enough, to make and to step, that a few episodes of 2,000 steps are worth a worker."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        time.sleep(0.06)
+
+    def step(self, action):
+        time.sleep(0.001)
+        return super().step(action)
+
+
+def slow(name=None):
+    return Slow(gym.make(name) if name else point())

@@ -10,11 +10,11 @@ from typing import Any
 import click
 
 import distill
-from distill.analysis import summaries
-from distill.analysis.summaries import number
 from distill.commands import console
 from distill.commands import options as o
 from distill.core.files import check_output, write_atomically
+from distill.evaluation import summaries
+from distill.evaluation.summaries import number
 
 _HARDWARE = "A real actuator and sensor"
 
@@ -45,28 +45,27 @@ _HARDWARE = "A real actuator and sensor"
 @o.opening
 def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
     """Run a controller beside its teacher, or a teacher alone."""
-    result = asdict(distill.evaluate(subject, **o.keywords(flags)))
-    lines = summaries.figures(result)
-    episodes = result["episodes"]
-    if result["student"] is None:
-        result = {key: value for key, value in result.items() if key in ("teacher", "device")}
-    if episodes > 1:
-        who = "controller" if result.get("student") else "teacher"
-        worst = (result.get("student") or result["teacher"])["worst"]
+    result = distill.evaluate(subject, **o.keywords(flags))
+    document = asdict(result)
+    lines = summaries.figures(document)
+    if result.student is None:
+        document = {key: document[key] for key in ("teacher", "device")}
+    if (run := result.student or result.teacher) and result.episodes > 1:
+        who = "controller" if result.student else "teacher"
         rows = [
             [
                 f"--reset-seed {e['reset_seed']}",
                 f"return {number(e['return'], 5)}",
                 f"{e['length']} steps",
             ]
-            for e in worst
+            for e in run.worst
         ]
         lines += [
             "",
             f"The {who}'s worst episodes:",
             *(f"  {line}" for line in summaries.table(rows)),
         ]
-    console.show(as_json, result, lines)
+    console.show(as_json, document, lines)
 
 
 @click.command(cls=o.Command)

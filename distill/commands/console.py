@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import shutil
 import sys
 import time
 import warnings
@@ -11,31 +10,53 @@ from contextlib import contextmanager
 from typing import Any
 
 import click
+from tqdm import tqdm
 
-from distill.controller import dump_json
 from distill.core.errors import DistillWarning
-from distill.core.progress import LOGGER
+from distill.core.files import dump_json
+from distill.core.progress import LOGGER, Progress
+
+_BAR = "{desc} {percentage:3.0f}%|{bar:20}| {n:,}/{total:,} [{elapsed}, {remaining} left]{postfix}"
+_LOG_SECONDS = 5
 
 
 class _Stderr(logging.Handler):
-    """On a terminal, progress rewrites one line. In a log, it adds a line every few seconds."""
+    """On a terminal, progress is a bar with the time left. In a log, it is a line now and then."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._stage, self._shown_at, self._open_line = "", 0.0, False
+        self._bar: tqdm[Any] | None = None
+        self._stage, self._logged_at = "", 0.0
         self.said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         context = click.get_current_context(silent=True)
         if context is not None and context.params.get("quiet"):
             return
-        stage, live = getattr(record, "stage", None), sys.stderr.isatty()
-        if stage is None:
+        report: Progress | None = getattr(record, "progress", None)
+        if report is None:
             self.once(record.getMessage())
-        elif stage != self._stage or time.monotonic() - self._shown_at > (0.1 if live else 5):
-            self._stage, self._shown_at = stage, time.monotonic()
-            text = record.getMessage()
-            self.say(text[: shutil.get_terminal_size().columns - 1] if live else text, not live)
+        elif sys.stderr.isatty():
+            self._draw(report)
+        elif report.stage != self._stage or time.monotonic() - self._logged_at > _LOG_SECONDS:
+            self._stage, self._logged_at = report.stage, time.monotonic()
+            self.say(str(report))
+
+    def _draw(self, report: Progress) -> None:
+        bar = self._bar
+        if bar is None or bar.desc != report.stage or report.done < bar.n:
+            self.clear()
+            self._bar = bar = tqdm(
+                desc=report.stage,
+                initial=report.done,
+                total=report.total,
+                bar_format=_BAR if report.total else "{desc}",
+                leave=False,
+                dynamic_ncols=True,
+                miniters=0,
+            )
+        bar.set_postfix_str(report.detail, refresh=False)
+        bar.update(report.done - bar.n)
 
     def once(self, text: str) -> None:
         if text not in self.said:
@@ -43,14 +64,13 @@ class _Stderr(logging.Handler):
             self.say(text)
 
     def clear(self) -> None:
-        if self._open_line:
-            click.echo("\r\x1b[K", err=True, nl=False)
-            self._open_line = False
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
 
-    def say(self, text: str, end_line: bool = True) -> None:
-        self.clear()
-        click.echo(text, err=True, nl=end_line)
-        self._open_line = not end_line
+    def say(self, text: str) -> None:
+        with tqdm.external_write_mode(sys.stderr, nolock=True):
+            click.echo(text, err=True)
 
 
 _STDERR = _Stderr()

@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 import distill
-from distill.analysis import summaries
 from distill.commands import console
 from distill.commands import options as o
-from distill.controller import LinearController
 from distill.core.errors import DistillError, warn
 from distill.core.progress import note
+from distill.evaluation import summaries
+from distill.evaluation.figures import Refinement, read
+from distill.laws.controller import LinearController
 
 
 @click.command(cls=o.Command)
@@ -107,29 +108,11 @@ def refine(controller: Path, output: Path | None, as_json: bool | None, **flags:
     output = output or controller.parent / f"{controller.stem}.refined.json"
     _check_controller_path(output, flags["config"])
     refined = distill.refine(controller, output=output, **o.keywords(flags))
-    before, after = refined.metrics["before"], refined.metrics["after"]
-    titles = {
-        "local_distance": "distance from there",
-        "local_return": "return from there",
-        "policy_distance": "distance overall",
-        "return_mean": "return overall",
-    }
-    rows = [
-        [title, *(summaries.number(side[key], 5) for side in (before, after))]
-        for key, title in titles.items()
-    ]
-    rows.append(
-        ["  standard error", *(summaries.number(s["return_stderr"], 2) for s in (before, after))]
-    )
-    if before["safe_rate"] is not None:
-        rows.append(["safe", *(summaries.share(side["safe_rate"]) for side in (before, after))])
-    lines = [
-        *summaries.control_law(refined),
-        "",
-        *summaries.table([["", "before", "after"], *rows]),
-    ]
+    change = read(Refinement, refined.metrics)
+    assert change is not None
+    lines = [*summaries.control_law(refined), "", *summaries.before_and_after(change)]
     _finish(refined, output, as_json, lines)
-    if before["safe_rate"] is not None and after["safe_rate"] < before["safe_rate"] - 0.005:
+    if summaries.is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
         warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
     sys.exit(int(refined.safety == "unsafe"))
 

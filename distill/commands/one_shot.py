@@ -9,8 +9,8 @@ import click
 import distill
 from distill.commands import console
 from distill.core.config import load_config
-from distill.sim.resolve import resolve_env
-from distill.writers.csv import to_csv
+from distill.exporting.csv import to_csv
+from distill.task.sources import resolve_env
 
 FLAGS = ("--env", "--do_eval", "--test_episodes", "--do_retrain")
 

@@ -7,12 +7,12 @@ import click
 
 import distill
 from distill.commands import options as o
-from distill.controller import convention
 from distill.core.errors import DistillError
 from distill.core.progress import note
-from distill.exporting import with_checked_proof
-from distill.opening import open_controller
-from distill.writers.csv import to_csv
+from distill.exporting.csv import to_csv
+from distill.exporting.export import with_checked_proof
+from distill.laws.file import convention
+from distill.task.controllers import open_controller
 
 
 @click.command(cls=o.Command)
@@ -27,14 +27,14 @@ from distill.writers.csv import to_csv
 @o.quiet
 def export(controller: str, output: Path | None, **flags: Any) -> None:
     """Write the coefficient matrix, or code that runs it."""
-    law = open_controller(controller, flags["env"])
+    opened = open_controller(controller, flags["env"])
     if output is not None:
-        distill.export(law, output, **o.keywords(flags))
-        note(f"Wrote {output}: {convention(law.action)}.")
+        distill.export(opened, output, **o.keywords(flags))
+        note(f"Wrote {output}: {convention(opened.action)}.")
     elif flags["precision"] == "float":
         raise DistillError("--precision float is for a C header. Add -o NAME.h.")
     else:
-        click.echo(to_csv(with_checked_proof(law, flags["env"])), nl=False)
+        click.echo(to_csv(with_checked_proof(opened, flags["env"])), nl=False)
 
 
 @click.command(cls=o.Command)

@@ -7,12 +7,12 @@ from typing import Any
 import click
 
 import distill
-from distill.analysis import summaries
 from distill.commands import console
 from distill.commands import options as o
 from distill.core import bundled
 from distill.core.errors import DistillError
-from distill.sim.plant_file import builtin_plant
+from distill.evaluation import summaries
+from distill.plants.file import builtin_plant
 
 
 @click.command(cls=o.Command)
@@ -48,7 +48,7 @@ def envs(name: str | None, as_json: bool | None) -> None:
         for p in plants
     ]
     lines = summaries.table([["name", "states", "actions", "linear", ""], *rows])
-    console.show(as_json, listed, [plants[0].source] if known else lines)
+    console.show(as_json, listed, [plants[0].text] if known else lines)
 
 
 @click.command(cls=o.Command)
@@ -83,5 +83,6 @@ def train(output: Path, as_json: bool | None, **flags: Any) -> None:
     """
     result = distill.train(output=output, **o.keywords(flags))
     document = asdict(result) | {"path": str(output)}
+    table = summaries.performances(result.episodes, teacher=result.teacher)
     saved = f"Saved {output} ({result.env_steps:,} environment steps on {result.device})."
-    console.show(as_json, document, [*summaries.figures(document), "", saved])
+    console.show(as_json, document, [*table, "", saved])

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parents[1]
 # A wheel holds them inside the package; a checkout holds them beside it.
-_ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
+_ROOT = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parent
 ENVS = _ROOT / "envs"
 CONFIGS = _ROOT / "configs.json"
 

@@ -1,13 +1,23 @@
 """Choosing the torch device."""
 
 import re
-
-import torch
+from typing import TYPE_CHECKING
 
 from distill.core.errors import DistillError
 
+if TYPE_CHECKING:
+    import torch
 
-def resolve_device(name: str) -> torch.device:
+
+def check_device(name: str) -> None:
+    """Refuse a missing device. Those that always exist pass without the wait for torch."""
+    if name not in ("auto", "cpu"):
+        resolve_device(name)
+
+
+def resolve_device(name: str) -> "torch.device":
+    import torch
+
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":

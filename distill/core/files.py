@@ -1,6 +1,5 @@
 """Reading what users saved, and writing without losing anything."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -8,6 +7,9 @@ import tempfile
 import uuid
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import webencodings
 
 from distill.core.errors import DistillError, blame
 
@@ -27,10 +29,11 @@ def require_file(path: Path, limit: int) -> None:
 def read_text(path: Path, limit: int = 64 * MIB) -> str:
     """Return the text of a UTF-8 or UTF-16 file, with no byte-order mark and LF line ends."""
     require_file(path, limit)
-    with blame(f"Cannot read {path}"), path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    with blame(f"Cannot read {path}"):
+        content = path.read_bytes()
     with blame(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8"):
-        return path.read_text("utf-16" if wide else "utf-8-sig")
+        text, _ = webencodings.decode(content, "utf-8", errors="strict")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:
@@ -44,6 +47,22 @@ def read_json(path: Path) -> Any:
 
     with blame(f"{path} is not valid JSON"):
         return json.loads(read_text(path), object_pairs_hook=without_repeats)
+
+
+def dump_json(document: dict[str, Any]) -> str:
+    """Strict JSON with one line per key. Numbers that are not finite become null."""
+    lines = (f"  {json.dumps(key)}: {json.dumps(_plain(item))}" for key, item in document.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not np.isfinite(value) else value
 
 
 def check_output(path: Path) -> None:

@@ -32,7 +32,7 @@ class Schema(BaseModel):
         return data
 
 
-S = TypeVar("S", bound=Schema)
+S = TypeVar("S", bound=BaseModel)
 
 
 def validate(schema: type[S], data: Any, source: object) -> S:

@@ -2,15 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from distill.core.schema import Count, Horizon, NonNegative, Positive, Schema, Seed, Share
 
-Goal = Literal["match", "safe", "return"]
+GoalName = Literal["match", "safe", "return"]
 Layers = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=100)]
 Population = Annotated[int, Field(ge=2, le=1_000_000)]
 Delay = Annotated[int, Field(ge=0, le=10_000)]
-Episodes = Annotated[int, Field(ge=1, le=1_000_000)]
+EpisodeCount = Annotated[int, Field(ge=1, le=1_000_000)]
+# The keyword `margin`: safety must also hold with the applied action scaled by 1 ± this.
+GainTolerance = Annotated[float, Field(ge=0, lt=1)]
+DEFAULT_GAIN_TOLERANCE = 0.05
 
 
 class SearchSettings(Schema):
@@ -39,13 +42,13 @@ class SearchSettings(Schema):
 
 
 class FitSettings(SearchSettings):
-    goal: Goal = "match"
+    goal: GoalName = "match"
     seed: Seed = 0
-    episodes: Episodes | None = None
-    eval_episodes: Episodes | None = None
+    episodes: EpisodeCount | None = None
+    eval_episodes: EpisodeCount | None = None
     horizon: Horizon | None = None
     budget: Count | None = None
-    margin: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    margin: GainTolerance = DEFAULT_GAIN_TOLERANCE
     labels: Literal["actor", "critic"] = "actor"
     action_noise: Positive | None = None
     bias: bool = True
@@ -61,6 +64,18 @@ class FitSettings(SearchSettings):
         if self.action_noise and self.sigma:
             raise ValueError("action_noise and sigma set the same thing; give one of them.")
         return self
+
+
+class KeptSettings(BaseModel):
+    """Those of a controller's stored settings that later commands go by."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    goal: GoalName | None = None
+    margin: GainTolerance | None = None
+    bias: bool | None = None
+    features: list[str] | None = None
+    horizon: int | None = None
 
 
 class TrainSettings(Schema):

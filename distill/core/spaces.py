@@ -1,11 +1,12 @@
 """What an environment shows to a controller, and what it takes from it."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
-Array = TypeVar("Array", bound=Any)  # a numpy array or a torch tensor
+from distill.core.operations import NUMPY, Array, Operations, like
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,26 +43,43 @@ class Actions:
 
     @property
     def bounded(self) -> bool:
-        return bool(np.isfinite([self.low, self.high]).all())
+        return bool(np.isfinite(self.limits).all())
+
+    @property
+    def limits(self) -> np.ndarray:
+        """Low and high, [2, size]."""
+        return np.stack([self.low, self.high])
+
+    @cached_property
+    def _span(self) -> np.ndarray:
+        """The limits [2, size], with ±1 in place of a range that has no end."""
+        return np.where(np.isfinite(self.limits).all(0), self.limits, [[-1], [1]])
 
     @property
     def middle(self) -> np.ndarray:
-        return (self.high + self.low) / 2
+        return (self._span[1] + self._span[0]) / 2
 
     @property
     def half_range(self) -> np.ndarray:
-        return (self.high - self.low) / 2
+        return (self._span[1] - self._span[0]) / 2
+
+    def from_unit(self, unit: Array) -> Array:
+        """Map ±1 onto the limits. An action with no finite range stays as it is."""
+        return like(unit, self.middle) + like(unit, self.half_range) * unit
+
+    def to_unit(self, actions: Array) -> Array:
+        return (actions - like(actions, self.middle)) / like(actions, self.half_range)
+
+    def clip(self, outputs: Any, operations: Operations = NUMPY) -> Any:
+        """Outputs within the limits. Scores have none."""
+        return operations["clip"](outputs, self.low, self.high)
 
     def apply(self, outputs: Array) -> Array:
         """Turn outputs [..., size] into the actions [..., size] or the choices [...] applied."""
-        if self.discrete:
-            return outputs.argmax(-1) + self.start
-        if isinstance(outputs, np.ndarray):
-            return np.minimum(np.maximum(outputs, self.low), self.high)
-        return outputs.clamp(outputs.new_tensor(self.low), outputs.new_tensor(self.high))
+        return outputs.argmax(-1) + self.start if self.discrete else self.clip(outputs)
 
     def same_limits(self, other: "Actions") -> bool:
-        return np.allclose([self.low, self.high], [other.low, other.high], rtol=1e-6, atol=0)
+        return np.allclose(self.limits, other.limits, rtol=1e-6, atol=0)
 
     def __str__(self) -> str:
         if self.discrete:

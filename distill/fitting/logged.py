@@ -1,7 +1,7 @@
 """`fit --data`: fitting logged rows, with no simulator."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.analysis.distance import measure_distance
-from distill.analysis.task import Setup, open_teacher
-from distill.controller import LinearController, from_matrix, with_matrix
 from distill.core.devices import resolve_device
 from distill.core.errors import DistillError, warn
-from distill.core.settings import FitSettings
 from distill.core.spaces import Actions, Interface, numbered
+from distill.evaluation.distance import measure_distance
+from distill.evaluation.figures import HeldOut, Work, Yardstick, to_metrics
 from distill.fitting.constraints import free_columns, named
-from distill.fitting.imitation import Imitation
-from distill.fitting.search import Search
-from distill.fitting.whitening import Samples
+from distill.fitting.context import Context
+from distill.fitting.match.imitation import Imitation
+from distill.fitting.match.whitening import Samples
+from distill.fitting.request import Request
+from distill.laws.controller import LinearController, controller_of
 from distill.readers.logs import Log, read_log
-from distill.sim.resolve import Source, env_record, interface_of
+from distill.task.opening import config_for
+from distill.task.sources import EnvLike, env_record, interface_of, resolve_env
+from distill.task.teachers import open_teacher
 from distill.teachers import teacher as teachers
 
 _BLOCKS, _HELD_OUT = 100, 0.2
@@ -30,25 +32,24 @@ _BLOCKS, _HELD_OUT = 100, 0.2
 def fit_log(
     path: Path,
     action_columns: Sequence[str] | None,
-    source: Source | None,
+    env: EnvLike | None,
     teacher: Any,
-    setup: Setup,
-    settings: FitSettings,
+    request: Request,
 ) -> LinearController:
     """An environment, where given, only supplies the names, the limits and the sample period."""
+    setup = request.setup
+    source = None if env is None else resolve_env(env, setup.env_kwargs)
+    settings = request.settings({} if source is None else config_for(source, setup).fit)
     if settings.goal != "match" or settings.labels != "actor":
         raise DistillError(
             "--data runs no episodes and asks no critic, so its goal is always match."
         )
-    device, search = resolve_device(setup.device), Search.seeded(settings.seed)
-    env = None if source is None else interface_of(source)
-    log = read_log(path, env, action_columns, labelled=teacher is None)
+    device, context = resolve_device(setup.device), Context.seeded(settings.seed)
+    known = None if source is None else interface_of(source)
+    log = read_log(path, known, action_columns, labelled=teacher is None)
     if len(log.states) < 5:
         raise DistillError(f"{path} has {len(log.states)} rows; at least 5 are needed.")
-    states, interface = (
-        torch.tensor(log.states, device=device),
-        _interface(path, log, env, settings),
-    )
+    states, interface = torch.tensor(log.states, device=device), _interface(path, log, known)
     record: dict[str, Any] = {}
     if teacher is None:
         targets = _logged_targets(path, log, interface.actions, states)
@@ -64,35 +65,32 @@ def fit_log(
         record = teachers.record(opened)
     interface = named(interface, settings)
 
-    held = torch.tensor(_held_out(len(states), search.rng), device=device)
+    held = torch.tensor(_held_out(len(states), context.rng), device=device)
     free = free_columns(interface.state_names, settings)
     imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free)
-    if (lost := int(free.sum()) - len(imitation.space(imitation.zero()).basis)) > 0:
+    if (lost := int(free.sum()) - len(imitation.coordinates(imitation.zero()).basis)) > 0:
         warn(
             f"The log leaves {lost} of the coefficients' directions open: "
             "states are constant or tied together."
         )
-    controller = from_matrix(
-        imitation.solve(imitation.zero(), settings, search).cpu().numpy(),
+    law = imitation.solve(imitation.zero(), settings, context)
+    ours, plain = (
+        measure_distance(own, states[held], targets[held])
+        for own in (law, imitation.least_squares(imitation.zero()))
+    )
+    rows = HeldOut(imitation.moments.spread.tolist(), len(states), int(held.sum()))
+    return controller_of(
+        law,
         interface,
         env={} if source is None else env_record(source),
         teacher=record,
         settings=settings.model_dump(),
-        history=search.history(),
-    )
-    yardstick = with_matrix(controller, imitation.least_squares(imitation.zero()).cpu().numpy())
-    ours, theirs = (
-        measure_distance(c, states[held], targets[held]) for c in (controller, yardstick)
-    )
-    metrics = asdict(ours) | {"least_squares_distance": theirs.policy_distance}
-    metrics |= {"teacher": None, "student": None, "device": str(device), "env_steps": 0}
-    metrics |= {"state_spread": imitation.moments.spread.tolist()}
-    return replace(
-        controller, metrics=metrics | {"rows": len(states), "held_out_rows": int(held.sum())}
+        metrics=to_metrics(ours, Yardstick(plain.policy_distance), rows, Work(str(device), 0)),
+        history=context.history(),
     )
 
 
-def _interface(path: Path, log: Log, env: Interface | None, settings: FitSettings) -> Interface:
+def _interface(path: Path, log: Log, env: Interface | None) -> Interface:
     if env is None:
         count = 0 if log.actions is None else log.actions.shape[1]
         actions = Actions.unbounded(count)

@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from distill.controller import LinearController
-from distill.sim.plant import Plant
+from distill.evaluation.figures import Point, Yardstick
+from distill.laws.controller import LinearController
+from distill.plants.requirements import SafeBox
 
 WIDTH = 10.0
 TEACHER, STUDENT, UNSAFE, GUIDE = "#e69f00", "#0072b2", "#f6d5d5", "#555555"
@@ -44,41 +45,35 @@ def _grid(figure: Any, count: int, **options: Any) -> list[Any]:
     return axes[:count]
 
 
-def convergence(history: list[dict[str, Any]], least_squares: float | None) -> Panel | None:
+def convergence(history: list[Point], yardstick: Yardstick | None) -> Panel | None:
     titles = {
         "distance": "distance to the teacher",
         "violation": "excess past the safe box",
         "return": "return",
     }
-    curves = {
-        key: [e for e in history if _is_number(e.get(key)) and _is_number(e.get("generation"))]
-        for key in titles
-    }
-    curves = {key: entries for key, entries in curves.items() if entries}
+    curves = {key: own for key in titles if (own := [p for p in history if p.figure == key])}
     if not curves:
         return None
 
     def draw(figure: Any) -> None:
-        for axes, (key, entries) in zip(_grid(figure, len(curves)), curves.items(), strict=True):
-            x = "steps" if all("steps" in entry for entry in entries) else "generation"
-            for stage in dict.fromkeys(str(entry.get("stage")) for entry in entries):
-                own = [entry for entry in entries if str(entry.get("stage")) == stage]
+        for axes, (key, points) in zip(_grid(figure, len(curves)), curves.items(), strict=True):
+            by_steps = all(point.steps is not None for point in points)
+            for stage in dict.fromkeys(point.stage for point in points):
+                own = [point for point in points if point.stage == stage]
+                x = [point.steps if by_steps else point.generation for point in own]
                 marker = "o" if len(own) < 30 else None
                 axes.plot(
-                    [e[x] for e in own],
-                    [e[key] for e in own],
-                    marker=marker,
-                    ms=4,
-                    label=_short(stage),
+                    x, [point.value for point in own], marker=marker, ms=4, label=_short(stage)
                 )
-            if key == "distance" and least_squares is not None:
-                axes.axhline(least_squares, color=GUIDE, ls="--", lw=1, label="least squares")
-            values = [entry[key] for entry in entries]
+            if key == "distance" and yardstick:
+                level = yardstick.least_squares_distance
+                axes.axhline(level, color=GUIDE, ls="--", lw=1, label="least squares")
+            values = [point.value for point in points]
             if key != "return" and 0 < 10 * min(values) < max(values):
                 axes.set_yscale("log")
             elif key == "return" and min(values) < -100 * abs(values[-1]) - 1:
                 axes.set_yscale("symlog")
-            axes.set(xlabel="environment steps" if x == "steps" else x, ylabel=titles[key])
+            axes.set(xlabel="environment steps" if by_steps else "generation", ylabel=titles[key])
             axes.locator_params(axis="x", integer=True, nbins=6)
             axes.legend(frameon=False)
 
@@ -87,10 +82,6 @@ def convergence(history: list[dict[str, Any]], least_squares: float | None) -> P
         "Least squares is measured on fresh ones, so the two differ a little."
     )
     return Panel("Convergence", caption, 3.0, draw)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def actions(controller: LinearController, theirs: np.ndarray, ours: np.ndarray) -> Panel:
@@ -136,7 +127,7 @@ def _cut(names: Sequence[str], most: int) -> str:
 
 
 def trajectories(
-    controller: LinearController, runs: dict[str, list[np.ndarray]], plant: Plant | None
+    controller: LinearController, runs: dict[str, list[np.ndarray]], safe: SafeBox | None
 ) -> Panel:
     """`runs` holds episodes [T, n] under "teacher" and "controller"."""
     names, colours = (
@@ -150,13 +141,13 @@ def trajectories(
                 for states in episodes:
                     time = np.arange(len(states)) * (controller.dt or 1)
                     axes.plot(time, states[:, index], color=colours[who], lw=0.9, alpha=0.75)
-            if plant is not None:
-                _shade_unsafe(axes, *plant.safe[:, index])
+            if safe is not None:
+                _shade_unsafe(axes, *safe.bounds[:, index])
             axes.set_title(_short(names[index]))
             axes.locator_params(nbins=4)
             axes.margins(x=0)
         handles: list[Any] = [Line2D([], [], color=colours[who], label=who) for who in runs]
-        handles += [Patch(color=UNSAFE, label="outside the safe box")] * (plant is not None)
+        handles += [Patch(color=UNSAFE, label="outside the safe box")] * (safe is not None)
         figure.legend(
             handles=handles, loc="outside lower center", ncols=len(handles), frameon=False
         )

@@ -1,31 +1,32 @@
 """`report`: one page of pictures about a controller, drawn with no display."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from distill.analysis import summaries
-from distill.analysis.evaluation import compare, default_episodes
-from distill.analysis.stability import linearise
-from distill.analysis.task import Task, reopen_task, split_setup
-from distill.controller import LinearController
 from distill.core import settings
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, check_output, write_atomically
 from distill.core.schema import Horizon, Schema, Seed, validate
 from distill.core.seeds import report_seeds
-from distill.opening import open_controller
+from distill.evaluation import summaries
+from distill.evaluation.closed_loop import run_both
+from distill.evaluation.figures import HeldOut, Yardstick, read, read_history, to_metrics
+from distill.laws.controller import LinearController, law_of
 from distill.reporting import pages, panels
-from distill.sim.resolve import EnvLike
-from distill.sim.rollout import Episodes
+from distill.sim.episodes import Episodes
+from distill.task.controllers import open_controller
+from distill.task.opening import reopen_task
+from distill.task.setup import split_setup
+from distill.task.sources import EnvLike
+from distill.task.task import Task
 
 FORMATS = (".html", ".png", ".svg", ".pdf")
 
 
 class _Options(Schema):
-    episodes: settings.Episodes | None = None
+    episodes: settings.EpisodeCount | None = None
     horizon: Horizon | None = None
     seed: Seed = 0
 
@@ -54,48 +55,51 @@ def report(
     check_report_path(path)
     setup, rest = split_setup(options, "report")
     chosen = validate(_Options, rest, "report")
-    law = open_controller(controller, env, setup.env_kwargs)
-    yardstick = law.metrics.get("least_squares_distance")
-    yardstick = yardstick if isinstance(yardstick, float) and not law.action.discrete else None
-    shown = [
-        panels.convergence([entry for entry in law.history if isinstance(entry, dict)], yardstick)
-    ]
-    if env is None and not law.env:  # fitted to a log alone: there is nothing to run
-        name, figures = "logged data", law.metrics if "held_out_rows" in law.metrics else {}
-        spread = figures.get("state_spread")
-        shown.append(panels.coefficients(law, None if spread is None else np.array(spread, float)))
+    opened = open_controller(controller, env, setup.env_kwargs)
+    yardstick = None if opened.action.discrete else read(Yardstick, opened.metrics)
+    shown = [panels.convergence(read_history(opened.history), yardstick)]
+    if env is None and not opened.env:  # fitted to a log alone: there is nothing to run
+        log = read(HeldOut, opened.metrics)
+        name, figures = "logged data", opened.metrics if log else {}
+        shown.append(panels.coefficients(opened, np.array(log.state_spread) if log else None))
     else:
-        with reopen_task(law, env, teacher, setup, chosen.horizon) as task:
-            seeds = report_seeds(chosen.seed, chosen.episodes or default_episodes(task))
-            evaluation, runs = compare(task, law, seeds, record=True)
-        name, figures = task.interface.name, asdict(evaluation)
-        shown += _closed_loop(task, law, runs)
+        with reopen_task(opened, env, teacher, setup, chosen.horizon) as task:
+            seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
+            evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
+        name, figures = task.interface.name, to_metrics(evaluation)
+        shown += _closed_loop(task, opened, runs)
     title, drawn = f"Linear controller for {name}", [panel for panel in shown if panel]
     with rc_context(pages.STYLE):  # type: ignore[arg-type]
         if path.suffix.lower() == ".html":
             lines = [
-                *summaries.control_law(law),
+                *summaries.control_law(opened),
                 "",
                 *summaries.figures(figures),
-                summaries.safety(law),
+                summaries.safety(opened),
             ]
             write_atomically(path, pages.to_html(title, "\n".join(lines).strip("\n"), drawn))
         else:
             write_atomically(path, pages.to_image(title, drawn, path.suffix.lower()[1:]))
 
 
-def _closed_loop(task: Task, law: LinearController, runs: list[Episodes]) -> list[panels.Panel]:
-    visited, plant, drawn = runs[0].trace, task.env.plant, []
+def _closed_loop(
+    task: Task, controller: LinearController, runs: list[Episodes]
+) -> list[panels.Panel]:
+    visited, drawn = runs[0].trace, []
     if len(runs) == 2:
         theirs = task.interface.actions.apply(visited.outputs)
-        drawn.append(panels.actions(law, theirs.cpu().numpy(), law(visited.states).cpu().numpy()))
+        drawn.append(
+            panels.actions(
+                controller, theirs.cpu().numpy(), controller(visited.states).cpu().numpy()
+            )
+        )
     # The controller's worst episode is always among those drawn.
-    picks = {int(runs[-1].returns.argmin()), *range(min(5 if plant else 0, len(runs[0].seeds)))}
+    picks = {int(runs[-1].returns.argmin()), *range(min(task.sizes.plotting, len(runs[0].seeds)))}
     named = zip(("teacher", "controller")[-len(runs) :], runs, strict=True)
     episodes = {who: [_states_of(run, index) for index in sorted(picks)] for who, run in named}
-    drawn.append(panels.trajectories(law, episodes, plant))
-    drawn.append(panels.coefficients(law, visited.states.std(0, correction=0).cpu().numpy()))
-    if plant is not None and (loop := linearise(plant, law.matrix)).equilibrium is not None:
+    drawn.append(panels.trajectories(controller, episodes, task.safe_box))
+    drawn.append(panels.coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
+    if (loop := task.closed_loop(law_of(controller))) and loop.equilibrium is not None:
         drawn.append(panels.eigenvalues(loop.eigenvalues(), loop.eigenvalues(gain=0)))
     return drawn
 

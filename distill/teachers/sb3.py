@@ -157,5 +157,4 @@ def _critic(
         return None
     network = Network(layers, activation)
     value = concatenating(lambda both: network(both).mean(-1, keepdim=True))
-    middle, half = actions.middle, actions.half_range
-    return lambda x, u: value(x, (u - u.new_tensor(middle)) / u.new_tensor(half))
+    return lambda x, u: value(x, actions.to_unit(u))

@@ -137,8 +137,7 @@ class Teacher:
     def _as_actions(self, y: Tensor) -> Tensor:
         limits, squash = self._limits, self._stored.squash
         if squash != "clip":
-            y = y.tanh() if squash == "tanh" else y
-            y = y.new_tensor(limits.middle) + y.new_tensor(limits.half_range) * y
+            y = limits.from_unit(y.tanh() if squash == "tanh" else y)
         return self.actions.apply(y if limits is self.actions else limits.apply(y))
 
 
@@ -156,6 +155,10 @@ def depth(teacher: Teacher) -> int:
 def needs_episodes(teacher: Teacher) -> bool:
     """Whether it reads more than the present observation."""
     return teacher._stored.view != View()
+
+
+def normalises(teacher: Teacher) -> bool:
+    return teacher._stored.normalizer is not None
 
 
 def record(teacher: Teacher) -> dict[str, Any]:

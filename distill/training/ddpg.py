@@ -9,29 +9,30 @@ from torch import Generator, Tensor
 from distill.core.errors import DistillError, warn
 from distill.core.seeds import search_seeds
 from distill.core.settings import TrainSettings
-from distill.search.calibration import calibrate
-from distill.search.optimizer import normal
-from distill.sim.environment import Environment
-from distill.sim.rollout import Driver, Episodes, Moment, run_episodes
-from distill.training.networks import MLP, Actor, fold_input, ordinary_rewards, scale_actor
+from distill.optimizers.calibration import calibrate
+from distill.optimizers.optimizer import normal
+from distill.sim.episodes import Driver, Episodes, Moment, run_episodes
+from distill.task.task import Task
+from distill.training.networks import MLP, Actor, fold_input
+from distill.training.scaling import ordinary_rewards, scale_actor
 from distill.training.snapshot import Snapshot
 
 
 def train_ddpg(
-    env: Environment, settings: TrainSettings, rng: np.random.Generator, generator: Generator
+    task: Task, settings: TrainSettings, rng: np.random.Generator, generator: Generator
 ) -> Iterator[Snapshot]:
     """Alternate between running a batch of exploring episodes and learning from the buffer."""
-    if env.interface.actions.discrete:
+    if task.interface.actions.discrete:
         raise DistillError(
-            f"DDPG needs continuous actions. For {env.interface.name}, use --algo nes."
+            f"DDPG needs continuous actions. For {task.interface.name}, use --algo nes."
         )
-    horizon = settings.max_episode_len or env.interface.horizon
+    horizon = settings.max_episode_len or task.interface.horizon
     hidden = [64, 64] if settings.actor_structure is None else settings.actor_structure
-    actor, warm_up = scale_actor(env, hidden, horizon, rng, generator)
-    replay = _Replay(actor, warm_up, settings, is_plant=env.plant is not None)
+    actor, warm_up = scale_actor(task, hidden, horizon, rng, generator)
+    replay = _Replay(actor, warm_up, settings, has_unsafe_cost=task.safe_box is not None)
     replay.add(warm_up)
-    learner = _Learner(actor, settings, generator, env.device)
-    batch, done = 32 if env.plant else 4, 0
+    learner = _Learner(actor, settings, generator, task.device)
+    batch, done = task.sizes.per_round, 0
     while done < settings.max_episodes:
         count = min(batch, settings.max_episodes - done)
         noise = settings.exploration_noise * (1 - 0.7 * done / settings.max_episodes)
@@ -41,8 +42,8 @@ def train_ddpg(
             driver = actor.driver(perturbed_actors(actor, params, states, count, noise, generator))
         else:
             driver = _with_action_noise(actor, params, noise, generator)
-        replay.add(run_episodes(env, driver, search_seeds(rng, count), horizon, record=True))
-        for _ in range(count * settings.updates_per_episode * (1 if env.plant else 8)):
+        replay.add(run_episodes(task.env, driver, search_seeds(rng, count), horizon, record=True))
+        for _ in range(count * settings.updates_per_episode * task.sizes.update_factor):
             learner.update(*replay.sample(settings.minibatch_size, generator))
         done += count
         yield learner.snapshot(replay.reward_scale, done, settings.max_episodes)
@@ -74,7 +75,7 @@ class _Replay:
     """A ring of transitions in unit scale: state, action, reward, next state, discount."""
 
     def __init__(
-        self, actor: Actor, warm_up: Episodes, settings: TrainSettings, is_plant: bool
+        self, actor: Actor, warm_up: Episodes, settings: TrainSettings, has_unsafe_cost: bool
     ) -> None:
         self._actor, self._gamma, self._capacity = actor, settings.gamma, settings.buffer_size
         sizes = ordinary_rewards(warm_up).abs()
@@ -82,8 +83,8 @@ class _Replay:
         self.reward_scale = (sizes.mean().item() or 1.0) * lookahead / 4
         # A plant's unsafe_cost is far too large to regress on. This one still outweighs staying.
         worst = sizes[:1_000_000].quantile(0.99).item() or 1.0
-        self._floor = -worst * lookahead if is_plant else -np.inf
-        n, m = len(actor.centre), len(actor.middle)
+        self._floor = -worst * lookahead if has_unsafe_cost else -np.inf
+        n, m = len(actor.centre), actor.actions.size
         self._widths = [n, m, 1, n, 1]
         self._rows = sizes.new_zeros(0, sum(self._widths)).float()
 
@@ -94,7 +95,7 @@ class _Replay:
         following[last] = following.new_tensor(episodes.final * ~episodes.terminated[:, None])
         discount = torch.full_like(trace.rewards, self._gamma)
         discount[last] *= discount.new_tensor(~episodes.terminated)
-        applied = ((trace.outputs - actor.middle) / actor.half).clamp(-1, 1) / actor.reach
+        applied = actor.actions.to_unit(trace.outputs).clamp(-1, 1) / actor.authority
         reward = trace.rewards.clamp(min=self._floor) / self.reward_scale
         states, following = actor.unit_state(trace.states), actor.unit_state(following)
         rows = torch.cat([states, applied, reward[:, None], following, discount[:, None]], dim=1)
@@ -112,7 +113,7 @@ class _Learner:
         self, actor: Actor, settings: TrainSettings, generator: Generator, device: torch.device
     ) -> None:
         self._actor, self._tau = actor, settings.tau
-        self._critic = MLP([len(actor.centre) + len(actor.middle), *settings.critic_structure, 1])
+        self._critic = MLP([len(actor.centre) + actor.actions.size, *settings.critic_structure, 1])
         self.actor_params = actor.mlp.initial(generator, device).requires_grad_()
         self._critic_params = self._critic.initial(generator, device).requires_grad_()
         self._actor_target = self.actor_params.detach().clone()
@@ -149,8 +150,9 @@ class _Learner:
         actor = self._actor
         layers = self._critic.layers(self._critic_target.double())
         layers[-1] = reward_scale * layers[-1][0], reward_scale * layers[-1][1]
-        centre = torch.cat([actor.centre, actor.middle])
-        spread = torch.cat([actor.spread, actor.half * actor.reach])
+        centre = torch.cat([actor.centre, actor.centre.new_tensor(actor.actions.middle)])
+        swing = actor.spread.new_tensor(actor.actions.half_range * actor.authority)
+        spread = torch.cat([actor.spread, swing])
         return Snapshot(
             actor, self._actor_target.clone(), fold_input(layers, centre, spread), done, total
         )

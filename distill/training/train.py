@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from distill.analysis.evaluation import Performance, default_episodes, performance
-from distill.analysis.task import Task, config_for, open_task, split_setup
 from distill.core.config import Config
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, check_output
@@ -16,8 +14,13 @@ from distill.core.progress import progress
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds, search_seeds
 from distill.core.settings import TrainSettings, given
-from distill.sim.resolve import EnvLike, resolve_env
-from distill.sim.rollout import run_episodes
+from distill.evaluation.closed_loop import performance
+from distill.evaluation.figures import Performance
+from distill.sim.episodes import run_episodes
+from distill.task.opening import config_for, open_task
+from distill.task.setup import split_setup
+from distill.task.sources import EnvLike, resolve_env
+from distill.task.task import Task
 from distill.teachers.native import write_native
 from distill.training.ddpg import train_ddpg
 from distill.training.evolve import train_nes
@@ -56,7 +59,7 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
     with open_task(source, None, setup, Config(), settings.test_episodes_len) as task:
         _keep_the_best(task, settings, path)
     with open_task(source, path, setup, Config(), task.horizon) as trained:
-        seeds = report_seeds(settings.random_seed, default_episodes(trained))
+        seeds = report_seeds(settings.random_seed, trained.sizes.evaluating)
         result = performance(trained, trained.run_teacher(seeds, record=False))
     return Training(path, result, len(seeds), task.env.steps_taken, str(task.device))
 
@@ -70,12 +73,11 @@ def _keep_the_best(task: Task, settings: TrainSettings, path: Path) -> None:
 
     rng = np.random.default_rng(settings.random_seed)
     generator = torch.Generator().manual_seed(settings.random_seed)
-    validation = search_seeds(rng, 1024 if task.env.plant else 10)
+    validation = search_seeds(rng, task.sizes.validating)
     best = -np.inf
     try:
-        for actor, params, critic, done, total in TRAINERS[settings.algo](
-            task.env, settings, rng, generator
-        ):
+        snapshots = TRAINERS[settings.algo](task, settings, rng, generator)
+        for actor, params, critic, done, total in snapshots:
             if not params.isfinite().all():
                 if best == -np.inf:
                     raise DistillError("Training diverged. Lower actor_lr and critic_lr.")

@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distill.core.files import sha256
+from distill.laws.law import Law
+from distill.plants.plant import Plant
 from distill.sim.kernels import series
 from distill.sim.kernels.cache import forget_compiled, load_module
-from distill.sim.kernels.codegen import Dialect, closed_loop, indent
-from distill.sim.plant import Plant
+from distill.sim.kernels.codegen import closed_loop, indent
+from distill.sim.kernels.emitter import Dialect
 
 _DIALECT: Dialect = {
     **{op: f"L.{op}({{}}, {{}})" for op in ("add", "sub", "mul", "div", "lesser", "greater")},
@@ -34,7 +36,7 @@ from distill.sim.kernels import lanes as L
 
 
 @numba.njit(nogil=True, cache=True)
-def kernel(matrices, starts, gains, noise, steps, costs, margins, lengths, first, last):
+def kernel(parameters, starts, gains, noise, steps, costs, margins, lengths, first, last):
     count = len(gains)
     vectors = count // {lanes}
     for job in range(first, last):
@@ -52,21 +54,27 @@ def kernel(matrices, starts, gains, noise, steps, costs, margins, lengths, first
 
 class CpuKernel:
     def __init__(self, plant: Plant, dtype: torch.dtype) -> None:
-        n, m, noisy = plant.interface.states, plant.interface.actions.size, len(plant.disturbed)
+        n, m = plant.interface.states, plant.interface.actions.size
         # A small plant's step is one short chain of dependent operations. Several registers'
         # worth of starts fill its stalls; a large plant has no registers to spare.
         self.lanes = lanes = (128 if n + m <= 8 else 64) // dtype.itemsize
         loop = closed_loop(plant, _DIALECT, str(dtype).removeprefix("torch."))
-        size = m * (n + 1)
+        size, noisy = len(loop.parameters), len(loop.noise)
         before = [
-            *(f"x{i} = L.load(starts, {i} * count + at, {lanes})" for i in range(n)),
-            *(f"w{i} = L.fill(gain, matrices[candidate * {size} + {i}])" for i in range(size)),
+            *(
+                f"{x} = L.load(starts, {i} * count + at, {lanes})"
+                for i, x in enumerate(loop.states)
+            ),
+            *(
+                f"{w} = L.fill(gain, parameters[candidate * {size} + {i}])"
+                for i, w in enumerate(loop.parameters)
+            ),
             *(f"{name} = L.fill(gain, {value!r})" for name, value in loop.constants.items()),
             *loop.before,
         ]
         noise = [
-            f"d{k} = L.load(noise, (time * {noisy} + {k}) * count + at, {lanes})"
-            for k in range(noisy)
+            f"{d} = L.load(noise, (time * {noisy} + {k}) * count + at, {lanes})"
+            for k, d in enumerate(loop.noise)
         ]
         source = _TEMPLATE.format(
             version=sha256(Path(__file__).with_name("lanes.py")),
@@ -84,12 +92,12 @@ class CpuKernel:
             self.module.kernel(*compile_only)
 
     def __call__(
-        self, matrices: Tensor, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
+        self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
     ) -> Tensor:
-        count, spare = len(gains), -len(gains) % self.lanes
+        parameters, count, spare = laws.parameters, len(gains), -len(gains) % self.lanes
         by_start = (pad(t, (0, spare)) if spare else t for t in (starts.T, gains, noise))
-        inputs = [tensor.contiguous().view(-1).numpy() for tensor in (matrices, *by_start)]
-        results = matrices.new_empty(3, len(matrices), count + spare)
+        inputs = [tensor.contiguous().view(-1).numpy() for tensor in (parameters, *by_start)]
+        results = parameters.new_empty(3, len(parameters), count + spare)
         outputs = list(results.view(3, -1).numpy())
         jobs, threads = results[0].numel() // self.lanes, torch.get_num_threads()
         cuts = np.linspace(0, jobs, min(jobs, threads) + 1).astype(int).tolist()

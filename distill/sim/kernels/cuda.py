@@ -6,9 +6,11 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from distill.laws.law import Law
+from distill.plants.plant import Plant
 from distill.sim.kernels.cache import cache_folder, load_module
-from distill.sim.kernels.codegen import Dialect, closed_loop, indent
-from distill.sim.plant import Plant
+from distill.sim.kernels.codegen import closed_loop, indent
+from distill.sim.kernels.emitter import Dialect
 
 _DIALECT: Dialect = {
     "add": "{} + {}",
@@ -30,7 +32,7 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["steps", "count"])
 def kernel(
-    matrices, starts, gains, noise, costs, margins, lengths, steps, count, BLOCK: tl.constexpr
+    parameters, starts, gains, noise, costs, margins, lengths, steps, count, BLOCK: tl.constexpr
 ):
     candidate = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -47,12 +49,18 @@ def kernel(
 
 class CudaKernel:
     def __init__(self, plant: Plant, dtype: torch.dtype) -> None:
-        n, m, noisy = plant.interface.states, plant.interface.actions.size, len(plant.disturbed)
-        name, size = str(dtype).removeprefix("torch."), m * (n + 1)
+        name = str(dtype).removeprefix("torch.")
         loop = closed_loop(plant, _DIALECT, name)
+        size, noisy = len(loop.parameters), len(loop.noise)
         before = [
-            *(f"x{i} = tl.load(starts + {i} * count + at, mask=live, other=0)" for i in range(n)),
-            *(f"w{i} = tl.load(matrices + candidate * {size} + {i})" for i in range(size)),
+            *(
+                f"{x} = tl.load(starts + {i} * count + at, mask=live, other=0)"
+                for i, x in enumerate(loop.states)
+            ),
+            *(
+                f"{w} = tl.load(parameters + candidate * {size} + {i})"
+                for i, w in enumerate(loop.parameters)
+            ),
             *(
                 f"{k} = tl.full([BLOCK], {value!r}, tl.{name})"
                 for k, value in loop.constants.items()
@@ -60,23 +68,23 @@ class CudaKernel:
             *loop.before,
         ]
         noise = [
-            f"d{k} = tl.load(noise + (time * {noisy} + {k}) * count + at, mask=live, other=0)"
-            for k in range(noisy)
+            f"{d} = tl.load(noise + (time * {noisy} + {k}) * count + at, mask=live, other=0)"
+            for k, d in enumerate(loop.noise)
         ]
         os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
         source = _TEMPLATE.format(before=indent(before, 1), step=indent(noise + loop.step, 2))
         self.module = load_module(source)
 
     def __call__(
-        self, matrices: Tensor, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
+        self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
     ) -> Tensor:
-        count = len(gains)
+        parameters, count = laws.parameters, len(gains)
         block = 32 if count <= 32 else 64 if count <= 64 else 128
-        results = matrices.new_empty(3, len(matrices), count)
+        results = parameters.new_empty(3, len(parameters), count)
         inputs = [
-            t.contiguous() for t in (matrices, starts.T, gains, noise if noise.numel() else gains)
+            t.contiguous() for t in (parameters, starts.T, gains, noise if noise.numel() else gains)
         ]
-        with torch.cuda.device(matrices.device) if matrices.is_cuda else nullcontext():
-            launch = self.module.kernel[len(matrices), -(-count // block)]
+        with torch.cuda.device(parameters.device) if parameters.is_cuda else nullcontext():
+            launch = self.module.kernel[len(parameters), -(-count // block)]
             launch(*inputs, *results, steps, count, BLOCK=block, num_warps=block // 32)
         return results

@@ -3,35 +3,35 @@
 import torch
 from torch import Tensor
 
-from distill.sim.environment import TorchPlant
-from distill.sim.plant import EDGE, Plant
+from distill.laws.law import Law
+from distill.plants.plant import Plant
+from distill.plants.requirements import is_met
+from distill.sim.tensors import torch_operations
+
+_STATES_PER_BATCH = 1 << 22
 
 
 class TorchKernel:
-    def __init__(self, plant: Plant) -> None:
-        self._plant = plant
+    def __init__(self, plant: Plant, dtype: torch.dtype) -> None:
+        self._plant, self._dtype = plant, dtype
 
     def __call__(
-        self, matrices: Tensor, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
+        self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
     ) -> Tensor:
-        plant = TorchPlant(self._plant, matrices.device, matrices.dtype)
-        parts = matrices.split(max(2**22 // starts.numel(), 1))
-        return torch.cat([_run(plant, part, starts, gains, noise, steps) for part in parts], dim=1)
+        size = max(_STATES_PER_BATCH // starts.numel(), 1)
+        parts = (laws[at : at + size] for at in range(0, len(laws), size))
+        return torch.cat([self._run(part, starts, gains, noise, steps) for part in parts], dim=1)
 
-
-def _run(
-    plant: TorchPlant, matrices: Tensor, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
-) -> Tensor:
-    weights, bias = matrices[..., :-1].mT, matrices[:, None, :, -1]
-    state, largest = starts.expand(len(matrices), -1, -1), torch.finfo(starts.dtype).max
-    cost, length = matrices.new_zeros(2, *state.shape[:2])
-    margin = torch.full_like(cost, largest)
-    for time in range(steps):
-        outputs = torch.baddbmm(bias, state, weights)
-        state, paid = plant.step(
-            state, outputs, gains[:, None], noise[time].T if noise.numel() else None
-        )
-        alive = margin >= -EDGE
-        cost, length = cost + paid.where(alive, 0), length + alive
-        margin = margin.minimum(plant.margins(state).amin(-1)).clamp(min=-largest)
-    return torch.stack([cost, margin, length])
+    def _run(self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int) -> Tensor:
+        plant, operations = self._plant, torch_operations(starts.device, self._dtype)
+        state, largest = starts.expand(len(laws), -1, -1), torch.finfo(self._dtype).max
+        cost, length = starts.new_zeros(2, *state.shape[:2])
+        margin = torch.full_like(cost, largest)
+        for time in range(steps):
+            push = noise[time].T if noise.numel() else None
+            state, action = plant.step(state, laws.outputs(state), gains[:, None], push, operations)
+            alive = is_met(margin)
+            cost = cost + plant.step_cost(state, action, operations).where(alive, 0)
+            length = length + alive
+            margin = margin.minimum(plant.safe.margin(state, operations).nan_to_num(-largest))
+        return torch.stack([cost, margin, length])

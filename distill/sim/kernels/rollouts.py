@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +10,16 @@ import torch
 from torch import Tensor
 
 from distill.core.progress import note
+from distill.laws.law import Law
+from distill.plants.plant import Plant
+from distill.plants.requirements import is_met
 from distill.sim.kernels.cpu import CpuKernel
 from distill.sim.kernels.cuda import CudaKernel
 from distill.sim.kernels.reference import TorchKernel
-from distill.sim.plant import EDGE, Plant
+from distill.sim.starts import Starts
 
-# (matrices [P, m, n + 1], starts [S, n], gains [S], noise [T, d, S], steps) → [3, P, S]
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
+# (P laws, starts [S, n], gains [S], noise [T, d, S], steps) → [3, P, S]
+Kernel = Callable[[Law, Tensor, Tensor, Tensor, int], Tensor]
 MAX_COEFFICIENTS = 1500  # straight-line code for more takes minutes to compile
 _NOISE_PER_BATCH = 1 << 23
 
@@ -29,63 +33,61 @@ class Outcome(NamedTuple):
 
     @property
     def left(self) -> Tensor:
-        return self.margin < -EDGE
-
-
-class Starts(NamedTuple):
-    """What every candidate faces."""
-
-    states: np.ndarray  # [S, n]
-    seeds: np.ndarray  # [S], reset seeds for the disturbance
-    gains: np.ndarray  # [S]
-
-    def pick(self, index: np.ndarray | slice) -> "Starts":
-        return Starts(*(column[index] for column in self))
+        return ~is_met(self.margin)
 
 
 def select_kernel(plant: Plant, device: torch.device, dtype: torch.dtype) -> Kernel:
     law = plant.interface.actions.size * (plant.interface.states + 1)
-    if law + np.count_nonzero(plant.transition) > MAX_COEFFICIENTS:
-        return TorchKernel(plant)
+    if (
+        law + np.count_nonzero(plant.transition.slopes) + np.count_nonzero(plant.transition.c)
+        > MAX_COEFFICIENTS
+    ):
+        return TorchKernel(plant, dtype)
     if device.type == "cpu":
         return CpuKernel(plant, dtype)
     if device.type == "cuda" and importlib.util.find_spec("triton"):
         return CudaKernel(plant, dtype)
     note(f"There is no fused kernel for {device} here, so rollouts use the slower torch step.")
-    return TorchKernel(plant)
+    return TorchKernel(plant, dtype)
 
 
 class Rollouts:
     """With `harsh`, each disturbance is pushed to the end of its range, keeping its sign."""
 
     def __init__(
-        self, plant: Plant, device: torch.device, dtype: torch.dtype, harsh: bool = False
+        self,
+        plant: Plant,
+        device: torch.device,
+        dtype: torch.dtype,
+        harsh: bool = False,
+        kernel: Kernel | None = None,
     ) -> None:
         self.plant, self.device, self.dtype, self.harsh = plant, device, dtype, harsh
-        self.kernel = select_kernel(plant, device, dtype)
+        self._kernel = kernel or select_kernel(plant, device, dtype)
         self.steps_taken = 0
 
-    def prepare(self, starts: Starts, steps: int) -> Callable[[Tensor], Outcome]:
+    def prepare(self, starts: Starts, steps: int) -> Callable[[Law], Outcome]:
         """Put the starts and their noise on the device once, for many populations to face."""
         plant = self.plant
         noise = np.zeros((0, len(starts.seeds), 0))
         if len(plant.disturbed):
             noise = plant.noise(starts.seeds, np.arange(steps))
-            noise = np.sign(noise) * plant.disturbance[plant.disturbed] if self.harsh else noise
+            noise = np.sign(noise) * plant.noise_bound if self.harsh else noise
         arrays = starts.states, starts.gains, np.ascontiguousarray(noise.swapaxes(1, 2))
         states, gains, draws = (
             torch.tensor(a, dtype=self.dtype, device=self.device) for a in arrays
         )
 
-        def run(matrices: Tensor) -> Outcome:
-            self.steps_taken += len(matrices) * len(states) * steps
-            return Outcome(*self.kernel(matrices.to(self.dtype), states, gains, draws, steps))
+        def run(laws: Law) -> Outcome:
+            self.steps_taken += len(laws) * len(states) * steps
+            laws = laws.map(partial(torch.as_tensor, dtype=self.dtype, device=self.device))
+            return Outcome(*self._kernel(laws, states, gains, draws, steps))
 
         return run
 
-    def once(self, matrices: Tensor, starts: Starts, steps: int) -> Outcome:
+    def once(self, laws: Law, starts: Starts, steps: int) -> Outcome:
         """For many starts and steps: their noise is made a batch at a time."""
         size = max(_NOISE_PER_BATCH // (steps * len(self.plant.disturbed) or 1), 1)
         cuts = range(0, len(starts.seeds), size)
-        parts = [self.prepare(starts.pick(slice(at, at + size)), steps)(matrices) for at in cuts]
+        parts = [self.prepare(starts.pick(slice(at, at + size)), steps)(laws) for at in cuts]
         return Outcome(*(torch.cat(field, dim=1) for field in zip(*parts, strict=True)))

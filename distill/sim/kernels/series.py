@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from distill.sim.kernels.codegen import Emitter
+from distill.sim.kernels.emitter import Emitter
 
 
 def _polynomial(emit: Emitter, x: str, coefficients: list[float]) -> str:

@@ -1,1 +1,0 @@
-"""What a controller does in closed loop: measured, and proved."""

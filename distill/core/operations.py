@@ -1,0 +1,71 @@
+"""Tables of operations: the arithmetic that laws, plants and requirements are written over.
+
+Each of those is described once, and runs with whichever table it is given: arrays, tensors,
+intervals, zonotopes, or lines of kernel code. A table holds the operations that its uses need.
+
+On scalars: `const`, `add`, `mul`, `inv` (1 / x), `pow`, `min`, `max` and those in `UNARY`.
+
+On vectors:
+
+    entries(v)                 the scalars of v
+    join(v, w)                 v followed by w
+    scale(k, v)                k v
+    affine(W, b, v, extra)     W v + b, and for each (rows, values) of `extra`, values on those rows
+    clip(v, low, high)
+    room(v, low, high, unit)   the least of (v − low) / unit and (high − v) / unit
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Operations = Mapping[str, Callable[..., Any]]
+Extra = Sequence[tuple[Any, Any]]  # one row with a scalar, or an array of rows with a vector
+Array = Any  # a numpy array or a torch tensor
+UNARY = ("sin", "cos", "tan", "tanh", "exp", "log", "sqrt", "abs")
+
+
+def like(vector: Array, values: Array) -> Array:
+    """`values` as a tensor beside `vector` where that is one, and else as they are."""
+    if isinstance(vector, np.ndarray) or not isinstance(values, np.ndarray):
+        return values
+    return vector.new_tensor(values)
+
+
+def affine(weights: Array, bias: Array, vector: Array, extra: Extra = ()) -> Array:
+    """For arrays and tensors. A batch of maps [P, m, n] takes vectors [B, n] or [P, B, n]."""
+    weights, bias = like(vector, weights), like(vector, bias)
+    if bias.ndim > 1 and vector.ndim > 1:
+        bias = bias[..., None, :]
+    result = vector @ weights.swapaxes(-1, -2) + bias
+    for rows, values in extra:
+        result[..., rows] += values
+    return result
+
+
+def clip(vector: Array, low: Array, high: Array) -> Array:
+    """For arrays and tensors."""
+    if isinstance(vector, np.ndarray):
+        return np.minimum(np.maximum(vector, low), high)
+    return vector.clamp(like(vector, low), like(vector, high))
+
+
+# Vectors lie along the last axis of an array.
+NUMPY: Operations = {
+    "const": np.float64,
+    "add": np.add,
+    "mul": np.multiply,
+    "inv": np.reciprocal,
+    "pow": np.power,
+    "min": np.minimum,
+    "max": np.maximum,
+    **{name: getattr(np, name) for name in UNARY},
+    "entries": lambda v: list(np.moveaxis(v, -1, 0)),
+    "join": lambda v, w: np.concatenate([v, w], axis=-1),
+    "scale": operator.mul,
+    "affine": affine,
+    "clip": clip,
+    "room": lambda v, low, high, unit: (np.minimum(v - low, high - v) / unit).min(-1),
+}

@@ -1,0 +1,1 @@
+"""What a controller does in closed loop, measured and put into words."""

@@ -1,0 +1,70 @@
+"""A law and its teacher in closed loop, on the same episodes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from distill.core.progress import progress
+from distill.evaluation.distance import measure_distance
+from distill.evaluation.figures import Evaluation, Performance, RestingPoint
+from distill.laws.law import Law
+from distill.sim.episodes import Episodes, Hardware
+from distill.task.task import Task
+
+
+def performance(task: Task, episodes: Episodes) -> Performance:
+    returns, count = episodes.returns, len(episodes.returns)
+    worst = [
+        {
+            "reset_seed": int(episodes.seeds[i]),
+            "return": float(returns[i]),
+            "length": int(episodes.lengths[i]),
+        }
+        for i in np.argsort(returns, kind="stable")[:3]
+    ]
+    return Performance(
+        float(returns.mean()),
+        float(returns.std()),
+        float(returns.std(ddof=1) / np.sqrt(count)) if count > 1 else None,
+        float(returns.min()),
+        float(episodes.lengths.mean()),
+        float(1 - episodes.terminated.mean()) if task.safe_box else None,
+        worst,
+    )
+
+
+def run_both(
+    task: Task,
+    law: Law | None,
+    seeds: np.ndarray,
+    states: np.ndarray | None = None,
+    hardware: Hardware | None = None,
+    record: bool = False,
+) -> tuple[Evaluation, list[Episodes]]:
+    """Also returns the episodes run: the teacher's, then the law's, of those there are."""
+    result = Evaluation(None, None, None, None, None, len(seeds), str(task.device))
+    runs = []
+    if task.teacher is not None:
+        progress("evaluating the teacher")
+        runs.append(task.run_teacher(seeds, states, hardware, record or law is not None))
+        result = replace(result, teacher=performance(task, runs[0]))
+    if law is not None:
+        if runs:
+            visited = runs[0].trace
+            # With a delay or noise, what the teacher applied is not its answer to that state.
+            clean = hardware is None or (not hardware.delay and hardware.noise is None)
+            outputs = visited.outputs if clean else task.label(visited.states, visited.step)
+            result = replace(result, **vars(measure_distance(law, visited.states, outputs)))
+        progress("evaluating the controller")
+        runs.append(task.run_student(law, seeds, states, hardware, record))
+        result = replace(result, student=performance(task, runs[-1]))
+    return result, runs
+
+
+def resting_point(task: Task, law: Law) -> RestingPoint | None:
+    loop, safe = task.closed_loop(law), task.safe_box
+    if loop is None or safe is None:
+        return None
+    if (rest := loop.equilibrium) is None:
+        return RestingPoint(None, None, loop.spectral_radius())
+    return RestingPoint(rest.tolist(), bool(safe.holds(rest)), loop.spectral_radius())

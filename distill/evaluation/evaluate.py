@@ -1,0 +1,104 @@
+"""`evaluate`: a controller and its teacher in closed loop, on the same fresh episodes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distill.core import settings
+from distill.core.errors import DistillError
+from distill.core.files import PathLike, check_output, read_text
+from distill.core.schema import Horizon, NonNegative, Schema, Seed, validate
+from distill.core.seeds import report_seeds
+from distill.evaluation.closed_loop import run_both
+from distill.evaluation.figures import Evaluation
+from distill.evaluation.trajectories import write_trajectories
+from distill.laws.controller import LinearController, law_of
+from distill.readers.matrices import SUFFIXES
+from distill.readers.states import parse_numbers
+from distill.sim.episodes import Hardware
+from distill.task.controllers import open_controller
+from distill.task.opening import config_for, open_task, reopen_task
+from distill.task.setup import split_setup
+from distill.task.sources import EnvLike, resolve_env
+from distill.task.task import Task
+
+
+class _Options(Schema):
+    episodes: settings.EpisodeCount | None = None
+    horizon: Horizon | None = None
+    seed: Seed = 0
+    reset_seed: Seed | None = None
+    gain: NonNegative = 1.0
+    delay: settings.Delay = 0
+
+
+def evaluate(
+    subject: LinearController | EnvLike,
+    *,
+    env: EnvLike | None = None,
+    teacher: Any = None,
+    state: Any = None,
+    noise: float | Sequence[float] | str | None = None,
+    trajectories: PathLike | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Run a controller (or its file) beside its teacher; given an environment, the teacher alone.
+
+    `options` are `episodes`, `horizon`, `seed`, `reset_seed`, the actuator's `gain` and `delay`
+    (in steps), and those that open the task (see `fit`). `state` is one or more starting states;
+    their episodes take the reset seeds `seed`, `seed + 1`, and so on. `noise` is the standard
+    deviation of sensor noise, for all states or for each. `trajectories` names a CSV file to write.
+    """
+    setup, rest = split_setup(options, "evaluate")
+    chosen = validate(_Options, rest, "evaluate")
+    if trajectories is not None:
+        check_output(Path(trajectories))
+    controller = None
+    if isinstance(subject, LinearController) or env is not None or _is_controller_file(subject):
+        controller = open_controller(subject, env, setup.env_kwargs)
+        task = reopen_task(controller, env, teacher, setup, chosen.horizon)
+    else:
+        source = resolve_env(subject, setup.env_kwargs)
+        task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
+        task.need_teacher()
+    names = controller or task.interface
+    states = None if state is None else task.parse_starts(state, names.state_names)
+    if states is None and chosen.reset_seed is None:
+        seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
+    else:
+        first = chosen.seed if chosen.reset_seed is None else chosen.reset_seed
+        states = None if states is None else states.repeat(chosen.episodes or 1, axis=0)
+        seeds = first + np.arange((chosen.episodes or 1) if states is None else len(states))
+    hardware = _hardware(task, chosen, noise)
+    with task:
+        law = None if controller is None else law_of(controller)
+        result, runs = run_both(task, law, seeds, states, hardware, trajectories is not None)
+    if trajectories is not None:
+        shown = runs[-1]
+        trace = [column.cpu().numpy() for column in shown.trace]
+        interface = replace(task.interface, state_names=names.state_names)
+        write_trajectories(Path(trajectories), interface, trace, shown.final)
+    return result
+
+
+def _is_controller_file(subject: Any) -> bool:
+    if not isinstance(subject, str | os.PathLike):
+        return False
+    if Path(subject).suffix.lower() in (".json", *SUFFIXES):
+        return True
+    return os.path.isfile(subject) and read_text(Path(subject)).lstrip().startswith("{")  # noqa: PTH113
+
+
+def _hardware(task: Task, chosen: _Options, noise: Any) -> Hardware:
+    if chosen.gain != 1 and task.interface.actions.discrete:
+        raise DistillError("--gain scales continuous actions; these are discrete.")
+    if noise is None:
+        return Hardware(chosen.gain, chosen.delay)
+    spread, count = parse_numbers(noise, "--noise"), task.interface.states
+    if len(spread) not in (1, count) or not (np.isfinite(spread) & (spread >= 0)).all():
+        raise DistillError(f"--noise takes one standard deviation or {count}, none below zero.")
+    return Hardware(chosen.gain, chosen.delay, np.broadcast_to(spread, count))

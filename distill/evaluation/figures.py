@@ -1,0 +1,155 @@
+"""What is measured of a controller, as typed records. Needs no torch.
+
+A controller's `metrics` are the fields of several records side by side, so their names are stored
+in files and printed as JSON. Its `history` is a list of points.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, TypeVar, get_args
+
+from pydantic import TypeAdapter, ValidationError
+
+from distill.core.settings import given
+
+Record = TypeVar("Record")
+Figure = Literal["distance", "violation", "return"]
+
+
+@dataclass(frozen=True)
+class Performance:
+    """One policy over some episodes. `safe_rate` is None where there is no safe box.
+
+    `worst` lists the lowest returns, each with its `reset_seed`, `return` and `length`.
+    """
+
+    return_mean: float
+    return_std: float
+    return_stderr: float | None
+    return_min: float
+    length_mean: float
+    safe_rate: float | None
+    worst: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What is missing, such as the student when only a teacher was evaluated, is None."""
+
+    teacher: Performance | None
+    student: Performance | None
+    policy_distance: float | None
+    r_squared: float | None
+    rms_error: list[float] | None
+    episodes: int
+    device: str
+
+
+@dataclass(frozen=True)
+class Distance:
+    """The policy distance with its scale. The scale is None where it has no meaning."""
+
+    policy_distance: float
+    r_squared: float | None
+    rms_error: list[float] | None  # per action
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    least_squares_distance: float
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """How a fit to a log was measured. It has no episodes."""
+
+    state_spread: list[float]
+    rows: int
+    held_out_rows: int
+    teacher: None = None
+    student: None = None
+
+
+@dataclass(frozen=True)
+class RestingPoint:
+    equilibrium: list[float] | None
+    equilibrium_is_safe: bool | None
+    spectral_radius: float
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A controller near the state that is refined around, and then on fresh episodes."""
+
+    local_distance: float
+    local_return: float
+    policy_distance: float
+    return_mean: float
+    return_stderr: float | None
+    safe_rate: float | None
+
+
+@dataclass(frozen=True)
+class Refinement:
+    before: Standing
+    after: Standing
+
+
+@dataclass(frozen=True)
+class Work:
+    device: str
+    env_steps: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    interrupted: Literal[True]
+
+
+def to_metrics(*records: Any) -> dict[str, Any]:
+    return {key: value for record in records if record for key, value in asdict(record).items()}
+
+
+def read(kind: type[Record], metrics: dict[str, Any]) -> Record | None:
+    """The record of that kind, or None where `metrics` do not hold a whole one."""
+    try:
+        return TypeAdapter(kind).validate_python(metrics)
+    except ValidationError:
+        return None
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a search stood after one generation."""
+
+    stage: str
+    generation: int
+    figure: Figure
+    value: float
+    update_ratio: float | None = None
+    steps: int | None = None  # of the environment
+
+
+def to_history(points: Iterable[Point]) -> list[dict[str, Any]]:
+    return [
+        {"stage": p.stage, "generation": p.generation, p.figure: p.value}
+        | given(update_ratio=p.update_ratio, steps=p.steps)
+        for p in points
+    ]
+
+
+def read_history(history: list[Any]) -> list[Point]:
+    """The points that can be drawn."""
+    points = (
+        read(Point, entry | {"figure": figure, "value": entry[figure]})
+        for figure in get_args(Figure)
+        for entry in history
+        if isinstance(entry, dict) and figure in entry
+    )
+    return [point for point in points if point and math.isfinite(point.value)]

@@ -1,0 +1,192 @@
+"""Controllers and their figures in words, for the terminal and for reports."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from distill.evaluation.figures import (
+    Distance,
+    Evaluation,
+    HeldOut,
+    Performance,
+    Refinement,
+    RestingPoint,
+    Yardstick,
+    read,
+)
+from distill.laws.controller import LinearController, kept_settings
+
+_MOST_TERMS = 160  # coefficients that are worth reading as a formula
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    return "n/a" if value is None else f"{value + 0.0:.{digits}g}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def printable(name: str) -> str:
+    return name if name.isprintable() else ascii(name)
+
+
+def assignments(names: Sequence[str], values: Sequence[float]) -> str:
+    pairs = [
+        f"{printable(name)}={number(value, 3)}" for name, value in zip(names, values, strict=True)
+    ]
+    return ", ".join(pairs[:20]) + ", ..." * (len(pairs) > 20)
+
+
+def control_law(controller: LinearController) -> list[str]:
+    actions, (m, n) = controller.action, controller.weights.shape
+    if controller.matrix.size > _MOST_TERMS:
+        return [f"A law of {m} × {n + 1} coefficients; `distill export` prints them."]
+    lines = ["The action is the choice with the highest score:"] * actions.discrete
+    for row, name, low, high in zip(
+        controller.matrix, controller.action_names, actions.low, actions.high, strict=True
+    ):
+        factors = [f"*{printable(state)}" for state in controller.state_names] + [""]
+        terms = [
+            f"{'-' if k < 0 else '+'}\0{abs(k):.4g}{x}"
+            for k, x in zip(row, factors, strict=True)
+            if k
+        ]
+        law = " ".join(terms).removeprefix("+\0") or "0"
+        law = "-" + law[2:] if law.startswith("-\0") else law
+        if not (low == -high == float("-inf")):
+            law = f"clip({law}, {low:g},\0{high:g})"
+        wrapped = textwrap.wrap(
+            f"{printable(name)} = {law}", 96, subsequent_indent="    ", break_on_hyphens=False
+        )
+        lines += [line.replace("\0", " ") for line in wrapped]
+    return lines
+
+
+def figures(metrics: dict[str, Any]) -> list[str]:
+    """Those there are of the policy distance, the log's rows and the closed-loop figures."""
+    lines = []
+    if distance := read(Distance, metrics):
+        lines.append(_distance(distance, read(Yardstick, metrics)))
+    if log := read(HeldOut, metrics):
+        lines.append(f"Measured on {log.held_out_rows:,} held-out rows of {log.rows:,}.")
+    if run := read(Evaluation, metrics):
+        lines += ["", *performances(run.episodes, teacher=run.teacher, controller=run.student)]
+    return lines
+
+
+def _distance(distance: Distance, yardstick: Yardstick | None) -> str:
+    scale = [f"least squares {number(yardstick.least_squares_distance)}"] if yardstick else []
+    if distance.r_squared is not None:
+        scale.append(f"R² {distance.r_squared:.4f}")
+    if errors := distance.rms_error:
+        shown = " ".join(number(error, 3) for error in errors[:8])
+        scale.append(f"RMS error {shown}" + " ..." * (len(errors) > 8))
+    else:
+        scale.append("the share of states where the choices differ")
+    return f"Policy distance {number(distance.policy_distance)} ({'; '.join(scale)})"
+
+
+def performances(episodes: int, **policies: Performance | None) -> list[str]:
+    count = f"{episodes:,} episode{'s' * (episodes > 1)}"
+    header = [count, "return ± s.e.", "worst", "length", "safe"]
+    rows = [[who, *_performance(run)] for who, run in policies.items() if run]
+    return table([header[: len(rows[0])], *rows])
+
+
+def _performance(run: Performance) -> list[str]:
+    error = "" if run.return_stderr is None else f" ± {number(run.return_stderr, 2)}"
+    cells = [number(run.return_mean, 5) + error, number(run.return_min, 5), number(run.length_mean)]
+    return cells + ([] if run.safe_rate is None else [share(run.safe_rate)])
+
+
+def before_and_after(refinement: Refinement) -> list[str]:
+    sides = refinement.before, refinement.after
+    rows = [
+        ["", "before", "after"],
+        ["distance from there", *(number(side.local_distance, 5) for side in sides)],
+        ["return from there", *(number(side.local_return, 5) for side in sides)],
+        ["distance overall", *(number(side.policy_distance, 5) for side in sides)],
+        ["return overall", *(number(side.return_mean, 5) for side in sides)],
+        ["  standard error", *(number(side.return_stderr, 2) for side in sides)],
+    ]
+    if rates := [share(side.safe_rate) for side in sides if side.safe_rate is not None]:
+        rows.append(["safe", *rates])
+    return table(rows)
+
+
+def share(value: float) -> str:
+    """Never rounded up to 100%."""
+    return f"{min(value, 0.999) if value < 1 else value:.1%}"
+
+
+def safety(controller: LinearController) -> str:
+    tolerance = kept_settings(controller).margin
+    gains = f", at actuator gains of 1 and 1 ± {tolerance:g}" if tolerance else ""
+    return {
+        "proved": f"Safety: proved for all time from the whole initial box{gains}.",
+        "sampled": f"Safety: sampled, not proved. No start tried left the safe box{gains}.",
+        "unsafe": f"Safety: UNSAFE. No controller was found that stays in the safe box{gains}.",
+        "unchecked": "",
+    }[controller.safety]
+
+
+def resting_point(controller: LinearController) -> str:
+    rest = read(RestingPoint, controller.metrics)
+    if rest is None:
+        return ""
+    if rest.equilibrium is None:
+        return "No resting point was found."
+    if rest.spectral_radius >= 1:
+        radius = number(rest.spectral_radius, 6)
+        return f"It does not come to rest: its equilibrium is unstable (spectral radius {radius})."
+    where = assignments(controller.state_names, [round(value, 12) for value in rest.equilibrium])
+    outside = "" if rest.equilibrium_is_safe else ", outside the safe box"
+    return textwrap.fill(f"Comes to rest at {where}{outside}.", 96, subsequent_indent="    ")
+
+
+def is_less_safe(rate: float | None, than: float | None) -> bool:
+    """By more than half a percent of the episodes."""
+    return rate is not None and than is not None and rate < than - 0.005
+
+
+def shortfall(controller: LinearController) -> str | None:
+    """Where a fitted controller does clearly worse than its teacher: how, and what to try."""
+    run, goal = read(Evaluation, controller.metrics), kept_settings(controller).goal
+    if not (run and run.teacher and run.student) or controller.safety == "unsafe":
+        return None
+    theirs, ours = run.teacher, run.student
+    if theirs.safe_rate is not None and ours.safe_rate is not None:
+        if theirs.safe_rate < 0.5:
+            return (
+                f"The teacher itself is safe in only {share(theirs.safe_rate)} of episodes. "
+                "If it did better in training, check --activation, --squash and the plant."
+            )
+        if goal != "safe" and is_less_safe(ours.safe_rate, theirs.safe_rate):
+            return (
+                f"It is safe in {share(ours.safe_rate)} of episodes, "
+                f"and its teacher in {share(theirs.safe_rate)}. Try --goal safe."
+            )
+    rest = read(RestingPoint, controller.metrics) if goal != "safe" else None
+    if rest and rest.equilibrium and (rest.spectral_radius > 1 or not rest.equilibrium_is_safe):
+        return (
+            "The loop has no stable resting point in the safe box, so longer runs may fail. "
+            "Try --goal safe."
+        )
+    gap = theirs.return_mean - ours.return_mean
+    noise = 2 * math.hypot(theirs.return_stderr or 0, ours.return_stderr or 0)
+    if gap <= max(noise, 0.1 * abs(theirs.return_mean)):
+        return None
+    advice = "Try --goal return."
+    if goal == "return":
+        advice = (
+            "This is the best found. A larger --budget or another --seed may help, "
+            "unless no linear law can do this task."
+        )
+    return (
+        f"The controller does clearly worse than its teacher in closed loop: its return is "
+        f"{number(ours.return_mean)} against {number(theirs.return_mean)}, "
+        f"short by {number(gap)}. {advice}"
+    )

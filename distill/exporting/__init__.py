@@ -1,0 +1,1 @@
+"""`export`, and one writer per format. They need no torch."""

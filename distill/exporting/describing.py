@@ -1,0 +1,38 @@
+"""What every export says about its controller, in a form that is safe in any comment."""
+
+import re
+
+from distill.laws.controller import LinearController
+from distill.laws.file import convention
+
+
+def quoted(name: str) -> str:
+    """A JSON string with every character escaped that a compiler or a spreadsheet acts on."""
+
+    def escape(match: re.Match[str]) -> str:
+        units = match[0].encode("utf-16-be", "surrogatepass").hex()
+        return "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4))
+
+    return '"' + re.sub(r"[^A-Za-z0-9_ .()\[\]-]", escape, name) + '"'
+
+
+def facts(controller: LinearController) -> dict[str, str]:
+    """No value holds a comma, a semicolon or a line break."""
+    actions = controller.action
+    limits = {"low": actions.low, "high": actions.high}
+    return {
+        "convention": convention(actions).replace(";", ":"),
+        "states": " ".join(map(quoted, controller.state_names)),
+        "actions": " ".join(map(quoted, controller.action_names)),
+        **{
+            key: " ".join(map(repr, v.tolist()))
+            for key, v in limits.items()
+            if not actions.discrete
+        },
+        "dt": "unknown" if controller.dt is None else repr(controller.dt),
+        "safety": controller.safety,
+    }
+
+
+def comment(controller: LinearController, mark: str) -> str:
+    return "".join(f"{mark} {key}: {value}\n" for key, value in facts(controller).items())

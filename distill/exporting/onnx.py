@@ -1,0 +1,36 @@
+"""An ONNX graph from float32 `state` [batch, n] to `action`, with the rest in its metadata."""
+
+import numpy as np
+
+from distill.core.errors import import_extra
+from distill.exporting.describing import facts
+from distill.laws.controller import LinearController
+
+
+def to_onnx(controller: LinearController) -> bytes:
+    onnx = import_extra("onnx", "onnx", "Writing an ONNX file")
+    make, kinds, actions = onnx.helper, onnx.TensorProto, controller.action
+    constants = {"W": controller.weights.astype("f4"), "b": controller.bias.astype("f4")}
+    nodes = [make.make_node("Gemm", ["state", "W", "b"], ["outputs"], transB=1)]
+    if actions.discrete:
+        constants["first"] = np.array(actions.start, np.int64)
+        nodes.append(make.make_node("ArgMax", ["outputs"], ["index"], axis=1, keepdims=0))
+        nodes.append(make.make_node("Add", ["index", "first"], ["action"]))
+        result = make.make_tensor_value_info("action", kinds.INT64, ["batch"])
+    else:
+        with np.errstate(over="ignore"):
+            constants |= {"u_min": actions.low.astype("f4"), "u_max": actions.high.astype("f4")}
+        nodes.append(make.make_node("Max", ["outputs", "u_min"], ["raised"]))
+        nodes.append(make.make_node("Min", ["raised", "u_max"], ["action"]))
+        result = make.make_tensor_value_info("action", kinds.FLOAT, ["batch", actions.size])
+    state = make.make_tensor_value_info(
+        "state", kinds.FLOAT, ["batch", len(controller.state_names)]
+    )
+    tensors = [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()]
+    graph = make.make_graph(nodes, "linear_controller", [state], [result], tensors)
+    # Old version numbers, so that old runtimes and verifiers read it.
+    model = make.make_model(
+        graph, producer_name="distill", opset_imports=[make.make_opsetid("", 13)], ir_version=7
+    )
+    make.set_model_props(model, facts(controller))
+    return bytes(model.SerializeToString())

@@ -1,0 +1,112 @@
+"""Collecting a goal's data: the teacher's episodes, and the distance that they define."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distill.core.errors import DistillError, warn
+from distill.core.progress import progress
+from distill.core.schema import NonNegative, Schema, Seed, Share
+from distill.core.seeds import search_seeds
+from distill.fitting.constraints import free_columns, named
+from distill.fitting.context import Context
+from distill.fitting.data import Data, Focus
+from distill.fitting.goals import Goal, Return
+from distill.fitting.match.critic_labels import critic_samples
+from distill.fitting.match.imitation import Imitation
+from distill.fitting.match.whitening import Samples
+from distill.laws.controller import LinearController, law_of
+from distill.sim.episodes import Episodes
+from distill.task.task import Task
+
+_NEIGHBOURS = 32  # starts that `radius` adds
+
+
+class Where(Schema):
+    """Where to refine, and how much that counts."""
+
+    state: Any = None
+    reset_seed: Seed | None = None
+    radius: NonNegative = 0.0
+    weight: Share = 0.5
+
+
+def collect(task: Task, goal: Goal[Any]) -> Data:
+    """For `fit`: the distance to the teacher, on the states that it visits."""
+    settings, teacher = goal.settings, task.need_teacher()
+    if settings.labels == "critic" and not teacher.has_critic:
+        raise DistillError(f"--labels critic needs a critic, and {teacher.name} has none.")
+    interface = named(task.interface, settings)
+    free = free_columns(interface.state_names, settings)
+    episodes = _demonstrate(task, goal)
+    samples = Samples(episodes.trace.states, episodes.trace.outputs)
+    plain = imitation = Imitation([samples], interface.actions, free)
+    if settings.labels == "critic":
+        samples = critic_samples(teacher, episodes.trace, goal.context)
+        imitation = Imitation([samples], interface.actions, free)
+    return Data(interface, episodes, plain, imitation)
+
+
+def collect_around(task: Task, goal: Goal[Any], given: LinearController, where: Where) -> Data:
+    """For `refine`: the distance to the teacher from there, and to `given` everywhere else."""
+    actions, settings = task.interface.actions, goal.settings
+    if not given.action.same_limits(actions):
+        warn(f"The controller's action limits are replaced by those of {task.interface.name}.")
+    states = None if where.state is None else task.parse_starts(where.state, given.state_names)
+    usual = _demonstrate(task, goal)
+    first = settings.seed if where.reset_seed is None else where.reset_seed
+    seeds = first + np.arange(1 if states is None else len(states))  # as in `evaluate --state`
+    if where.radius:
+        seeds, states = _with_neighbours(task, seeds, states, where.radius, usual, goal.context)
+    local, visited = task.run_teacher(seeds, states), usual.trace.states
+    law = replace(law_of(given).map(visited.new_tensor), actions=actions)
+    # A search on return uses the samples only for their scales, which the usual states set.
+    weight = 0.0 if isinstance(goal, Return) else where.weight
+    parts = [
+        Samples(local.trace.states, local.trace.outputs, weight),
+        Samples(visited, actions.clip(law.outputs(visited)), 1 - weight),
+    ]
+    imitation = Imitation(parts, actions, free_columns(given.state_names, settings))
+    interface = replace(
+        task.interface, state_names=given.state_names, action_names=given.action_names, dt=given.dt
+    )
+    focus = Focus(seeds, states, where.weight, local, law)
+    return Data(interface, usual, imitation, imitation, focus)
+
+
+def _demonstrate(task: Task, goal: Goal[Any]) -> Episodes:
+    count = goal.settings.episodes or task.sizes.fitting
+    if (budget := goal.budget) is not None:
+        if budget < task.horizon:
+            raise DistillError(
+                f"A budget of {budget:,} steps is less than one episode of {task.horizon:,}."
+            )
+        share = 1.0 if goal.settings.episodes else goal.teacher_share
+        count = min(count, max(int(share * budget) // task.horizon, 1))
+    progress(f"collecting {count:,} of the teacher's episodes")
+    return task.run_teacher(search_seeds(goal.context.rng, count))
+
+
+def _with_neighbours(
+    task: Task,
+    seeds: np.ndarray,
+    states: np.ndarray | None,
+    radius: float,
+    usual: Episodes,
+    context: Context,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The given seeds and starts first, then others within `radius` of each state's spread."""
+    states = task.starts(seeds) if states is None else states
+    if states is None or states.shape[1] != task.interface.states:
+        raise DistillError(
+            "--radius needs --state, on an environment that observes its whole state."
+        )
+    spread = usual.trace.states.std(0, correction=0).cpu().numpy()
+    around = states.repeat(max(_NEIGHBOURS // len(states), 1), axis=0)
+    around = around + radius * spread * context.rng.uniform(-1, 1, around.shape)
+    if safe := task.safe_box:
+        around = around.clip(
+            np.minimum(safe.low, states.min(0)), np.maximum(safe.high, states.max(0))
+        )
+    return np.append(seeds, search_seeds(context.rng, len(around))), np.vstack([states, around])

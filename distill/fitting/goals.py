@@ -1,0 +1,120 @@
+"""The goals of `fit` and `refine`, and the choice among them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from distill.core.errors import warn
+from distill.core.settings import FitSettings, SearchSettings
+from distill.evaluation.distance import distance_along
+from distill.fitting.context import Context
+from distill.fitting.data import Data, Found
+from distill.fitting.request import Request
+from distill.fitting.returns.gym_fit import ReturnSearch
+from distill.fitting.returns.gym_refine import refine_return
+from distill.fitting.returns.plant import maximise_return
+from distill.fitting.returns.resuming import LongSearch
+from distill.fitting.safe.search import SafeSearch
+from distill.laws.law import Law
+from distill.task.sources import need_plant
+from distill.task.task import GymTask, PlantTask, Task
+
+T = TypeVar("T", bound=Task)
+GYM_FIT_BUDGET, GYM_REFINE_BUDGET = 1_000_000, 300_000
+
+
+@dataclass(frozen=True)
+class Goal(ABC, Generic[T]):
+    """What makes one law better than another, on one kind of task."""
+
+    settings: FitSettings
+    context: Context
+    teacher_share: ClassVar[float] = 1.0  # of the budget, for the teacher's episodes
+
+    @property
+    def budget(self) -> int | None:
+        return self.settings.budget
+
+    def imitate(self, data: Data) -> Law:
+        """The law to improve. The optimiser's options are kept for the goal's own search."""
+        return data.imitation.solve(data.start, SearchSettings(), self.context)
+
+    @abstractmethod
+    def improve(self, task: T, law: Law, data: Data) -> Found: ...
+
+
+class Match(Goal[Task]):
+    """The least distance to the teacher. Imitating is the whole of its search."""
+
+    def imitate(self, data: Data) -> Law:
+        return data.imitation.solve(data.start, self.settings, self.context)
+
+    def improve(self, task: Task, law: Law, data: Data) -> Found:
+        if (focus := data.focus) is None or not law.actions.discrete:
+            return Found(law)
+        # Closer scores do not always mean fewer different choices.
+        return Found(min(law, focus.given, key=lambda own: distance_along(own, focus.episodes)))
+
+
+class Safe(Goal[PlantTask]):
+    """The least distance among the laws that keep the plant safe."""
+
+    def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
+        search = SafeSearch(task.source, data.imitation, self.settings, self.context)
+        return search.run(law, known_safe=data.focus.given if data.focus else None)
+
+
+class Return(Goal[T]):
+    """The highest mean return."""
+
+    def imitate(self, data: Data) -> Law:
+        """Pulling a given law back toward its teacher would undo the search that made it."""
+        return data.start if data.focus else super().imitate(data)
+
+
+class PlantReturn(Return[PlantTask]):
+    teacher_share = 0.1
+
+    def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
+        return Found(maximise_return(task, law, data, self.settings, self.context))
+
+
+@dataclass(frozen=True)
+class GymReturn(Return[GymTask]):
+    long_search: LongSearch
+    teacher_share = 0.006
+
+    @property
+    def budget(self) -> int:
+        return self.settings.budget or GYM_FIT_BUDGET
+
+    def improve(self, task: GymTask, law: Law, data: Data) -> Found:
+        with self.long_search.running(task, law, data, self.settings, self.budget) as simulator:
+            if data.focus:
+                refine_return(simulator, data.imitation, data.focus, self.settings, self.context)
+            else:
+                ReturnSearch(simulator, self.settings, self.context).run(law, data)
+        return Found(simulator.best)
+
+
+@contextmanager
+def choose_goal(task: Task, settings: FitSettings, request: Request) -> Iterator[Goal[Any]]:
+    """A long search stays resumable until the end of the `with` block."""
+    refining, context = request.caller == "refine", Context.seeded(settings.seed)
+    if settings.goal == "safe":
+        need_plant(task.source, "Keeping a controller safe" if refining else "--goal safe")
+    task.need_teacher()
+    if settings.goal == "return" and isinstance(task, GymTask):
+        if refining and not settings.budget:
+            settings = settings.model_copy(update={"budget": GYM_REFINE_BUDGET})
+        with LongSearch(request) as long_search:
+            yield GymReturn(settings, context, long_search)
+        return
+    if request.compute.ray or request.compute.resume:
+        flag = "--ray" if request.compute.ray else "--resume"
+        warn(f"{flag} has no effect here. It is for goal return on Gymnasium tasks.")
+    goals: dict[str, type[Match | Safe | PlantReturn]]
+    goals = {"match": Match, "safe": Safe, "return": PlantReturn}
+    yield goals[settings.goal](settings, context)

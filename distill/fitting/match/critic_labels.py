@@ -1,0 +1,62 @@
+"""`--labels critic`: improving the teacher's actions by its own critic before they are imitated."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from distill.core.errors import DistillError
+from distill.core.progress import progress
+from distill.core.spaces import Actions
+from distill.fitting.context import Context
+from distill.fitting.match.whitening import Samples
+from distill.optimizers.cem import CEM
+from distill.sim.episodes import Trace, moments_of
+from distill.teachers import teacher as teachers
+from distill.teachers.teacher import Teacher
+
+# On actions scaled to ±1.
+OPTIMIZER = CEM(
+    25, 1e-3**0.5, parents=5, floor=0.1, floor_limit=0.05, clip=0.5, variance_scale=1 / 5
+)
+_BATCH, _MOST_STATES = 512, 30_000
+
+
+def critic_samples(teacher: Teacher, trace: Trace, context: Context) -> Samples:
+    picks = np.sort(context.rng.permutation(len(trace.step))[:_MOST_STATES])
+    rows = torch.tensor(picks, device=trace.step.device)
+    frames = moments_of(trace.states, trace.step, teachers.depth(teacher)).frames
+    inputs = teachers.inputs(teacher, frames[rows], trace.step[rows])
+    better = improve_actions(
+        teacher.critic, inputs, trace.outputs[rows], teacher.actions, context.generator
+    )
+    return Samples(trace.states[rows], better)
+
+
+def improve_actions(
+    critic: Callable[[Tensor, Tensor], Tensor],
+    inputs: Tensor,
+    actions: Tensor,
+    limits: Actions,
+    generator: Generator,
+    iterations: int = 2,
+) -> Tensor:
+    """One CEM search per state, from its action [N, m]. Q never falls, and limits are kept."""
+    if not limits.bounded:
+        raise DistillError("--labels critic needs continuous actions with finite limits.")
+    improved = []
+    for done, (seen, own) in enumerate(
+        zip(inputs.split(_BATCH), actions.split(_BATCH), strict=True)
+    ):
+        progress("asking the critic", done * _BATCH, len(inputs))
+        state = OPTIMIZER.start(limits.to_unit(own).nan_to_num())
+        repeated = seen[:, None].expand(-1, OPTIMIZER.population, -1)
+        for _ in range(iterations):
+            candidates = OPTIMIZER.ask(state, generator).clamp(-1, 1)
+            state = OPTIMIZER.tell(
+                state, candidates, -critic(repeated, limits.from_unit(candidates))
+            )
+        best = limits.apply(limits.from_unit(state.best))
+        improved.append(best.where((critic(seen, best) > critic(seen, own))[:, None], own))
+    return torch.cat(improved)

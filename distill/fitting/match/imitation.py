@@ -1,0 +1,118 @@
+"""Matching a set of samples: the search behind goal `match`, and behind `refine`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.core.errors import DistillError
+from distill.core.settings import SearchSettings
+from distill.core.spaces import Actions
+from distill.fitting.context import Context
+from distill.fitting.match.objectives import ClippedObjective, MomentObjective
+from distill.fitting.match.whitening import Coordinates, Moments, Samples, whiten
+from distill.fitting.plans import for_imitation
+from distill.laws.law import Law
+from distill.optimizers.optimizer import Objective
+
+_MAX_CLIPPED_WORK = 1 << 24  # outputs per generation of a clipped search; more states are thinned
+
+
+class Imitation:
+    """The weighted distance to some samples, as a function of the law.
+
+    `free` [n + 1] says which columns may change. With discrete actions the targets are scores.
+    """
+
+    def __init__(self, parts: Sequence[Samples], actions: Actions, free: np.ndarray) -> None:
+        self.parts = [part for part in parts if part.weight > 0]
+        if actions.discrete:  # only the differences between scores decide
+            self.parts = [
+                p._replace(targets=p.targets - p.targets.mean(1, True)) for p in self.parts
+            ]
+        self.actions, self.moments = actions, Moments.of(self.parts)
+        if not self.moments.covariance.isfinite().all():
+            raise DistillError(
+                "The states or actions are too large to fit: their squares overflow."
+            )
+        self.free = torch.tensor(free, device=self.moments.mean.device)
+        self.unit = self.moments.target_size or 1.0
+
+    def zero(self) -> Law:
+        return Law.zero(self.moments.n, self.actions).map(self.moments.mean.new_tensor)
+
+    def coordinates(self, origin: Law, variance: Tensor | None = None) -> Coordinates:
+        """Whitened, so that a unit step moves the outputs by `unit`, in root mean square.
+
+        `variance` [n] is added to each state's, for searches that may visit other states.
+        """
+        covariance = self.moments.state_covariance
+        covariance = covariance if variance is None else covariance + variance.diag()
+        basis = whiten(self.moments.state_mean, covariance, self.free)
+        return Coordinates(origin, self.unit * basis)
+
+    def least_squares(self, origin: Law) -> Law:
+        """The minimiser where clipping is ignored."""
+        around = self.coordinates(origin)
+        return around.laws(MomentObjective(self.moments, around, self.unit).least_squares())
+
+    def loss(self, law: Law) -> float:
+        """The distance of one law, as applied, on every sample."""
+        total = 0.0
+        for states, targets, weight in self.parts:
+            errors = self.actions.clip(law.outputs(states)) - targets
+            total += weight * errors.square().sum(1).mean().item()
+        return total
+
+    def clipping_matters(self, law: Law) -> bool:
+        """Whether the limits change this law's loss by more than a thousandth."""
+        fixed = Coordinates(law, law.matrix[:0])
+        plain = MomentObjective(self.moments, fixed, 1.0)(fixed.zero()).item()
+        return abs(plain - self.loss(law)) > 1e-3 * plain + 1e-12 * self.unit**2
+
+    def objective(self, around: Coordinates, clipped: bool, context: Context) -> Objective:
+        """The loss in units of `unit`²."""
+        if not clipped:
+            return MomentObjective(self.moments, around, self.unit)
+        most = max(_MAX_CLIPPED_WORK // (2 * max(around.size, 16) * self.actions.size), 20_000)
+        parts = [_thinned(part, most, context.rng) for part in self.parts]
+        return ClippedObjective(parts, around, self.unit)
+
+    def solve(self, start: Law, settings: SearchSettings, context: Context) -> Law:
+        """Search from `start` on the moments, then on the clipped actions where limits bind.
+
+        The result is never worse than `start`.
+        """
+        if settings.optimizer == "lstsq":
+            return min(self.least_squares(start), start, key=self.loss)
+        found = self._descend(start, settings, context, clipped=False)
+        if self.clipping_matters(found) or self.clipping_matters(start):
+            found = min(found, start, key=self.loss)
+            polished = self._descend(found, settings, context, clipped=True)
+            return polished if settings.l2 else min(polished, found, key=self.loss)
+        return found
+
+    def _descend(
+        self, start: Law, settings: SearchSettings, context: Context, clipped: bool
+    ) -> Law:
+        around = self.coordinates(start)
+        if not around.size:
+            return start
+        *_, last = context.descend(
+            "clipped" if clipped else "match",
+            for_imitation(settings, around.size, clipped),
+            self.objective(around, clipped, context),
+            around.zero(),
+            lambda loss: ("distance", max(loss, 0) * self.unit**2),
+        )
+        # With L2 decay the optimiser's own mean is the answer, not the closest candidate.
+        return around.laws(last.mean if settings.l2 else last.best)
+
+
+def _thinned(part: Samples, most: int, rng: np.random.Generator) -> Samples:
+    if len(part.states) <= most:
+        return part
+    picks = rng.choice(len(part.states), most, replace=False)
+    rows = torch.tensor(picks, device=part.states.device)
+    return Samples(part.states[rows], part.targets[rows], part.weight)

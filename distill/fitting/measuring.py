@@ -1,0 +1,69 @@
+"""Measuring a finished law on fresh episodes, for its summary and its file."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distill.core.seeds import report_seeds
+from distill.core.settings import FitSettings
+from distill.evaluation.closed_loop import performance, resting_point, run_both
+from distill.evaluation.distance import distance_along
+from distill.evaluation.figures import Refinement, Standing, Work, Yardstick, to_metrics
+from distill.fitting.data import Data, Found, as_controller
+from distill.fitting.goals import Goal
+from distill.laws.controller import LinearController
+from distill.laws.law import Law
+from distill.task.task import Task
+
+
+def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> LinearController:
+    """Beside its teacher, and with the distance of plain least squares for scale."""
+    work = _work(task, goal)
+    evaluation, (teacher_run, _) = run_both(task, found.law, _fresh_seeds(task, goal.settings))
+    yardstick = Yardstick(distance_along(data.plain.least_squares(data.plain.zero()), teacher_run))
+    return _with_figures(task, goal, found, data, evaluation, yardstick, work)
+
+
+def measure_change(
+    task: Task, goal: Goal[Any], found: Found, data: Data, before: Law
+) -> LinearController:
+    """Beside the law that it was refined from."""
+    work, seeds, focus = _work(task, goal), _fresh_seeds(task, goal.settings), data.focus
+    assert focus is not None
+    if focus.states is None:  # that episode was fitted to, so it is no longer fresh
+        seeds = np.where(np.isin(seeds, focus.seeds), seeds.max() + 1, seeds)
+    fresh = task.run_teacher(seeds)
+
+    def standing(law: Law) -> Standing:
+        overall = performance(task, task.run_student(law, seeds))
+        return Standing(
+            local_distance=distance_along(law, focus.episodes),
+            local_return=float(task.run_student(law, focus.seeds, focus.states).returns.mean()),
+            policy_distance=distance_along(law, fresh),
+            return_mean=overall.return_mean,
+            return_stderr=overall.return_stderr,
+            safe_rate=overall.safe_rate,
+        )
+
+    change = Refinement(standing(before), standing(found.law))
+    return _with_figures(task, goal, found, data, change, work)
+
+
+def _fresh_seeds(task: Task, settings: FitSettings) -> np.ndarray:
+    return report_seeds(settings.seed, settings.eval_episodes or task.sizes.evaluating)
+
+
+def _work(task: Task, goal: Goal[Any]) -> Work:
+    """Read it before measuring, whose steps do not count."""
+    return Work(str(task.device), task.env.steps_taken + goal.context.kernel_steps)
+
+
+def _with_figures(
+    task: Task, goal: Goal[Any], found: Found, data: Data, *figures: Any
+) -> LinearController:
+    return replace(
+        as_controller(found, task, data, goal.settings),
+        metrics=to_metrics(*figures, resting_point(task, found.law)),
+        history=goal.context.history(),
+    )

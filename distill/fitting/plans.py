@@ -1,0 +1,110 @@
+"""Each optimiser's defaults for each kind of search. Coordinates are whitened and of unit size."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+from distill.core.settings import SearchSettings
+from distill.optimizers.adaptive_es import AdaptiveES
+from distill.optimizers.cem import CEM
+from distill.optimizers.es import AntitheticES
+from distill.optimizers.nes import NES
+from distill.optimizers.optimizer import Optimizer
+
+
+class Plan(NamedTuple):
+    """It stops early once `patience` generations gain less than `tolerance` of the loss.
+
+    An annealed optimiser only settles near its end, so it has no patience and runs to the last.
+    """
+
+    optimizer: Optimizer[Any]
+    iterations: int
+    patience: int | None = None
+    tolerance: float = 1e-4
+
+
+def for_imitation(settings: SearchSettings, size: int, clipped: bool) -> Plan:
+    """For a smooth bowl."""
+    if settings.optimizer == "es" and not (settings.adam or settings.ranks or settings.top_pairs):
+        population = settings.population or 2 * min(size, 512)
+        # On |θ − θ*|², half of the gradient reaches θ*. Fewer pairs than D see only their share.
+        share = min(population / 2 / size, 1)
+        exact = AntitheticES(
+            population,
+            settings.sigma or (1e-3 if clipped else 0.1),
+            settings.step_size or share / 2,
+            l2=settings.l2,
+            momentum=0.9 * share if clipped else 0.0,
+        )
+        if settings.iterations:
+            return Plan(exact, settings.iterations)
+        if clipped:
+            return Plan(exact, math.ceil(300 / share), patience=10)
+        return Plan(exact, math.ceil(50 / share), patience=3, tolerance=1e-9)
+    iterations = settings.iterations or (200 if clipped else 600 + 10 * min(size, 500))
+    population = settings.population or 2 * max(
+        32 if clipped else 64, min(size, 256), settings.top_pairs or 0
+    )
+    sigma, shrink = (0.05, 1e-2) if clipped else (0.2, 1e-5)
+    return Plan(_annealed(settings, population, sigma, shrink ** (1 / iterations)), iterations)
+
+
+def for_plant(settings: SearchSettings, size: int, sigma: float) -> Plan:
+    """For closed-loop losses, which have cliffs and narrow valleys, so only their order counts."""
+    iterations = settings.iterations or 200 + 20 * min(size, 100)
+    pairs = max(min(max(size, 16), 128), settings.top_pairs or 0)
+    if settings.optimizer == "es":
+        adaptive = AdaptiveES(
+            settings.population or 2 * pairs,
+            settings.sigma or sigma,
+            settings.step_size or 1.0,
+            top_pairs=settings.top_pairs,
+            adam=settings.adam,
+            l2=settings.l2,
+        )
+        return Plan(adaptive, iterations, patience=None if settings.iterations else 40)
+    decay = 1e-3 ** (1 / iterations)
+    return Plan(_annealed(settings, settings.population or 4 * pairs, 3 * sigma, decay), iterations)
+
+
+def for_episodes(settings: SearchSettings, sigma: float) -> Optimizer[Any]:
+    """For noisy returns that cost environment steps. The caller scales the steps as it goes."""
+    population = settings.population or 2 * max(16, settings.top_pairs or 0)
+    if settings.optimizer == "cem":
+        floor = (sigma / 2) ** 2
+        return CEM(
+            population,
+            sigma,
+            max(population // 4, 1),
+            floor,
+            floor,
+            step_size=settings.step_size or 1.0,
+        )
+    if settings.optimizer == "nes":
+        return NES(population, sigma, settings.step_size or sigma / 3, decay=1.0)
+    return AntitheticES(
+        population,
+        sigma,
+        settings.step_size or (sigma / 3 if settings.adam else sigma),
+        "ranks" if settings.ranks else "standardised",
+        settings.top_pairs or max(population // 4, 1),
+        settings.adam,
+    )
+
+
+def _annealed(
+    settings: SearchSettings, population: int, sigma: float, decay: float
+) -> Optimizer[Any]:
+    sigma = settings.sigma or sigma
+    if settings.optimizer == "cem":
+        parents, step = max(population // 4, 1), settings.step_size or 1.0
+        return CEM(
+            population, sigma, parents, (sigma / 4) ** 2, floor_decay=decay**2, step_size=step
+        )
+    step = settings.step_size or sigma / 2
+    if settings.optimizer == "nes":
+        return NES(population, sigma, step, decay, ranks=True)
+    kind: Literal["ranks", "standardised"] = "ranks" if settings.ranks else "standardised"
+    return AntitheticES(
+        population, sigma, step, kind, settings.top_pairs, settings.adam, settings.l2, decay=decay
+    )

@@ -1,0 +1,50 @@
+"""What `fit` and `refine` were asked for: their keywords, and where the result goes."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from distill.core.files import PathLike, check_output
+from distill.core.schema import Schema, split_off, validate
+from distill.core.settings import FitSettings
+from distill.evaluation.figures import Timing, to_metrics
+from distill.laws.controller import LinearController
+from distill.task.setup import Setup, split_setup
+
+
+class Compute(Schema):
+    """How a long search runs. None of this changes a result."""
+
+    ray: str | None = None
+    resume: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    caller: str
+    output: Path | None
+    setup: Setup
+    compute: Compute
+    keywords: dict[str, Any]  # those that are left for the settings
+    began: float
+
+    @classmethod
+    def parse(cls, caller: str, output: PathLike | None, options: dict[str, Any]) -> "Request":
+        began, path = time.perf_counter(), None if output is None else Path(output)
+        if path is not None:
+            check_output(path)
+        setup, rest = split_setup(options, caller)
+        compute, rest = split_off(Compute, rest, caller)
+        return cls(caller, path, setup, compute, rest, began)
+
+    def settings(self, defaults: dict[str, Any]) -> FitSettings:
+        return validate(FitSettings, defaults | self.keywords, self.caller)
+
+    def deliver(self, controller: LinearController) -> LinearController:
+        """Add the time taken, and save it where that was asked for."""
+        timing = to_metrics(Timing(time.perf_counter() - self.began))
+        controller = replace(controller, metrics=controller.metrics | timing)
+        if self.output is not None:
+            controller.save(self.output)
+        return controller

@@ -1,0 +1,1 @@
+"""Searches on return, on plants and on Gymnasium tasks."""

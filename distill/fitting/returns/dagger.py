@@ -1,0 +1,52 @@
+"""DAgger (Ross et al., arXiv 1011.0686): fit, run it, and have the teacher label its states."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from distill.core.seeds import search_seeds
+from distill.fitting.match.imitation import Imitation
+from distill.fitting.match.whitening import Samples
+from distill.fitting.returns.simulator import Simulator
+from distill.laws.law import Law
+from distill.sim.gym.workers.jobs import Result
+
+# Least squares shrinks toward the mean action, which damps a gait until it dies out.
+AMPLIFICATIONS = (1.0, 2.0, 4.0)
+
+
+class Round(NamedTuple):
+    laws: list[Law]  # this round's fit, at each amplification
+    results: list[Result]  # the same episodes for each, one law after another
+    imitation: Imitation  # all samples so far
+
+
+def dagger_rounds(
+    simulator: Simulator,
+    imitation: Imitation,
+    seeds: np.ndarray,
+    horizon: int,
+    rng: np.random.Generator,
+    amplifications: Sequence[float] = AMPLIFICATIONS,
+) -> Iterator[Round]:
+    """Each fit runs from `seeds`, so that rounds compare, and from one fresh seed."""
+    samples, task = imitation.parts[0], simulator.task
+    while True:
+        law = imitation.least_squares(imitation.zero())
+        # About the mean output, or about zero where the law may have no bias.
+        about = law.outputs(imitation.moments.state_mean) * imitation.free[-1]
+        laws = [law.amplified(factor, about) for factor in amplifications]
+        row = np.append(seeds, search_seeds(rng, 1))
+        results = simulator.run(laws, row, horizon, keep_states=True)
+        visited = [result.states for result in results if result.states is not None]
+        states = about.new_tensor(np.concatenate(visited))
+        if len(states):
+            steps = torch.tensor(
+                np.concatenate([np.arange(len(v)) for v in visited]), device=task.device
+            )
+            targets = torch.cat([samples.targets, task.label(states, steps)])
+            samples = Samples(torch.cat([samples.states, states]), targets)
+            imitation = Imitation([samples], imitation.actions, imitation.free.cpu().numpy())
+        yield Round(laws, results, imitation)

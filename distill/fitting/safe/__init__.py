@@ -1,0 +1,1 @@
+"""The closest law that keeps a plant safe."""

@@ -1,0 +1,103 @@
+"""How far a population's worst cases go past the safe box, for a linear plant, in one batch.
+
+This is the proof's bound on a grid of times that thins out as time grows: exact for the first
+steps, and then 32 to the octave. It guides the search; `verification.proof` has the last word.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import hardshrink, pad
+
+from distill.laws.law import Law
+from distill.plants.plant import Plant
+from distill.verification.proof import TOLERANCE
+
+OCTAVES = 17  # the loop must have settled after 2¹⁷ steps
+_UNSTABLE = 1e3
+
+
+class WorstCase:
+    def __init__(
+        self, plant: Plant, gains: list[float], device: torch.device, doublings: int = 6
+    ) -> None:
+        def tensor(values: np.ndarray | list[float]) -> Tensor:
+            return torch.tensor(values, dtype=torch.float64, device=device)
+
+        n, safe, actions = plant.interface.states, plant.safe, plant.interface.actions
+        self._doublings, self._units = doublings, tensor(np.append(safe.unit, 1))
+        # States are in the safe box's unit, and a constant 1 is appended to carry the bias.
+        f = plant.transition.scaled(safe.unit)
+        self._open = tensor(np.block([[f.A, f.c[:, None]], [np.zeros(n), 1]]))
+        self._inputs = tensor(gains)[:, None, None] * pad(tensor(f.B), (0, 0, 0, 1))
+
+        half = np.where(actions.half_range > 0, actions.half_range, 1)
+        self._watched = tensor(np.eye(n, n + 1)[safe.bounded])
+        self._action_units = tensor(half)[:, None]
+        box = (safe.bounds / safe.unit)[:, safe.bounded]
+        self._bounds = tensor(np.hstack([box, actions.limits / half]))
+
+        low, high = plant.initial / safe.unit
+        self._centre = tensor(np.append((low + high) / 2, 1))
+        self._radii = pad(tensor(np.stack([(high - low) / 2, f.disturbance])), (0, 1)).T
+        strides = np.repeat(2.0 ** np.arange(1, OCTAVES - doublings + 1), 2 ** (doublings - 1))
+        self._strides = tensor(np.append(np.ones(2**doublings), strides))[:, None]
+        grid = len(gains) * 2**doublings * self._bounds.shape[1] * (n + 1)
+        self._chunk = max((1 << 18 if device.type == "cpu" else 1 << 26) // grid, 1)
+
+    def excess(self, laws: Law) -> Tensor:
+        """The scaled excess [P, k] past each bounded state's box, then each action's limits.
+
+        A loop that does not settle gets a large figure that falls with its growth rate.
+        """
+        return torch.cat([self._excess(part) for part in laws.matrix.split(self._chunk)])
+
+    def violation(self, laws: Law) -> Tensor:
+        """Zero [P] where the worst case is within all bounds, and else positive."""
+        return (self.excess(laws) - TOLERANCE).clamp(min=0).sum(1)
+
+    def _excess(self, matrices: Tensor) -> Tensor:
+        laws = matrices * self._units
+        power = self._open + self._inputs @ laws[:, None]  # [P, gains, n + 1, n + 1]
+        growth = _growth(power[..., :-1, :-1]).amax(1)
+        grid = torch.cat([self._watched.expand(len(laws), -1, -1), laws / self._action_units], 1)
+        grid, k = grid[:, None].expand(-1, power.shape[1], -1, -1), grid.shape[1]
+        for _ in range(self._doublings):  # rows · Mᵗ for t = 0, 1, 2, ...
+            grid, power = torch.cat([grid, grid @ power], 2), power @ power
+        grid = grid.unflatten(2, (-1, k))
+        seen, earlier = [self._measure(grid)], grid[:, :, ::2]
+        for _ in range(OCTAVES - self._doublings):  # every other time so far, one span later
+            later = (earlier.flatten(2, 3) @ power).view(earlier.shape)
+            seen.append(self._measure(later))
+            earlier = torch.cat([earlier[:, :, ::2], later[:, :, ::2]], 2)
+            power = hardshrink(power @ power, 1e-12)  # before it becomes denormal, and slow
+            if not power[..., :-1, :-1].nan_to_num(0, 0, 0).any():
+                break
+        middle, spread, pushes = torch.cat(seen, 2).unbind(-1)
+        pushed = (pushes * self._strides[: pushes.shape[2]]).cumsum(2)
+        radius = spread + pad(pushed[:, :, :-1], (0, 0, 1, 0))
+        past = torch.maximum(middle + radius - self._bounds[1], self._bounds[0] - middle + radius)
+        # Between two samples a peak can rise by an eighth of the second difference. Allow double.
+        dense = 2**self._doublings
+        past[:, :, dense - 1 : -1] += (
+            past[:, :, dense - 2 :].diff(2, 2).nan_to_num().clamp(max=0) / -4
+        )
+        past = (
+            past.amax((1, 2)).nan_to_num(torch.inf).clamp(min=-0.5).log1p().clamp(max=_UNSTABLE / 2)
+        )
+        unsettled = (growth - np.log(1e-3)).nan_to_num(torch.inf)[:, None]
+        return past.where(unsettled <= 0, _UNSTABLE + unsettled.clamp(max=1e12).log1p())
+
+    def _measure(self, rows: Tensor) -> Tensor:
+        """Each row's value at the centre, and its radius from the box and from one step's noise."""
+        return torch.cat([(rows @ self._centre)[..., None], rows.abs() @ self._radii], -1)
+
+
+def _growth(power: Tensor) -> Tensor:
+    """log |M^(2^OCTAVES)|, by squaring with rescaling."""
+    total = power.new_zeros(power.shape[:-2])
+    for _ in range(OCTAVES):
+        size = torch.linalg.matrix_norm(power).clamp(min=1e-150)
+        total, power = 2 * (total + size.log()), power / size[..., None, None]
+        power = hardshrink(power @ power, 1e-140)
+    return total + torch.linalg.matrix_norm(power).clamp(min=1e-150).log()

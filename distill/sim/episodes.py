@@ -1,0 +1,156 @@
+"""Running batches of episodes, with one call of the policy per step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.core import seeds as randomness
+from distill.sim.environment import Environment
+
+
+class Moment(NamedTuple):
+    """What a policy may look at."""
+
+    frames: Tensor  # [B, depth, n]: the latest observations, newest last
+    step: Tensor  # [B]: steps since the reset; frames from before the reset hold no meaning
+    episode: Tensor  # [B]: the index of each episode among those asked for
+
+
+class Driver(NamedTuple):
+    """A policy in the form that `run_episodes` calls. It gives outputs [B, m], not yet clipped."""
+
+    outputs: Callable[[Moment], Tensor]
+    depth: int = 1
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """How a real actuator and sensor differ from the model."""
+
+    gain: float = 1.0
+    delay: int = 0  # steps; until the first command arrives, the outputs are zero
+    noise: np.ndarray | None = None  # [n], the standard deviation of Gaussian sensor noise
+
+
+class Trace(NamedTuple):
+    """Every step taken, episode by episode and in order of time."""
+
+    states: Tensor  # [N, n], before the step
+    outputs: Tensor  # [N, m]
+    rewards: Tensor  # [N]
+    step: Tensor  # [N]
+    episode: Tensor  # [N]
+
+
+@dataclass(frozen=True)
+class Episodes:
+    seeds: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+    terminated: np.ndarray
+    final: np.ndarray  # [B, n], the last observation
+    recorded: Trace | None
+
+    @property
+    def trace(self) -> Trace:
+        assert self.recorded is not None, "run the episodes with record=True"
+        return self.recorded
+
+
+def run_episodes(
+    env: Environment,
+    driver: Driver,
+    seeds: np.ndarray,
+    horizon: int,
+    *,
+    states: np.ndarray | None = None,
+    record: bool = False,
+    hardware: Hardware | None = None,
+) -> Episodes:
+    """Run one episode per reset seed, from `states` [B, ·] where given."""
+    with torch.no_grad(), _torch_threads(env.threads):
+        return _run(env, driver, seeds, horizon, states, record, hardware or Hardware())
+
+
+@contextmanager
+def _torch_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _run(
+    env: Environment,
+    driver: Driver,
+    seeds: np.ndarray,
+    horizon: int,
+    states: np.ndarray | None,
+    record: bool,
+    hardware: Hardware,
+) -> Episodes:
+    device, count = env.device, len(seeds)
+    returns = torch.zeros(count, dtype=torch.float64, device=device)
+    lengths = torch.zeros(count, dtype=torch.long, device=device)
+    terminated = torch.zeros(count, dtype=torch.bool, device=device)
+    final = returns.new_zeros(count, env.interface.states)
+    steps: list[Trace] = []
+    for first in range(0, count, env.batch):
+        part = slice(first, min(first + env.batch, count))
+        episode = torch.arange(part.start, part.stop, device=device)
+        state = env.reset(seeds[part], horizon, None if states is None else states[part])
+        frames = state[:, None].expand(-1, driver.depth, -1)
+        in_flight = [state.new_zeros(len(state), env.interface.actions.size)] * hardware.delay
+        for time in range(horizon):
+            seen = _sense(state, hardware, seeds, episode, time)[:, None]
+            frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
+            clock = torch.full_like(episode, time)
+            in_flight.append(driver.outputs(Moment(frames, clock, episode)))
+            outputs = in_flight.pop(0)
+            step = env.step(outputs, hardware.gain)
+            if record:
+                steps.append(Trace(state, outputs, step.reward, clock, episode))
+            returns.index_add_(0, episode, step.reward)
+            state, done = step.observation, step.terminated | step.truncated
+            if done.any():
+                ended, on = episode[done], ~done
+                lengths[ended], terminated[ended] = time + 1, step.terminated[done]
+                final[ended] = state[done]
+                if not on.any():
+                    break
+                env.keep(on)
+                state, frames, episode = state[on], frames[on], episode[on]
+                in_flight = [command[on] for command in in_flight]
+    results = (values.cpu().numpy() for values in (returns, lengths, terminated, final))
+    trace = _in_episode_order(steps, lengths) if record else None
+    return Episodes(seeds, *results, trace)  # type: ignore[call-arg,arg-type]
+
+
+def _sense(state: Tensor, hardware: Hardware, seeds: np.ndarray, at: Tensor, time: int) -> Tensor:
+    if hardware.noise is None:
+        return state
+    unit = randomness.uniform(seeds[at.cpu().numpy()], randomness.SENSOR, time, state.shape[1])
+    return state + state.new_tensor(unit).erfinv() * state.new_tensor(2**0.5 * hardware.noise)
+
+
+def _in_episode_order(steps: list[Trace], lengths: Tensor) -> Trace:
+    trace = Trace(*(torch.cat(column) for column in zip(*steps, strict=True)))
+    place = (lengths.cumsum(0) - lengths)[trace.episode] + trace.step
+    return Trace(*(torch.empty_like(column).index_copy_(0, place, column) for column in trace))
+
+
+def moments_of(states: Tensor, step: Tensor, depth: int) -> Moment:
+    """What a policy would have seen at each row of episodes that stand in order of time."""
+    rows = torch.arange(len(states), device=states.device)
+    back = torch.arange(depth - 1, -1, -1, device=states.device)
+    return Moment(states[(rows[:, None] - back).clamp(min=0)], step, (step == 0).cumsum(0) - 1)

@@ -1,0 +1,1 @@
+"""Gymnasium environments, and plants as Gymnasium environments."""

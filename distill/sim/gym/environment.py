@@ -1,0 +1,58 @@
+"""Gymnasium environments behind the batched interface. They step on the CPU on any device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill.core.errors import DistillError
+from distill.sim.environment import Step
+from distill.sim.gym.source import GymSource, describe
+from distill.sim.gym.workers.bank import Advance, Reset
+from distill.sim.gym.workers.process import default_workers
+from distill.sim.gym.workers.spread import SpreadBank
+
+
+class GymEnvironment:
+    def __init__(self, source: GymSource, device: torch.device, workers: int | None = None) -> None:
+        self.source, self.device = source, device
+        # A batch is too small for torch's threads, which would spin on the workers' cores. They
+        # change the rounding, so there is one whether or not workers run.
+        self.threads: int | None = 1
+        self.batch, self.steps_taken = 64, 0
+        # A script that watches its own objects would not see a worker's copies change.
+        most = workers or (1 if source.scripted else default_workers())
+        self._bank = SpreadBank(source, most)
+        self.sample = self._bank.local.envs[0]
+        self.interface = describe(self.sample, source.name)
+
+    def reset(self, seeds: np.ndarray, horizon: int, states: np.ndarray | None = None) -> Tensor:
+        self._running, self._left = np.arange(len(seeds)), horizon
+        (observations,) = self._bank.run(Reset(self._running, seeds, states, horizon))
+        return self._finite(observations, "an observation")
+
+    def step(self, outputs: Tensor, gain: float = 1.0) -> Step:
+        actions = gain * self.interface.actions.apply(outputs.cpu().numpy())
+        self._left -= 1
+        self.steps_taken += len(actions)
+        observations, rewards, terminated, truncated = self._bank.run(
+            Advance(self._running, actions)
+        )
+        return Step(
+            self._finite(observations, "an observation"),
+            self._finite(rewards, "a reward"),
+            torch.tensor(terminated, device=self.device),
+            torch.tensor(truncated | (self._left <= 0), device=self.device),
+        )
+
+    def keep(self, mask: Tensor) -> None:
+        self._running = self._running[mask.cpu().numpy()]
+
+    def close(self) -> None:
+        self._bank.close()
+
+    def _finite(self, values: np.ndarray, what: str) -> Tensor:
+        if not np.isfinite(values).all():
+            raise DistillError(
+                f"The environment {self.interface.name} gave {what} that is NaN or inf."
+            )
+        return torch.tensor(values, dtype=torch.float64, device=self.device)

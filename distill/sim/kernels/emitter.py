@@ -1,0 +1,127 @@
+"""The table of operations that writes straight-line code, for any dialect of vector arithmetic.
+
+Only numbers and generated names reach the code. Every value is a vector with one lane per start.
+Zero coefficients are dropped, and equal subexpressions are computed once.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from distill.core.operations import Extra, Operations
+
+# A dialect gives each primitive as a format string, or as a function that emits other primitives.
+Dialect = Mapping[str, "str | Callable[..., str]"]
+
+
+class Emitter:
+    """Writes one assignment per primitive, and returns the name assigned to."""
+
+    def __init__(self, dialect: Dialect, dtype: str) -> None:
+        self.dialect, self.dtype, self.largest = dialect, dtype, float(np.finfo(dtype).max)
+        self.constants: dict[float, str] = {}
+        self._lines: list[str] = []
+        self._known: dict[str, str] = {}
+        self._count = 0
+
+    def const(self, value: float) -> str:
+        return self.constants.setdefault(float(value), f"k{len(self.constants)}")
+
+    def __call__(self, op: str, *args: str | float) -> str:
+        names = [arg if isinstance(arg, str) else self.const(arg) for arg in args]
+        if op == "mul" and self.const(1) in names:
+            return names[names[0] == self.const(1)]
+        form = self.dialect[op]
+        if not isinstance(form, str):
+            return form(self, *names)
+        text = form.format(*names)
+        if text not in self._known:
+            self._known[text] = f"t{self._count}"
+            self._lines.append(f"t{self._count} = {text}")
+            self._count += 1
+        return self._known[text]
+
+    def block(self, results: Mapping[str, str]) -> list[str]:
+        """The lines so far, ending with `results` assigned all at once."""
+        lines = [*self._lines, f"{', '.join(results)}, = {', '.join(results.values())},"]
+        self._lines, self._known = [], {}
+        return lines
+
+    def total(self, terms: list[str]) -> str:
+        return reduce(partial(self, "add"), terms) if terms else self.const(0)
+
+    def power(self, base: str, exponent: str) -> str:
+        value = next((v for v, name in self.constants.items() if name == exponent), math.nan)
+        if not (abs(value) <= 1 << 20 and value % 1 == 0):
+            return self("exp", self("mul", exponent, self("log", base)))
+        result = self.const(1)
+        for bit in f"{int(abs(value)):b}":
+            result = self("mul", result, result)
+            result = self("mul", result, base) if bit == "1" else result
+        return self("div", 1, result) if value < 0 else result
+
+    def tanh(self, x: str) -> str:
+        return self("sub", 1, self("div", 2, self("add", self("exp", self("add", x, x)), 1)))
+
+    def affine(self, weights: Any, bias: Any, vector: list[str], extra: Extra = ()) -> list[str]:
+        """The coefficients are numbers, of which zeros are dropped, or names."""
+        added: dict[int, list[str]] = defaultdict(list)
+        for rows, values in reversed(extra):
+            for row, value in zip(np.atleast_1d(rows), np.atleast_1d(values).tolist(), strict=True):
+                added[row].append(value)
+        result = []
+        for index, (row, offset) in enumerate(zip(weights, bias, strict=True)):
+            # Plain terms first, so that each product fuses with its addition.
+            pairs = [(k, name) for k, name in zip(row, vector, strict=True) if k]
+            pairs += [(1, offset) if isinstance(offset, str) else (offset, self.const(1))]
+            pairs.sort(key=lambda pair: pair[0] != 1)
+            result.append(self.total(added[index] + [self("mul", k, x) for k, x in pairs if k]))
+        return result
+
+    def clip(self, vector: list[str], lows: np.ndarray, highs: np.ndarray) -> list[str]:
+        result = []
+        for x, low, high in zip(vector, lows, highs, strict=True):
+            x = self("greater", x, low) if low > -self.largest else x
+            result.append(self("lesser", x, high) if high < self.largest else x)
+        return result
+
+    def room(
+        self, vector: list[str], lows: np.ndarray, highs: np.ndarray, units: np.ndarray
+    ) -> str:
+        """Entries that share a bound share its arithmetic. NaN is left to the caller."""
+        groups: dict[tuple[int, float, float], list[str]] = defaultdict(list)
+        for x, low, high, unit in zip(vector, lows, highs, units, strict=True):
+            if low == -high and high < math.inf:
+                groups[1, high, unit].append(self("abs", x))
+            else:
+                for side, bound in ((-1, low), (1, high)):
+                    if math.isfinite(bound):
+                        groups[side, bound, unit].append(x)
+        rooms = []
+        for (side, bound, unit), names in groups.items():
+            worst = reduce(partial(self, "greater" if side > 0 else "lesser"), names)
+            gap = self("sub", bound, worst) if side > 0 else self("sub", worst, bound)
+            rooms.append(self("mul", gap, 1 / unit))
+        return reduce(partial(self, "lesser"), rooms) if rooms else self.const(self.largest)
+
+    def operations(self) -> Operations:
+        """A scalar is a name, and a vector is a list of names."""
+        direct = ("add", "mul", "min", "max", "sin", "cos", "exp", "log", "sqrt", "abs")
+        return {name: partial(self, name) for name in direct} | {
+            "const": self.const,
+            "inv": partial(self, "div", 1),
+            "pow": self.power,
+            "tan": lambda x: self("div", self("sin", x), self("cos", x)),
+            "tanh": self.tanh,
+            "entries": list,
+            "join": operator.add,
+            "scale": lambda k, vector: [self("mul", k, x) for x in vector],
+            "affine": self.affine,
+            "clip": self.clip,
+            "room": self.room,
+        }

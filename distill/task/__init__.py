@@ -1,0 +1,1 @@
+"""Opening an environment, a teacher and a controller together."""

@@ -1,0 +1,67 @@
+"""A controller from what a user gave: the object, its file, or a bare matrix with an ENV."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distill.core.errors import DistillError, warn
+from distill.core.spaces import Actions
+from distill.laws.controller import LinearController, controller_of
+from distill.laws.law import Law
+from distill.plants.plant import Plant
+from distill.readers.matrices import SUFFIXES, read_matrix
+from distill.task.sources import (
+    EnvLike,
+    env_record,
+    interface_of,
+    need_plant,
+    resolve_env,
+    source_for,
+)
+
+
+def open_controller(
+    given: Any, env: EnvLike | None = None, env_kwargs: dict[str, Any] | None = None
+) -> LinearController:
+    if isinstance(given, LinearController):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise DistillError(f"Expected a controller or its file; got a {type(given).__name__}.")
+    path = Path(given)
+    if path.suffix.lower() not in SUFFIXES:
+        return LinearController.load(path)
+    matrix = read_matrix(path)
+    if env is None:
+        raise DistillError(f"{path} is a bare matrix. Say what it controls with --env.")
+    source = resolve_env(env, env_kwargs)
+    interface = interface_of(source)
+    m, n = interface.actions.size, interface.states
+    if m == 1 and matrix.shape[1] == 1:  # a column vector
+        matrix = matrix.T
+    if matrix.shape == (m, n):
+        warn(f"{path} has no bias column. It is read as W in u = W x; a gain K needs W = -K.")
+        matrix = np.column_stack([matrix, np.zeros(m)])
+    if matrix.shape != (m, n + 1):
+        raise DistillError(
+            f"{path} is {matrix.shape[0]} × {matrix.shape[1]}; "
+            f"{interface.name} needs {m} × {n + 1}: "
+            f"a row per action, holding {', '.join(interface.state_names[:8])}"
+            f"{', ...' * (n > 8)} and then the bias."
+        )
+    return controller_of(Law.of(matrix, interface.actions), interface, env=env_record(source))
+
+
+def controlled_plant(
+    given: Any, env: EnvLike | None, purpose: str
+) -> tuple[LinearController, Plant]:
+    """A controller and its plant, whose limits are narrowed to the controller's own."""
+    controller = open_controller(given, env)
+    # Only a plant will do, and a recipe for anything else is refused before it is run.
+    plant = need_plant(source_for(controller, env, None, trust=True), purpose)
+    controller.check_fits(plant.interface)
+    theirs = plant.interface.actions
+    limits = Actions.box(theirs.apply(controller.action.low), theirs.apply(controller.action.high))
+    return controller, replace(plant, interface=replace(plant.interface, actions=limits))

@@ -1,0 +1,67 @@
+"""Opening a task: the one place that decides between a plant and a Gymnasium environment."""
+
+from dataclasses import replace
+from typing import Any
+
+from distill.core.config import Config, load_config
+from distill.core.devices import resolve_device
+from distill.laws.controller import LinearController, kept_settings
+from distill.plants.plant import Plant
+from distill.sim.environment import PlantEnvironment
+from distill.sim.gym.environment import GymEnvironment
+from distill.sim.gym.source import GymSource
+from distill.task.setup import Setup
+from distill.task.sources import EnvLike, Source, is_builtin, source_for
+from distill.task.task import GymTask, PlantTask, Task
+from distill.task.teachers import open_teacher, stored_teacher
+
+
+def open_task(
+    source: Source,
+    teacher: Any,
+    setup: Setup,
+    config: Config,
+    horizon: int | None,
+    controller: LinearController | None = None,
+) -> Task:
+    """Without a teacher, take the config's `model_path`, which built-in plants have.
+
+    A `controller` that is to run on the task is checked against the environment.
+    """
+    device = resolve_device(setup.device)
+    task: Task
+    if isinstance(source, Plant):
+        task = PlantTask(source, PlantEnvironment(source, device))
+    else:
+        task = GymTask(source, GymEnvironment(source, device, setup.workers), workers=setup.workers)
+    if controller is not None:
+        controller.check_fits(task.interface)
+    if teacher is None:
+        teacher = config.model_path
+    opened = None if teacher is None else open_teacher(teacher, source, task.interface, setup)
+    return replace(task, teacher=opened, horizon=horizon or task.interface.horizon)
+
+
+def config_for(source: Source, setup: Setup) -> Config:
+    """A user's plant that shares a built-in plant's name does not get that plant's entry."""
+    return load_config(
+        source.name, setup.config, use_bundled=is_builtin(source) or isinstance(source, GymSource)
+    )
+
+
+def reopen_task(
+    controller: LinearController,
+    env: EnvLike | None,
+    teacher: Any,
+    setup: Setup,
+    horizon: int | None,
+) -> Task:
+    """The task that a controller was fitted on, unless `env` or `teacher` say otherwise."""
+    source = source_for(controller, env, setup.env_kwargs, setup.trust)
+    config = config_for(source, setup)
+    if teacher is None and controller.teacher:
+        teacher, setup = stored_teacher(controller.teacher, setup)
+        config = replace(config, model_path=None)
+    if horizon is None and (stored := kept_settings(controller).horizon) is not None:
+        horizon = max(stored, 1)
+    return open_task(source, teacher, setup, config, horizon, controller)

@@ -1,0 +1,134 @@
+"""From what a user typed as ENV, or a controller stored, to a plant or a Gymnasium recipe."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from distill.core import bundled
+from distill.core.errors import DistillError, warn
+from distill.core.files import PathLike, read_text
+from distill.core.spaces import Interface
+from distill.laws.controller import LinearController
+from distill.plants.file import builtin_plant, load_plant, parse_plant
+from distill.plants.plant import Plant
+from distill.sim.gym.source import GymSource, describe
+
+EnvLike = PathLike | Callable[..., Any]
+Source = Plant | GymSource
+
+
+def resolve_env(env: EnvLike, kwargs: dict[str, Any] | None = None) -> Source:
+    """Try a plant file, a built-in plant, a Gymnasium id and `module:factory`, in that order."""
+    if callable(env):
+        return GymSource(env, kwargs or {})
+    if not isinstance(env, str | os.PathLike):
+        raise DistillError(
+            f"env should be a name, a path or a function that makes an environment, "
+            f"such as `lambda: gym.make(...)`; got a {type(env).__name__}."
+        )
+    text = os.fspath(env)
+    name = bundled.builtin_name(text.removeprefix("distill/").removesuffix("-v0"))
+    # CartPole-v0 is Gymnasium's; only our own namespace may carry a version.
+    name = name if text.startswith("distill/") or not text.endswith("-v0") else None
+    if text.lower().endswith(".toml") or (not name and os.path.isfile(text)):  # noqa: PTH113
+        plant = load_plant(Path(text))
+    elif name:
+        plant = builtin_plant(name)
+    else:
+        return GymSource(text, kwargs or {})
+    if kwargs:
+        raise DistillError("--env-kwargs is for Gymnasium environments; edit the plant's file.")
+    return plant
+
+
+def interface_of(source: Source) -> Interface:
+    if isinstance(source, Plant):
+        return source.interface
+    with closing(source.make()) as env:
+        return describe(env, source.name)
+
+
+def is_builtin(source: Source) -> bool:
+    return (
+        isinstance(source, Plant)
+        and source.name in bundled.plant_names()
+        and source.text == builtin_plant(source.name).text
+    )
+
+
+def env_record(source: Source) -> dict[str, Any]:
+    """What a controller file keeps of its environment."""
+    if is_builtin(source):
+        return {"kind": "builtin", "name": source.name}
+    if isinstance(source, Plant):
+        return {"kind": "plant", "name": source.name, "toml": source.text, "path": source.path}
+    try:
+        kwargs = json.loads(json.dumps(source.kwargs, allow_nan=False))
+    except (TypeError, ValueError):
+        kwargs = None
+    if callable(source.target) or kwargs is None:
+        return {"kind": "python", "name": source.name}
+    return {"kind": "gymnasium", "name": source.name, "kwargs": kwargs}
+
+
+def source_for(
+    controller: LinearController, env: EnvLike | None, kwargs: dict[str, Any] | None, trust: bool
+) -> Source:
+    """The environment to use a controller on: the one given, or else the one it stored."""
+    record = controller.env
+    if env is None:
+        return _restore(record | ({"kwargs": kwargs} if kwargs else {}), trust)
+    same = record.get("kind") == "gymnasium" and record.get("name") == env
+    return resolve_env(env, kwargs or (record.get("kwargs") if same else None))
+
+
+def names_a_plant(controller: LinearController, env: EnvLike | None) -> bool:
+    """Whether `source_for` would give one, without making anything that the controller stored."""
+    if env is None:
+        return controller.env.get("kind") in ("builtin", "plant")
+    return isinstance(resolve_env(env), Plant)
+
+
+def need_plant(source: Source, purpose: str) -> Plant:
+    if not isinstance(source, Plant):
+        raise DistillError(
+            f"{purpose} needs a plant, with equations and a safe box; {source.name} is a Gymnasium "
+            "environment. See docs/plants.md to write one."
+        )
+    return source
+
+
+def _restore(record: dict[str, Any], trust: bool) -> Source:
+    """The inverse of `env_record`. It imports nothing that the file names, unless trusted."""
+    kind, name = record.get("kind"), str(record.get("name"))
+    if kind == "builtin" and name in bundled.plant_names():
+        return builtin_plant(name)
+    if kind == "plant" and isinstance(record.get("toml"), str):
+        plant = parse_plant(record["toml"], name, "The plant stored in the controller")
+        return _beside_its_file(plant, record.get("path"))
+    if kind == "gymnasium" and isinstance(kwargs := record.get("kwargs", {}), dict):
+        source = GymSource(name, kwargs)
+        if source.runs_code and not trust:
+            raise DistillError(
+                f"The controller's environment {name!r} would import and run Python code. "
+                "Name it again with --env, or pass --trust."
+            )
+        return source
+    raise DistillError("The controller does not say how to make its environment. Give --env.")
+
+
+def _beside_its_file(plant: Plant, path: Any) -> Plant:
+    """The stored copy is what the controller was made for, but the user may expect their edits."""
+    if not isinstance(path, str):
+        return plant
+    with suppress(DistillError):  # the file may well be gone
+        if read_text(Path(path)) != plant.text:
+            warn(
+                f"{path} has changed since this controller was fitted. The plant as it was then "
+                "is used here. To use it as it is now, name it with --env."
+            )
+    return replace(plant, path=path)

@@ -1,0 +1,1 @@
+"""Whether a law keeps its plant safe: proofs, sampling and stability."""

@@ -1,0 +1,130 @@
+"""`certify`: prove that a controller keeps its plant safe, or show a start from which it fails."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from distill.core.devices import check_device
+from distill.core.errors import DistillError, import_extra
+from distill.core.files import PathLike
+from distill.core.schema import validate
+from distill.core.settings import FitSettings
+from distill.laws.controller import LinearController, law_of
+from distill.laws.law import Law
+from distill.plants.plant import Plant
+from distill.sim.linearisation import linearise
+from distill.sim.starts import Starts
+from distill.task.controllers import controlled_plant
+from distill.task.sources import EnvLike
+from distill.verification.proof import actuator_gains, prove
+from distill.verification.sampling import replay, sampled_steps
+from distill.verification.stability import delay_margin, gain_margin
+from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
+
+MAX_REPLAY = 200_000
+VerdictName = Literal["proved", "refuted", "unknown"]
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """The verdict, and the closed loop linearised at its equilibrium.
+
+    `counterexample` is a starting state, and `failure` says how it fails: `bound`, `step`,
+    `reset_seed` and `gain`. Eigenvalues are [real, imaginary], largest first. `gain_margin` is
+    [low, high] and `delay_margin` is in steps; both are None unless the equilibrium is stable.
+    """
+
+    verdict: VerdictName
+    reason: str
+    gains: list[float]
+    spectral_radius: float
+    eigenvalues: list[list[float]]
+    equilibrium: list[float] | None
+    gain_margin: list[float] | None
+    delay_margin: float | None
+    counterexample: list[float] | None
+    failure: dict[str, Any] | None
+
+
+def certify(
+    controller: LinearController | PathLike,
+    *,
+    env: EnvLike | None = None,
+    margin: float = 0.0,
+    seed: int = 0,
+    device: str = "auto",
+) -> Certificate:
+    """Check safety for all time from the whole initial box, at gains 1 and 1 ± `margin`."""
+    validate(FitSettings, {"margin": margin, "seed": seed}, "certify")
+    check_device(str(device))
+    opened, plant = controlled_plant(controller, env, "certify")
+    law, gains = law_of(opened), actuator_gains(margin)
+    verdict, loop = decide(plant, law, gains, seed, str(device)), linearise(plant, law)
+    return Certificate(
+        *_in_words(verdict, plant),
+        gains,
+        loop.spectral_radius(),
+        [[float(value.real), float(value.imag)] for value in loop.eigenvalues()],
+        None if loop.equilibrium is None else loop.equilibrium.tolist(),
+        gain_margin(loop),
+        delay_margin(loop),
+        *((verdict.state, asdict(verdict)) if isinstance(verdict, Refuted) else (None, None)),
+    )
+
+
+def decide(plant: Plant, law: Law, gains: list[float], seed: int, device: str) -> Verdict:
+    """Try a proof at each gain, then the corners that it points at, and then a sample."""
+    attempts = {gain: prove(plant, law, gain) for gain in gains}
+    doubts = {gain: found for gain, found in attempts.items() if isinstance(found, Unknown)}
+    if not doubts:
+        return Proved()
+    for gain, doubt in doubts.items():
+        if doubt.start is not None and doubt.step < MAX_REPLAY:
+            start = Starts(doubt.start[None], np.array([seed]), np.array([gain]))
+            if refuted := replay(plant, law, start, doubt.step + 1000):
+                return refuted
+    from distill.verification.counterexamples import find_counterexample  # the first use of torch
+
+    return find_counterexample(plant, law, list(doubts), seed, device) or next(
+        iter(doubts.values())
+    )
+
+
+def _in_words(verdict: Verdict, plant: Plant) -> tuple[VerdictName, str]:
+    if isinstance(verdict, Refuted):
+        return "refuted", f"one start breaks {verdict.bound} at step {verdict.step}"
+    if isinstance(verdict, Unknown):
+        steps = sampled_steps(plant)
+        return "unknown", f"{verdict.reason}; no simulated start failed in {steps:,} steps"
+    disturbance = ", whatever the disturbance" if len(plant.disturbed) else ""
+    return "proved", f"no start in the initial box ever leaves the safe box{disturbance}"
+
+
+def closed_loop_system(
+    controller: LinearController | PathLike, *, env: EnvLike | None = None
+) -> Any:
+    """A linear plant's unsaturated closed loop, as a discrete-time python-control `StateSpace`.
+
+    States and outputs are deviations from the equilibrium, and the inputs add to the actions.
+    """
+    control = import_extra("control", "control", "A python-control system")
+    opened, plant = controlled_plant(controller, env, "A state-space system")
+    if not plant.linear:
+        raise DistillError(f"{plant.name} is nonlinear, so it has no state-space system.")
+    n, names = plant.interface.states, plant.interface
+    A, B = plant.transition.A, plant.transition.B
+    states, inputs = (
+        [name.replace(".", "_") for name in group]
+        for group in (names.state_names, names.action_names)
+    )
+    return control.ss(
+        A + B @ opened.weights,
+        B,
+        np.eye(n),
+        0,
+        names.dt or True,
+        states=states,
+        inputs=inputs,
+        outputs=states,
+    )

@@ -1,0 +1,188 @@
+"""A proof that a linear plant under a linear law never leaves its safe box. Needs no torch.
+
+docs/safety.md gives the argument. States are measured in the safe box's unit.
+"""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distill.laws.law import Law, Piece
+from distill.plants.plant import Plant
+from distill.plants.requirements import EDGE, SafeBox
+from distill.verification.verdicts import Proved, Unknown
+from distill.verification.zonotopes import ZONOTOPES, Zonotope
+
+TOLERANCE = EDGE / 2  # half of what simulation allows, so that rounding cannot set the two apart
+MAX_STEPS = 1 << 20
+MAX_SATURATED_STEPS = 2048
+MAX_PARTS = 64  # of the initial box
+
+
+def actuator_gains(tolerance: float) -> list[float]:
+    return [1.0, 1 - tolerance, 1 + tolerance] if tolerance else [1.0]
+
+
+def is_proved(plant: Plant, law: Law, gain_tolerance: float) -> bool:
+    return all(prove(plant, law, gain) == Proved() for gain in actuator_gains(gain_tolerance))
+
+
+def prove(plant: Plant, law: Law, gain: float = 1.0) -> Proved | Unknown:
+    if not plant.linear:
+        return Unknown("the plant is nonlinear, and proofs are for linear plants")
+    with np.errstate(all="ignore"):
+        loop = _Loop.of(plant, law, gain)
+        low, high = loop.plant.initial
+        centre, radius = (high + low) / 2, (high - low) / 2
+        initial = Zonotope.box(centre, radius)
+        verdict = loop.unsaturated(initial)
+        if isinstance(verdict, Proved) or loop.safe_under_any_action(initial):
+            return Proved()
+        if verdict.saturates and _through_saturation(loop, centre, radius):
+            return Proved()
+    if verdict.start is None:
+        return verdict
+    corner = np.zeros(plant.interface.states)
+    corner[loop.kept] = verdict.start
+    return replace(verdict, start=plant.within_initial(corner))
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """x' = A x + gain · B clip(W x + b) + c + D w, with |w|∞ ≤ 1, on the states that matter."""
+
+    plant: Plant
+    law: Law
+    gain: float
+    kept: np.ndarray  # which of the original plant's states these are
+
+    @classmethod
+    def of(cls, plant: Plant, law: Law, gain: float) -> "_Loop":
+        (piece,), safe = law.pieces, plant.safe
+        transition, W = plant.transition.scaled(safe.unit), piece.weights * safe.unit
+        # A state with no bound, on which no bounded state and no action depends, may do anything.
+        kept = safe.bounded | W.any(0)
+        kept[0] |= not kept.any()
+        while not (transition.A[kept].any(0) <= kept).all():
+            kept |= transition.A[kept].any(0)
+        names, (low, high) = tuple(np.array(safe.names)[kept]), (safe.bounds / safe.unit)[:, kept]
+        smaller = replace(
+            plant,
+            interface=replace(plant.interface, state_names=names, dt=None),
+            dynamics=transition.only(kept),
+            initial=(plant.initial / safe.unit)[:, kept],
+            safe=SafeBox(names, low, high, np.ones(len(names))),
+        )
+        return cls(smaller, Law.of_piece(Piece(W[:, kept], piece.bias), law.actions), gain, kept)
+
+    @property
+    def _open_loop(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """A, gain · B, c and D."""
+        f = self.plant.transition
+        return f.A, self.gain * f.B, f.c, np.diag(f.disturbance)[:, f.disturbed]
+
+    def unsaturated(self, states: Zonotope) -> Proved | Unknown:
+        """Prove that the states stay in the box and the actions within their limits."""
+        (A, B, c, D), ((W, b),) = self._open_loop, self.law.pieces
+        safe = self.plant.safe.bounds + np.array([[-TOLERANCE], [TOLERANCE]])
+        bounds = np.hstack([safe, self.plant.interface.actions.limits - b])
+        return _stays_within(
+            A + B @ W, B @ b + c, D, np.vstack([np.eye(len(A)), W]), bounds, states
+        )
+
+    def safe_under_any_action(self, states: Zonotope) -> bool:
+        """Treat the action as one more disturbance."""
+        (A, B, c, D), actions = self._open_loop, self.plant.interface.actions
+        if not actions.bounded or np.abs(np.linalg.eigvals(A)).max() >= 1:
+            return False
+        system = A, B @ actions.middle + c, np.hstack([D, B * actions.half_range])
+        return _stays_within(*system, np.eye(len(A)), self.plant.safe.bounds, states) == Proved()
+
+    def step(self, states: Zonotope) -> Zonotope:
+        noise = Zonotope.box(0 * self.plant.noise_bound, self.plant.noise_bound)
+        outputs = self.law.outputs(states, ZONOTOPES)
+        return self.plant.step(states, outputs, self.gain, noise, ZONOTOPES)[0].reduced()
+
+
+def _stays_within(
+    M: np.ndarray,
+    c: np.ndarray,
+    D: np.ndarray,
+    rows: np.ndarray,
+    bounds: np.ndarray,
+    states: Zonotope,
+) -> Proved | Unknown:
+    """For x' = M x + c + D w, prove that `rows · x` stays within `bounds` [2, k] for ever.
+
+    The first len(M) rows are states, and the rest actions.
+    """
+    n, centre, generators = len(M), states.centre, states.generators
+    if not np.isfinite(M).all():
+        return Unknown("the coefficients overflow")
+    radius = np.abs(np.linalg.eigvals(M)).max()
+    stable = radius < 1 - 1e-12
+    rest = np.linalg.solve(np.eye(n) - M, c) if stable else np.zeros(n)
+    drift = np.zeros(n) if stable else c  # an unstable loop is only followed to find its failure
+    powers = np.eye(n)[None]
+    while len(powers) < 256 and len(powers) * n * n < 1 << 20:
+        powers = np.concatenate([powers, powers @ (powers[-1] @ M)])
+    leap, power = powers[-1] @ M, np.eye(n)
+    low, high = bounds - rows @ rest
+    pushed, drifted, peak, total = np.zeros((4, len(rows)))
+    for first in range(0, min(MAX_STEPS, max(10**10 // n**3, 64)), len(powers)):
+        seen = (rows @ power) @ powers  # [L, k, n]: rows · Mᵗ
+        pushes, drifts = np.abs(seen @ D).sum(-1), seen @ drift
+        middle = seen @ (centre - rest) + drifted + drifts.cumsum(0) - drifts
+        spread = np.abs(seen @ generators).sum(-1) + pushed + pushes.cumsum(0) - pushes
+        broken = ~((middle + spread <= high) & (middle - spread >= low))
+        if broken.any():
+            time, row = np.argwhere(broken)[0]
+            side = 1 if middle[time, row] + spread[time, row] > high[row] else -1
+            corner = np.nan_to_num(side * np.sign(seen[time, row] @ generators))
+            what = "an action can saturate" if row >= n else "the worst case leaves the safe box"
+            return Unknown(
+                f"{what} at step {first + time}", int(first + time), corner, bool(row >= n)
+            )
+        pushed, drifted, power = pushed + pushes.sum(0), drifted + drifts.sum(0), power @ leap
+        sizes = np.abs(seen).sum(-1)
+        peak, total = np.maximum(peak, sizes.max(0)), total + sizes.sum(0)
+        contraction = np.abs(power).sum(1).max()
+        if stable and contraction < 1:
+            left = (np.abs(power @ (centre - rest)) + np.abs(power @ generators).sum(1)).max()
+            tail = peak * left + pushed + total * np.abs(power @ D).sum(1).max() / (1 - contraction)
+            if ((tail <= high) & (-tail >= low)).all():
+                return Proved()
+    return Unknown(f"the closed loop does not contract fast enough (spectral radius {radius:.9g})")
+
+
+def _through_saturation(loop: _Loop, centre: np.ndarray, radius: np.ndarray) -> bool:
+    """Follow parts of the initial box until they no longer saturate, halving those that fail."""
+    parts, ((W, _),) = deque([(centre, radius)]), loop.law.pieces
+    influence = np.abs(W).sum(0) + np.abs(W @ loop.plant.transition.A).sum(0)
+    for _ in range(2 * MAX_PARTS - 1 if len(centre) <= 64 else 1):
+        centre, radius = parts.pop()
+        if not _part_is_safe(loop, Zonotope.box(centre, radius)):
+            half = np.where(np.arange(len(radius)) == (influence * radius).argmax(), radius / 2, 0)
+            if not half.any() or len(parts) > 12:
+                return False
+            parts += [(centre - half, radius - half), (centre + half, radius - half)]
+        if not parts:
+            return True
+    return False
+
+
+def _part_is_safe(loop: _Loop, states: Zonotope) -> bool:
+    next_try, safe = 0, loop.plant.safe
+    for time in range(MAX_SATURATED_STEPS):
+        if time == next_try:
+            verdict = loop.unsaturated(states)
+            if isinstance(verdict, Proved) or not verdict.saturates:
+                return verdict == Proved()
+            next_try = time + max(verdict.step + 1, time // 2)
+            if next_try >= MAX_SATURATED_STEPS:
+                break
+        states = loop.step(states)
+        if not (safe.margin(states.hull) >= -TOLERANCE).all():
+            break
+    return False

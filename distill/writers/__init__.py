@@ -1,1 +1,0 @@
-"""One export format each. They need no torch."""

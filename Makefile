@@ -3,10 +3,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo quick test lint bench
 
 demo: .venv/has-base
 	$(BIN)/distill fit cartpole --goal safe -o controller.json
+
+quick: .venv/has-test
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test: .venv/has-test
 	$(BIN)/pytest -n 2 --dist worksteal

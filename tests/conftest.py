@@ -7,9 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-import distill
 from distill.commands.main import main
-from tests.helpers import DATA
+from tests.helpers import DATA, shared_fit
 
 settings.register_profile("quick", max_examples=150, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -19,8 +18,10 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _shared_kernel_cache(pytestconfig):
-    """One for all test processes, and from run to run. `pytest --cache-clear` empties it."""
+def _shared_work(pytestconfig, tmp_path_factory, worker_id):
+    """All test processes share their fits for one run, and their kernels from run to run."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["SHARED_FITS"] = str(own if worker_id == "master" else own.parent)
     os.environ["DISTILL_CACHE"] = str(pytestconfig.cache.mkdir("kernels"))
 
 
@@ -74,13 +75,8 @@ def refused(cli):
     return run
 
 
-@pytest.fixture(scope="session")
-def _pendulum():
-    return distill.fit("pendulum", episodes=128, eval_episodes=50, device="cpu")
-
-
 @pytest.fixture
-def pendulum(_pendulum):
+def pendulum():
     """A fitted controller, saved in the working folder."""
-    _pendulum.save("pendulum.json")
+    shared_fit("pendulum", episodes=128, eval_episodes=50, device="cpu").save("pendulum.json")
     return Path("pendulum.json")

@@ -1,6 +1,8 @@
 """Plants, teachers and oracles that several test files use."""
 
+import hashlib
 import itertools
+import os
 import runpy
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import psutil
 import torch
 from scipy.linalg import solve_discrete_are
 
+import distill
 from distill.laws.controller import controller_of
 from distill.laws.law import Law
 from distill.plants.file import parse_plant
@@ -58,6 +61,15 @@ def law_for(plant, matrix):
 def controller_for(env, matrix):
     plant = resolve_env(env) if isinstance(env, str) else env
     return controller_of(law_for(plant, matrix), plant.interface, env=env_record(plant))
+
+
+def shared_fit(env, teacher=None, **options):
+    """A fit that several tests read. Whichever test process comes first makes it for all."""
+    asked = env, teacher and Path(teacher).read_bytes(), sorted(options.items())
+    path = Path(os.environ["SHARED_FITS"], hashlib.sha256(repr(asked).encode()).hexdigest())
+    if not path.exists():
+        distill.fit(env, teacher, **options).save(path)
+    return distill.LinearController.load(path)
 
 
 def lqr(A, B):

@@ -11,15 +11,16 @@ from matplotlib.image import imread
 
 import distill
 from distill.commands.main import commands
-from tests.helpers import FIXTURES, QUICK, ROOT, python, write
+from tests.helpers import FIXTURES, QUICK, ROOT, controller_for, python, shared_fit, write
 from tests.tf_checkpoint import write_ddpg_checkpoint
 
 
-def test_help_and_export_do_not_import_torch(pendulum):
+def test_help_export_and_a_proof_do_not_import_torch(pendulum):
+    controller_for("pendulum", [[-30, -15, 0]]).save("safe.json")
     code = """
 import sys
 from distill.commands.main import main
-for args in ("--help", "fit --help", "envs", "export pendulum.json",
+for args in ("--help", "fit --help", "envs", "export pendulum.json", "certify safe.json --margin 0.05",
              *(f"export pendulum.json -o c.{e}" for e in "csv npy json mat py onnx".split()),
              "export pendulum.json -o c.h --precision float"):
     try:
@@ -29,10 +30,6 @@ for args in ("--help", "fit --help", "envs", "export pendulum.json",
 print("torch" in sys.modules)
 """
     assert python(code).endswith("False\n")
-
-
-def test_the_public_names_all_exist():
-    assert all(getattr(distill, name).__doc__ for name in distill.__all__)
 
 
 @pytest.mark.parametrize("name", commands.commands)
@@ -60,13 +57,22 @@ def test_the_summary_and_its_streams(cli):
     assert not cli("fit", "pendulum", "--quiet", *QUICK).err
 
 
+def test_a_terminal_gets_a_bar_with_the_time_left_and_a_log_gets_lines(cli, monkeypatch):
+    command = "fit", "pendulum", "--optimizer", "nes", "--iterations", 2000, *QUICK
+    logged = cli(*command).err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert re.search(r"\rmatch +\d+%.*/2,000 \[[\d:]+, [\d:]+ left\], distance", cli(*command).err)
+    assert "match 1/2,000, distance" in logged and "\r" not in logged
+
+
 def test_a_forgotten_flag_is_suggested(cli):
     assert "leave out -o" in cli("export", "c.json", "c.h", status=2).err
 
 
 @pytest.mark.parametrize("goal", ["match", "safe"])
+@pytest.mark.slow
 def test_the_bundled_cartpole_controller_keeps_the_pole_up_when_distilled(goal):
-    fitted = distill.fit("cartpole", goal=goal)
+    fitted = shared_fit("cartpole", goal=goal)
     assert distill.evaluate(fitted, horizon=2000, episodes=200).student.safe_rate == 1
 
 
@@ -122,17 +128,19 @@ def test_a_read_only_folder_is_refused_before_the_work(cli):
 
 
 class TestOneShot:
+    @pytest.mark.slow
     def test_the_launcher_prints_cartpoles_matrix(self):
         printed = python(
             f"import runpy; runpy.run_path({str(ROOT / 'cli.py')!r}, run_name='__main__')"
         )
         np.testing.assert_allclose(
             np.loadtxt(printed.splitlines(), delimiter=","),
-            distill.fit("cartpole").matrix[0],
+            shared_fit("cartpole", goal="match").matrix[0],
             rtol=1e-4,
         )
         assert not list(Path().iterdir())
 
+    @pytest.mark.slow
     def test_a_config_of_the_published_form_with_retraining(self, cli):
         shutil.copy(FIXTURES / "configs_format1.json", "configs.json")
         shutil.copy(FIXTURES / "teacher_format1.safetensors", ".")
@@ -172,6 +180,7 @@ class TestReport:
             "Eigenvalues",
         ]
 
+    @pytest.mark.slow
     def test_discrete_actions_a_bare_matrix_and_a_log(self, cli):
         cli(
             "report",
@@ -192,6 +201,7 @@ class TestReport:
         cli("fit", "--data", "log.csv", "--report", "r.html")
         assert self.pictures() == ["Convergence", "Coefficients"]
 
+    @pytest.mark.slow
     def test_one_image(self, cli, pendulum):
         cli("report", pendulum, "-o", "r.png", "--episodes", 5)
         assert imread("r.png").shape[0] > 1500

@@ -49,6 +49,7 @@ def everything(device):
     return [fit.matrix for fit in fits]
 
 
+@pytest.mark.slow
 def test_no_tensor_is_made_on_the_default_device():
     """With `meta` as the default, a tensor made without naming its device has no values."""
     expected = everything("cpu")

@@ -178,6 +178,7 @@ def test_an_edited_or_reordered_plant_is_noticed(cli, refused):
 
 
 @pytest.mark.parametrize("name", ["m.csv", "m.npy", "m.mat"])
+@pytest.mark.slow
 def test_a_bare_matrix_comes_back_in(name, cli, refused, pendulum):
     cli("export", pendulum, "-o", name)
     for command in (["certify"], ["evaluate", "--episodes", 5]):

@@ -20,6 +20,7 @@ def replays(env, teacher, found, horizon):
 @pytest.mark.parametrize(
     "name", ["cartpole", "quadcopter", "self_driving", "lane_keeping", "oscillator"]
 )
+@pytest.mark.slow
 def test_third_party_failures_are_found_and_replay(name, data, cli):
     teacher = data / "ddpg" / f"{name}.safetensors"
     result = cli("falsify", name, "--teacher", teacher, "--json", status=1).json
@@ -27,6 +28,7 @@ def test_third_party_failures_are_found_and_replay(name, data, cli):
     assert all(replays(name, teacher, found, result["horizon"]) for found in result["violations"])
 
 
+@pytest.mark.slow
 def test_a_safe_network_gives_none(data, cli):
     result = cli(
         "falsify", "satellite", "--teacher", data / "ddpg/satellite.safetensors", "--json"
@@ -62,6 +64,7 @@ def test_a_misleading_proxy_is_refined_and_its_own_failures_do_not_count():
     assert not distill.falsify("p.toml", teacher, rollouts=60).violations
 
 
+@pytest.mark.slow
 def test_a_violation_goes_straight_into_refine(cli):
     torch.save({"weight": torch.tensor([[0, 0, -0.5, -0.1]])}, "weak.pt")
     ran = cli(

@@ -29,6 +29,7 @@ def lqr_teacher(x):
      {"adam": True}, {"ranks": True}, {"top_pairs": 8}],
     ids=str,
 )  # fmt: skip
+@pytest.mark.slow
 def test_it_recovers_an_lqr_gain_and_its_offset(options):
     fitted = distill.fit(write("p.toml", linear_toml(A, B)), lqr_teacher, **SMALL, **options)
     np.testing.assert_allclose(fitted.matrix, np.column_stack([-K, OFFSET]), atol=1e-3)
@@ -47,6 +48,7 @@ def test_es_starts_from_zero_and_does_the_work():
 
 
 @pytest.mark.parametrize("name", THIRD_PARTY)
+@pytest.mark.slow
 def test_third_party_controllers_meet_the_judge(name, data, cli):
     cli("fit", name, "--teacher", data / "ddpg" / f"{name}.safetensors", "--eval-episodes", 8)
     judge(data, name)
@@ -87,6 +89,7 @@ def test_objectives_agree_with_a_plain_loop():
         np.testing.assert_allclose(objective(params), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_coefficients():
     a, b, c = (
         distill.fit("lane_keeping", seed=seed, episodes=16, eval_episodes=2) for seed in (5, 5, 6)
@@ -117,6 +120,7 @@ def test_constraints_hold_for_every_goal_and_through_refine(goal):
 
 
 @pytest.mark.parametrize("optimizer", ["es", "nes", "cem"])
+@pytest.mark.slow
 def test_goal_return_reaches_lqr_from_a_poor_teacher(optimizer):
     plant = write("p.toml", linear_toml(A, B, top="horizon = 100"))
     fitted = distill.fit(

@@ -103,6 +103,7 @@ def test_a_module_that_registers_an_id(cli):
     assert result["teacher"]["length_mean"] == 20 and "student" not in result
 
 
+@pytest.mark.slow
 def test_discrete_teachers_with_scores_and_without():
     gain = np.array([0.1, 0.5, 3, 1])
     by_score = distill.fit(
@@ -161,6 +162,7 @@ class TestHardware:
     def test_delay(self):
         np.testing.assert_allclose(self.states(delay=2), [1, 1, 1, 0.6, 0.2])
 
+    @pytest.mark.slow
     def test_noise_reaches_the_sensor_only(self):
         x = self.states(noise=0.1, horizon=4000)[20:]
         assert np.std(x[1:] - 0.5 * x[:-1]) == pytest.approx(0.05, rel=0.05)

@@ -23,6 +23,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_it_runs_beside_someone_elses_envs_and_cli(source, tmp_path):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
@@ -45,6 +46,7 @@ def test_it_runs_beside_someone_elses_envs_and_cli(source, tmp_path):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md", "docs/python.md"])
+@pytest.mark.slow
 def test_the_manuals_commands_work(page):
     """Every `sh` and `python` block, in order. `.ci/run` itself runs the lines that set up."""
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)

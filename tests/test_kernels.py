@@ -72,17 +72,20 @@ def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20):
 
 
 @pytest.mark.parametrize("name", plant_names())
+@pytest.mark.slow
 def test_numba_agrees_with_torch_on_built_in_plants(name):
     agree(builtin_plant(name), CpuKernel)
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_numba_agrees_with_torch_on_random_equations(seed):
     agree(random_plant(seed), CpuKernel, (torch.float64, torch.float32)[seed % 2])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("function", ["sin", "cos", "exp", "tanh"])
+@pytest.mark.slow
 def test_series_are_as_good_as_the_number_type(function, dtype):
     plant = plant_of(linear_toml([[1]], [[0]], top=f'cost = "{function}(x0)"'))
     x = torch.linspace(-60, 60, 4001, dtype=dtype)
@@ -143,6 +146,7 @@ print(sum(kernel.kernel.stats.cache_hits.values()), kernel.__file__)
 """
 
 
+@pytest.mark.slow
 def test_the_cache_survives_concurrent_runs_damage_and_a_read_only_home(tmp_path):
     (tmp_path / "home").touch()  # nothing can be made below a file, not even by root
     env = {k: v for k, v in os.environ.items() if k not in ("DISTILL_CACHE", "XDG_CACHE_HOME")}
@@ -156,6 +160,7 @@ def test_the_cache_survives_concurrent_runs_damage_and_a_read_only_home(tmp_path
     assert python(USE_A_KERNEL, env=env).split()[0] == "0"
 
 
+@pytest.mark.slow
 def test_triton_agrees_with_torch_in_its_interpreter():
     pytest.importorskip("triton")
     code = """
@@ -176,6 +181,7 @@ print(len(plants))
     ("plant", "kind"),
     [(builtin_plant("cartpole"), "fp32"), (random_plant(0), "fp32"), (random_plant(1), "fp64")],
 )
+@pytest.mark.slow
 def test_triton_compiles_for_sm_90_with_the_state_in_registers(plant, kind):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget

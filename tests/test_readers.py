@@ -178,6 +178,7 @@ class TestLogs:
         np.testing.assert_allclose(fitted.matrix, law.matrix, atol=1e-2)
         assert fitted.metrics["policy_distance"] < 1e-3 * fitted.metrics["least_squares_distance"]
 
+    @pytest.mark.slow
     def test_a_million_rows(self):
         Path("log.csv").write_text(
             "a;b;u\n" + Path(save_csv(log(1000))).read_text().translate({44: 59, 46: 44}) * 1000
@@ -196,6 +197,7 @@ class TestLogs:
         refused("fit", "--data", "log.npz", naming="log.npz")
 
 
+@pytest.mark.slow
 def test_input_past_the_limits_is_refused_under_a_memory_cap():
     with Path("huge.csv").open("wb") as file:
         file.truncate(5 << 30)

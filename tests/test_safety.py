@@ -48,6 +48,7 @@ def scalar(a, weight, bias=0.0, **options):
         (scalar(1, 0, safe=2), "unknown"),  # safe, but it does not contract
     ],
 )
+@pytest.mark.slow
 def test_verdicts_that_can_be_worked_out_by_hand(law, verdict):
     assert distill.certify(law).verdict == verdict
 
@@ -73,6 +74,7 @@ def random_loop(rng):
     return plant, np.column_stack([weights, rng.normal(0, 0.1, m)])
 
 
+@pytest.mark.slow
 def test_no_proof_is_contradicted_and_every_counterexample_replays():
     rng, counts = np.random.default_rng(0), {"proved": 0, "saturating": 0, "replayed": 0}
     for _ in range(150):
@@ -123,6 +125,7 @@ def never_saturates_or_leaves(plant, matrix):
     return True
 
 
+@pytest.mark.slow
 def test_the_searchs_batched_bound_is_the_worst_case_and_what_it_passes_is_proved():
     rng, passed = np.random.default_rng(1), 0
     for _ in range(100):
@@ -130,7 +133,7 @@ def test_the_searchs_batched_bound_is_the_worst_case_and_what_it_passes_is_prove
         law, bound = law_for(plant, matrix), WorstCase(plant, [1.0], torch.device("cpu"))
         fine = bound.violation(law[None].map(torch.tensor)).item() == 0
         assert fine == never_saturates_or_leaves(plant, matrix)
-        assert prove(plant, law) == Proved() or not fine
+        assert not fine or prove(plant, law) == Proved()
         passed += fine
     assert 10 <= passed <= 90
 
@@ -168,6 +171,7 @@ def test_the_printed_command_replays_the_counterexample(cli):
 
 
 @pytest.mark.parametrize("optimizer", ["es", "nes", "cem"])
+@pytest.mark.slow
 def test_the_closest_safe_gain_is_the_analytic_one(optimizer):
     """x' = 1.2 x + g w x stays in its box exactly when w ≤ −0.2 / g, and g may be 0.95."""
     write("p.toml", linear_toml([[1.2]], [[1]], safe=1))
@@ -184,6 +188,7 @@ def test_safety_that_needs_saturation_is_found():
     assert fitted.safety == "proved" and fitted.weights.item() < -0.5
 
 
+@pytest.mark.slow
 def test_a_nonlinear_plant_with_disturbance_is_made_safe():
     text = (
         (FIXTURES / "plant_format1.toml")
@@ -198,6 +203,7 @@ def test_a_nonlinear_plant_with_disturbance_is_made_safe():
     assert run.student.safe_rate == 1
 
 
+@pytest.mark.slow
 def test_where_nothing_is_safe_it_says_so_and_saves_its_best(cli):
     write("p.toml", linear_toml([[2]], [[1]], safe=1.5, limit=0.1))
     torch.save({"weight": -torch.ones(1, 1)}, "t.pt")
@@ -216,6 +222,7 @@ def test_refine_keeps_a_safe_controller_safe():
 
 
 @pytest.mark.parametrize("name", THIRD_PARTY)
+@pytest.mark.slow
 def test_third_party_controllers_meet_the_safe_judge(name, data, cli):
     teacher = data / "ddpg" / f"{name}.safetensors"
     ran = cli("fit", name, "--teacher", teacher, "--goal", "safe", "--eval-episodes", 8)
@@ -226,6 +233,7 @@ def test_third_party_controllers_meet_the_safe_judge(name, data, cli):
 
 
 @pytest.mark.parametrize("name", ["cartpole", "pendulum"])
+@pytest.mark.slow
 def test_least_squares_is_refuted(name, data):
     fitted = distill.fit(
         name, data / "ddpg" / f"{name}.safetensors", optimizer="lstsq", eval_episodes=2

@@ -258,6 +258,7 @@ def test_a_model_from_python_and_a_controller_in_evaluate_policy():
     assert mean == pytest.approx(fitted.metrics["student"]["return_mean"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_zoo_gives_its_actions_without_the_libraries(data):
     code = f"""
 import json, sys, numpy as np
@@ -275,6 +276,7 @@ for path in json.load(open(zoo + "/index.json")):
 
 
 @pytest.mark.parametrize("path", ZOO)
+@pytest.mark.slow
 def test_the_zoo_gives_its_returns(path, data):
     entry = ZOO[path]
     run = distill.evaluate(entry["env"], teacher=(data / "zoo" / path).parent, episodes=10).teacher
@@ -299,6 +301,7 @@ def test_a_teacher_from_a_task_of_the_same_size_gets_a_warning(data):
         ("MountainCarContinuous-v0", "ddpg/MountainCarContinuous-v0_1", 90),
     ],
 )
+@pytest.mark.slow
 def test_matching_alone_solves_the_easy_tasks(env, folder, least, data, cli):
     result = cli("fit", env, "--teacher", data / "zoo" / folder, "--json").json
     assert result["student"]["return_mean"] >= least and result["student"]["safe_rate"] is None

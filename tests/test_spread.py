@@ -32,6 +32,7 @@ class Watcher:
         return self.net(torch.as_tensor(observations).float()).detach().numpy()
 
 
+@pytest.mark.slow
 def test_a_fit_is_the_same_on_three_workers_though_episodes_end_at_different_times():
     teachers = {count: Watcher(11, 3) for count in (1, 3)}
     options = {
@@ -72,6 +73,7 @@ def test_the_teacher_runs_on_one_thread_and_the_callers_setting_comes_back(reque
     assert seen[-20:] == [1] * 20 and torch.get_num_threads() == 2
 
 
+@pytest.mark.slow
 def test_a_dead_workers_episodes_are_replayed(caplog):
     unbroken = distill.evaluate(ENV, teacher=Watcher(), workers=1, **LONG)
     with caplog.at_level(logging.INFO, "distill"):
@@ -79,6 +81,7 @@ def test_a_dead_workers_episodes_are_replayed(caplog):
     assert "A worker died" in caplog.text and not workers_of(psutil.Process())
 
 
+@pytest.mark.slow
 def test_only_slow_environments_get_workers():
     env, quick, paused = "tests.toy_envs:point", Watcher(), Watcher()
     distill.fit(env, quick, workers=2, episodes=4, eval_episodes=4)
@@ -90,6 +93,7 @@ def test_only_slow_environments_get_workers():
     assert (quick.workers, paused.workers) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_callers_own_objects_stay_in_its_process_unless_it_asks():
     unasked, asked = Watcher(), Watcher()
     distill.evaluate(lambda: slow(), teacher=unasked, **LONG)
@@ -97,6 +101,7 @@ def test_the_callers_own_objects_stay_in_its_process_unless_it_asks():
     assert (unasked.workers, asked.workers) == (0, 1)
 
 
+@pytest.mark.slow
 def test_an_environment_that_no_worker_can_make_runs_here():
     parent = os.getpid()
 
@@ -109,6 +114,7 @@ def test_an_environment_that_no_worker_can_make_runs_here():
     assert result == distill.evaluate(ENV, teacher=Watcher(), workers=1, **LONG)
 
 
+@pytest.mark.slow
 def test_a_module_that_the_script_changed_runs_here(monkeypatch):
     monkeypatch.setattr(Point, "pull", -0.1)
     with pytest.warns(DistillWarning, match="behaves differently on a worker"):
@@ -116,6 +122,7 @@ def test_a_module_that_the_script_changed_runs_here(monkeypatch):
     assert result == distill.evaluate(ENV, teacher=Watcher(), workers=1, **LONG)
 
 
+@pytest.mark.slow
 def test_a_failure_on_a_worker_is_named_and_leaves_none_running():
     parent = os.getpid()
 

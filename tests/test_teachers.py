@@ -230,6 +230,7 @@ def save_script(path):
 
 
 @pytest.mark.parametrize("save", [save_exported, save_script])
+@pytest.mark.slow
 def test_programs_need_trust_every_time(save, cli, refused):
     save("t.bin")
     refused("fit", ENV, "--teacher", "t.bin", naming="--trust")
@@ -283,6 +284,7 @@ SAVERS = {
 
 @pytest.mark.parametrize("share", [0, 0.02, 0.5, 0.97])
 @pytest.mark.parametrize("kind", SAVERS)
+@pytest.mark.slow
 def test_truncated_files(kind, share, refused):
     SAVERS[kind]("t")
     content = Path("t").read_bytes()

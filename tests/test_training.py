@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import distill
-from benchmarks.teachers import lqr_gain
 from distill.core import bundled
 from distill.core.spaces import Actions
 from distill.plants.file import builtin_plant
@@ -18,6 +17,7 @@ A, B = [[1.1, 0.2], [0, 0.9]], [[0], [1]]
 
 
 @pytest.mark.parametrize("exploration", ["action", "parameter"])
+@pytest.mark.slow
 def test_ddpg_gets_within_twice_lqr_and_keeps_a_critic_in_real_units(exploration):
     plant = write("p.toml", linear_toml(A, B, safe=2.5, limit=5, top="horizon = 20"))
     result = distill.train(
@@ -46,6 +46,7 @@ def test_ddpg_gets_within_twice_lqr_and_keeps_a_critic_in_real_units(exploration
     )
 
 
+@pytest.mark.slow
 def test_nes_solves_cartpole_and_so_does_its_linear_student(cli):
     trained = cli("train", "CartPole-v1", "--algo", "nes", "-o", "t.safetensors", "--json").json
     fitted = cli("fit", "CartPole-v1", "--teacher", "t.safetensors", "--json").json
@@ -55,6 +56,7 @@ def test_nes_solves_cartpole_and_so_does_its_linear_student(cli):
 @pytest.mark.parametrize(
     "options", [{"algo": "nes", "iterations": 25}, {"max_episodes": 40, "gamma": 0.9}], ids=str
 )
+@pytest.mark.slow
 def test_both_trainers_learn_a_gymnasium_task_with_uneven_bounds(options):
     env = "tests.toy_envs:point"
     idle = distill.evaluate(
@@ -90,15 +92,14 @@ def test_ddpg_refuses_discrete_actions(refused):
 
 
 @pytest.mark.parametrize("name", bundled.plant_names())
+@pytest.mark.slow
 def test_bundled_controllers_are_safe_and_worth_having(name):
-    gain = lqr_gain(builtin_plant(name))
-    ours, idle, best = (
+    size = builtin_plant(name).interface.actions.size
+    ours, idle = (
         distill.evaluate(name, teacher=teacher, seed=3).teacher
-        for teacher in (None, lambda x: 0 * x @ gain.T, lambda x: -x @ gain.T)
+        for teacher in (None, lambda x: np.zeros((len(x), size)))
     )
-    assert ours.safe_rate >= 0.99
-    if idle.safe_rate < 1 or idle.return_mean < 2 * best.return_mean:
-        assert ours.return_mean > idle.return_mean
+    assert ours.safe_rate >= 0.99 and ours.return_mean > idle.return_mean
 
 
 def test_bundled_controllers_are_small_and_configured():

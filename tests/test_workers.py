@@ -28,7 +28,7 @@ from distill.laws.law import Law
 from distill.sim.gym.source import GymSource
 from distill.sim.gym.workers.jobs import Job
 from distill.sim.gym.workers.pools import Processes
-from tests.helpers import ROOT, mlp, workers_of
+from tests.helpers import ROOT, mlp, shared_fit, workers_of
 from tests.toy_envs import Point, point
 
 ENV, BUDGET = "tests.toy_envs:point", 30_000
@@ -56,6 +56,11 @@ def fitted(env=ENV, **options):
     return distill.fit(env, "t.pt", **{"goal": "return", "budget": BUDGET, "workers": 1, **options})
 
 
+def unbroken(budget=BUDGET):
+    """On one worker, with nothing in its way."""
+    return shared_fit(ENV, "t.pt", goal="return", budget=budget, workers=1)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -67,6 +72,7 @@ def fitted(env=ENV, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_search_beats_a_poor_teacher_within_its_budget(options):
     steps = []
 
@@ -96,11 +102,12 @@ def test_refining_says_so_where_its_budget_allows_no_search():
     assert "could take 640" in str(said[0].message) and "unchanged" in str(said[1].message)
 
 
+@pytest.mark.slow
 def test_a_module_that_the_script_changed_is_not_searched_on_workers(monkeypatch):
     monkeypatch.setattr(Point, "pull", -0.1)
     with pytest.warns(DistillWarning, match="behaves differently on a worker"):
         shared = fitted(workers=2, budget=3000)
-    assert np.array_equal(shared.matrix, fitted(budget=3000).matrix)
+    assert np.array_equal(shared.matrix, unbroken(3000).matrix)
 
 
 def stopping_at(step):
@@ -132,26 +139,28 @@ def test_an_interrupted_run_keeps_the_file_that_was_there():
 
 
 def test_an_interrupted_evaluation_keeps_the_search():
-    whole = fitted(budget=3000)
+    whole = unbroken(3000)
     with pytest.raises(KeyboardInterrupt, match="search is over"):
         fitted(stopping_at(whole.metrics["env_steps"]), budget=3000, output="c.json")
     assert np.array_equal(LinearController.load("c.json").matrix, whole.matrix)
     assert Path("c.json.resume").exists()
 
 
+@pytest.mark.slow
 def test_the_result_does_not_depend_on_the_workers():
-    alone = fitted().matrix
+    alone = unbroken().matrix
     assert np.array_equal(fitted(workers=3).matrix, alone)
     assert np.array_equal(fitted(lambda: point(), workers=2).matrix, alone)
     assert not workers_of(psutil.Process())
 
 
+@pytest.mark.slow
 def test_an_id_that_the_users_script_registered_reaches_the_workers(monkeypatch):
     in_the_script = type("Mine", (Point,), {"__module__": "__main__"})
     monkeypatch.setattr(sys.modules["__main__"], "Mine", in_the_script, raising=False)
     spec = gym.envs.registration.EnvSpec("Mine-v0", "__main__:Mine", max_episode_steps=20)
     monkeypatch.setitem(gym.registry, spec.id, spec)
-    there, here = fitted("Mine-v0", workers=2, budget=3000), fitted(budget=3000)
+    there, here = fitted("Mine-v0", workers=2, budget=3000), unbroken(3000)
     assert np.array_equal(there.matrix, here.matrix)
 
 
@@ -162,6 +171,7 @@ def test_flags_for_long_searches_say_where_they_do_nothing(flags, cli):
 
 
 @pytest.mark.parametrize("env", ["Hopper-v4", "LunarLanderContinuous-v3"])
+@pytest.mark.slow
 def test_real_simulators_carry_nothing_from_one_episode_to_the_next(env):
     m, n = {"Hopper-v4": (3, 11)}.get(env, (2, 8))
     laws = Law.of(
@@ -173,6 +183,7 @@ def test_real_simulators_carry_nothing_from_one_episode_to_the_next(env):
     assert [result.total for result in forward] == [result.total for result in backward]
 
 
+@pytest.mark.slow
 def test_refining_raises_the_chosen_episodes_return():
     given = fitted(budget=3000, eval_episodes=50)
     seed = given.metrics["student"]["worst"][0]["reset_seed"]
@@ -185,6 +196,7 @@ def test_refining_raises_the_chosen_episodes_return():
     assert after["return_mean"] > before["return_mean"] - 2 * before["return_stderr"]
 
 
+@pytest.mark.slow
 def test_an_environment_that_kills_every_worker_is_named():
     with (
         closing(Processes(GymSource(partial(point, crash=True)), 1)) as pool,
@@ -241,10 +253,11 @@ def is_gone(process):
 
 
 def is_the_unbroken_result():
-    return np.array_equal(LinearController.load("controller.json").matrix, fitted().matrix)
+    return np.array_equal(LinearController.load("controller.json").matrix, unbroken().matrix)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_coefficients(how, start, cli, refused):
     process = start("--workers", "2")
     workers = workers_of(process)
@@ -261,6 +274,7 @@ def test_a_stopped_run_resumes_to_the_same_coefficients(how, start, cli, refused
     assert is_the_unbroken_result() and not Path("controller.json.resume").exists()
 
 
+@pytest.mark.slow
 def test_a_dead_workers_share_is_run_again(start):
     process = start("--workers", "2")
     workers_of(process)[0].kill()
@@ -329,6 +343,7 @@ def actors_of(head):
     return found
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_coefficients_even_when_a_worker_dies(cluster, start):
     address, head = cluster
     process = start("--ray", address)
@@ -339,6 +354,7 @@ def test_ray_gives_the_same_coefficients_even_when_a_worker_dies(cluster, start)
     wait_for(lambda: not actors_of(head), 30)
 
 
+@pytest.mark.slow
 def test_a_wrong_ray_address_fails_at_once(refused):
     pytest.importorskip("ray")
     with socket.socket() as ours:  # bound, and not listening

@@ -96,4 +96,4 @@ def offered():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         lines = [f"  {json.dumps(name)}: {json.dumps(words)}" for name, words in offered().items()]
-    print("{\n" + ",\n".join(lines) + "\n}")
+    print("{\n" + ",\n".join(lines) + "\n}")  # noqa: T201

@@ -20,7 +20,8 @@ def test_help_export_and_a_proof_do_not_import_torch(pendulum):
     code = """
 import sys
 from distill.commands.main import main
-for args in ("--help", "fit --help", "envs", "export pendulum.json", "certify safe.json --margin 0.05",
+for args in ("--help", "fit --help", "envs", "export pendulum.json",
+             "certify safe.json --margin 0.05",
              *(f"export pendulum.json -o c.{e}" for e in "csv npy json mat py onnx".split()),
              "export pendulum.json -o c.h --precision float"):
     try:

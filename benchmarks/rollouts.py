@@ -15,7 +15,6 @@ import torch
 from benchmarks.common import best_time
 from distill.laws.law import Law
 from distill.plants.file import builtin_plant
-from distill.plants.requirements import EDGE
 from distill.sim.kernels.codegen import closed_loop, indent
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.kernels.rollouts import select_kernel
@@ -79,7 +78,7 @@ def jax_matrices(plant):
                 [*jnp.moveaxis(x, -1, 0), *jnp.moveaxis(u, -1, 0)], operations
             )
             room = (jnp.minimum(x - plant.safe.low, plant.safe.high - x) / plant.safe.unit).min(-1)
-            alive = margin >= -EDGE
+            alive = margin >= 0
             return (
                 x,
                 cost + jnp.where(alive, paid, 0),

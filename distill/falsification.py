@@ -19,6 +19,7 @@ from distill.laws.law import Law
 from distill.optimizers.cem import CEM
 from distill.plants.plant import Plant
 from distill.sim.tensors import torch_operations
+from distill.task.guesses import check_guesses
 from distill.task.opening import config_for, open_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike, need_plant, resolve_env
@@ -43,6 +44,7 @@ class Falsification:
     horizon: int
     seconds: float
     device: str
+    teacher_name: str
 
 
 class _Options(Schema):
@@ -67,7 +69,12 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     if not plant.safe.bounded.any():
         raise DistillError(f"{plant.name} has no safe bounds to break.")
     task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
-    most = min(chosen.rollouts, chosen.budget // task.horizon) if chosen.budget else chosen.rollouts
+    check_guesses(task, chosen.budget)
+    most = (
+        min(chosen.rollouts, (chosen.budget - task.env.steps_taken) // task.horizon)
+        if chosen.budget
+        else chosen.rollouts
+    )
     if most < 2:
         raise DistillError("falsify needs at least two rollouts: one to find, and one to confirm.")
     hunt = _Hunt(task, plant, Context.seeded(chosen.seed), most, chosen.violations)
@@ -75,7 +82,13 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     counts = hunt.teacher_rollouts, hunt.proxy_rollouts
     found, seconds = list(map(asdict, hunt.found)), time.perf_counter() - began
     return Falsification(
-        found, plant.interface.state_names, *counts, task.horizon, seconds, str(task.device)
+        found,
+        plant.interface.state_names,
+        *counts,
+        task.horizon,
+        seconds,
+        str(task.device),
+        task.need_teacher().name,
     )
 
 

@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import re
 import shutil
 import sys
@@ -64,6 +65,28 @@ def test_a_terminal_gets_a_bar_with_the_time_left_and_a_log_gets_lines(cli, monk
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert re.search(r"\rmatch +\d+%.*/2,000 \[[\d:]+, [\d:]+ left\], distance", cli(*command).err)
     assert "match 1/2,000, distance" in logged and "\r" not in logged
+
+
+def test_every_summary_names_its_teacher(cli):
+    write("configs.json", '{"pendulum": {"model_path": "mine.pt"}}')
+    fitted = cli("fit", "pendulum", *QUICK)
+    assert "only with --config" in fitted.err
+    for ran in (
+        fitted,
+        cli("refine", "controller.json", "--state", "0,0", *QUICK),
+        cli("evaluate", "controller.json", "--episodes", 2),
+        cli("falsify", "pendulum", "--rollouts", 2),
+    ):
+        assert "Teacher: the bundled pendulum.safetensors" in ran.out
+
+
+@pytest.mark.parametrize(("edge", "warned"), [(0.35, False), (0.2, True)])
+def test_initial_conditions_get_a_warning_where_they_differ(edge, warned, cli):
+    write("k.json", json.dumps({"pendulum": {"initial_conditions": [[-edge, edge]] * 2}}))
+    said = cli("evaluate", "pendulum", "--config", "k.json", "--episodes", 2).err
+    assert (
+        ("Warning: k.json: initial_conditions" in said) == ("initial_conditions" in said) == warned
+    )
 
 
 def test_a_forgotten_flag_is_suggested(cli):

@@ -16,7 +16,7 @@ from scipy.io import loadmat, savemat
 
 import distill
 from distill import DistillError, DistillWarning, LinearController
-from distill.core.spaces import Actions
+from distill.core.spaces import Actions, Interface
 from distill.readers.matrices import read_matrix
 from tests.helpers import FIXTURES, QUICK, controller_for, linear_toml, plant_of, write
 
@@ -115,12 +115,13 @@ def test_the_python_module_gives_the_same_actions(law):
 def test_data_exports_lose_no_digit(law):
     for name in ("c.csv", "c.npy", "c.mat", "c.json"):
         distill.export(law, name)
+    interface = Interface("test", NAMES, NAMES[:3], law.action)
     mat, again = loadmat("c.mat"), LinearController.load("c.json")
     theirs = [np.loadtxt("c.csv", delimiter=","), np.load("c.npy"), np.hstack([mat["W"], mat["b"]])]
     for matrix in (
         *theirs,
         again.matrix,
-        *(read_matrix(Path(f"c.{e}")) for e in ("csv", "npy", "mat")),
+        *(read_matrix(Path(f"c.{e}"), interface) for e in ("csv", "npy", "mat")),
     ):
         np.testing.assert_array_equal(matrix, law.matrix)
     np.testing.assert_array_equal(again(STATES), law(STATES))

@@ -149,6 +149,39 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, refused):
     refused("export", "c.json", "-o", "c.onnx", naming='pip install ".[onnx]"')
 
 
+def balancing(x):
+    return x @ [0.1, 0.5, 3, 1] > 0
+
+
+class TestWrappers:
+    def test_returns_are_in_the_environments_own_reward(self):
+        def make():
+            env = gym.wrappers.NormalizeReward(gym.make("CartPole-v1"))
+            return gym.wrappers.RecordEpisodeStatistics(gym.wrappers.ClipReward(env, -0.5, 0.5))
+
+        assert distill.evaluate(make, teacher=balancing, episodes=2).teacher.return_mean == 500
+
+    def test_normalised_observations_are_frozen_and_called_out(self):
+        def make():
+            env = gym.wrappers.NormalizeObservation(point())
+            env.obs_rms.var[:], env.obs_rms.count = 4, 100
+            return env
+
+        with pytest.warns(distill.DistillWarning, match="not raw observations"):
+            wrapped = distill.evaluate(make, teacher=lambda x: 2 - 2 * x[:, :2]).teacher
+        plain = distill.evaluate(point, teacher=lambda x: 2 - x[:, :2]).teacher
+        assert wrapped.return_mean == pytest.approx(plain.return_mean, rel=1e-5)
+
+    def test_clip_action_leaves_the_limits_and_a_lambda_is_named_by_its_spec(self):
+        fitted = distill.fit(
+            lambda: gym.wrappers.ClipAction(gym.make("Pendulum-v1")),
+            lambda x: x[:, :1],
+            episodes=1,
+            eval_episodes=1,
+        )
+        assert fitted.action.limits.tolist() == [[-2], [2]] and fitted.env["name"] == "Pendulum-v1"
+
+
 class TestHardware:
     def states(self, **options):
         write("p.toml", linear_toml([[1]], [[1]], limit=0.4))

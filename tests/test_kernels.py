@@ -8,13 +8,16 @@ import pytest
 import torch
 
 from distill.core.bundled import plant_names
+from distill.plants.disturbances import SquareWave
 from distill.plants.file import builtin_plant
 from distill.sim.environment import PlantEnvironment
 from distill.sim.episodes import Driver, run_episodes
+from distill.sim.kernels.cache import load_module
 from distill.sim.kernels.cpu import CpuKernel
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.kernels.rollouts import Rollouts, select_kernel
 from distill.sim.starts import Starts
+from distill.verification.replay import replay
 from tests.helpers import ROOT, law_for, linear_toml, plant_of, python
 
 CPU = torch.device("cpu")
@@ -156,8 +159,38 @@ def test_the_cache_survives_concurrent_runs_damage_and_a_read_only_home(tmp_path
     hits, path = python(USE_A_KERNEL, env=env).split()
     assert hits == "1" and Path(path).is_relative_to(tmp_path)
     for compiled in Path(path).parent.glob("__pycache__/*.nbc"):
-        compiled.write_bytes(compiled.read_bytes()[:100])
+        content = compiled.read_bytes()  # still a whole pickle, of other machine code
+        code = content.index(b"\x7fELF") + 64
+        compiled.write_bytes(content[:code] + b"\xff" * 2000 + content[code + 2000 :])
     assert python(USE_A_KERNEL, env=env).split()[0] == "0"
+
+
+def test_a_full_cache_disk_means_another_folder(monkeypatch, tmp_path):
+    write_bytes = Path.write_bytes
+
+    def unless_full(path, content):
+        if "full" in path.parts:
+            raise OSError("No space left on device")
+        return write_bytes(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", unless_full)
+    monkeypatch.setenv("DISTILL_CACHE", str(tmp_path / "full"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "roomy"))
+    assert Path(load_module("answer = 42").__file__).is_relative_to(tmp_path / "roomy")
+
+
+def test_a_long_run_holds_each_chosen_disturbance_as_its_replay_does():
+    plant, steps = (
+        plant_of(linear_toml([[1]], [[0]], initial=0, safe=40_001, disturbance=1)),
+        70_000,
+    )
+    wave = SquareWave(np.ones(1), np.array([50_000.0]))
+    starts, law = (
+        Starts(np.zeros((1, 1)), np.zeros(1, int), np.ones(1), np.array([wave])),
+        law_for(plant, [[0, 0]]),
+    )
+    assert Rollouts(plant, CPU, torch.float64).once(law[None], starts, steps).length == 40_002
+    assert replay(plant, law, starts, steps, steps).step == 40_002
 
 
 @pytest.mark.slow
@@ -191,6 +224,7 @@ def test_triton_compiles_for_sm_90_with_the_state_in_registers(plant, kind):
     kernel = CudaKernel(plant, torch.float32 if kind == "fp32" else torch.float64).module.kernel
     signature = dict.fromkeys(kernel.arg_names, f"*{kind}") | {
         "steps": "i32",
+        "hold": "i32",
         "count": "i32",
         "BLOCK": "constexpr",
     }

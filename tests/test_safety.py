@@ -8,9 +8,7 @@ import torch
 import distill
 from distill import LinearController
 from distill.fitting.safe.worst_case import WorstCase
-from distill.sim.starts import Starts
 from distill.verification.proof import prove
-from distill.verification.sampling import replay
 from distill.verification.verdicts import Proved
 from tests.helpers import (
     FIXTURES,
@@ -40,7 +38,7 @@ def scalar(a, weight, bias=0.0, **options):
         (scalar(1, -0.001, 0.00201, safe=2), "refuted"),  # stable, and drifts out slowly
         (scalar(1, 0.001, safe=2), "refuted"),
         (scalar(1, -0.5, safe=2, disturbance=0.999), "proved"),
-        (scalar(1, -0.5, safe=2, disturbance=1.001), "unknown"),  # only the worst noise fails
+        (scalar(1, -0.5, safe=2, disturbance=1.001), "refuted"),  # only the worst noise fails
         (scalar(1, -0.5, safe=2, disturbance=1.6), "refuted"),
         (scalar(1.1, -1.1, safe=2, limit=0.15), "proved"),  # saturates, and recovers
         (scalar(1.1, -1.1, safe=2, limit=0.09), "refuted"),  # would be safe without its limits
@@ -93,15 +91,14 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
                     + push * plant.dynamics.disturbance
                 )
                 assert plant.safe.holds(x).all()
-        elif doubt.start is not None and replay(
-            plant, law_for(plant, matrix), Starts(doubt.start[None], np.array([0]), np.ones(1)), 100
-        ):
+        elif doubt.fails and doubt.step < 100:
             result = distill.certify(law)
             failure = result.failure
             run = distill.evaluate(
                 law,
                 state=result.counterexample,
                 reset_seed=failure["reset_seed"],
+                disturbance=failure["disturbance"],
                 horizon=failure["step"],
             )
             assert result.verdict == "refuted" and run.student.safe_rate == 0

@@ -199,6 +199,46 @@ def test_statistics_are_found_and_applied(where):
     matches(model, env.normalize_obs(X), normalize=where if where == "other.pkl" else None)
 
 
+def test_statistics_of_a_checkpoint_and_of_a_live_model():
+    env = normalising()
+    model = saved(PPO, env, path="rl_model_300_steps.zip")
+    env.save("rl_model_vecnormalize_300_steps.pkl")
+    expected = model.predict(env.normalize_obs(X), deterministic=True)[0]
+    np.testing.assert_allclose(load_teacher("rl_model_300_steps.zip")(X), expected, atol=1e-4)
+    live, filed = (
+        distill.evaluate(ENV, teacher=t).teacher for t in (model, "rl_model_300_steps.zip")
+    )
+    assert live.return_mean == pytest.approx(filed.return_mean, rel=1e-4)
+
+
+def test_squash_output_without_sde_only_rescales():
+    model = saved(PPO)
+    model.policy._squash_output = True  # older releases took this without use_sde
+
+    def squashing(members):
+        data = json.loads(members["data"]) | {"policy_kwargs": {"squash_output": True}}
+        return members | {"data": json.dumps(data)}
+
+    rewrite(squashing)
+    expected = np.clip(model.predict(X, deterministic=True)[0], [0, -1], [5, 3])
+    np.testing.assert_allclose(load_teacher("agent.zip")(X), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("holder", ["config.yml", "args.yml"])
+def test_the_zoos_env_kwargs_apply_unless_overridden_and_another_version_is_named(holder):
+    saved(PPO, gym.make("Pendulum-v1"))
+    files = {"config.yml": {}, "args.yml": {"env": "Pendulum-v0"}}
+    files[holder]["env_kwargs"] = {"g": 1.6}
+    for name, content in files.items():
+        write(name, yaml.dump(OrderedDict(content)))
+    for given, used in ({}, 1.6), ({"g": 3.7}, 3.7):
+        with pytest.warns(DistillWarning, match="Pendulum-v1 is another version"):
+            fitted = distill.fit(
+                "Pendulum-v1", "agent.zip", env_kwargs=given, episodes=1, eval_episodes=1
+            )
+        assert fitted.env["kwargs"] == {"g": used}
+
+
 def test_missing_statistics_are_an_error(cli, refused):
     model = saved(PPO, normalising(), n_steps=2, batch_size=2)
     model.learn(2).save("agent.zip")

@@ -65,12 +65,15 @@ def test_both_trainers_learn_a_gymnasium_task_with_uneven_bounds(options):
     assert distill.train(env, "t.safetensors", **options).teacher.return_mean > 0.4 * idle
 
 
-def test_the_same_seed_trains_the_same_teacher():
+def test_the_same_seed_trains_the_same_file():
     def trained(seed):
         distill.train("satellite", "t.safetensors", max_episodes=4, seed=seed)
-        return distill.load_teacher("t.safetensors")([0.3, 0.1]).item()
+        return distill.load_teacher("t.safetensors")([0.3, 0.1]).item(), Path(
+            "t.safetensors"
+        ).read_bytes()
 
-    assert trained(1) == trained(1) != trained(2)
+    first = trained(1)
+    assert first == trained(1) and first[0] != trained(2)[0]
 
 
 def test_parameter_noise_has_its_size_in_action_space_and_leaves_the_actor():

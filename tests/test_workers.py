@@ -44,6 +44,8 @@ FLAGS = [
     "--eval-episodes",
     "4",
 ]
+SETTLED = {"activation": "relu", "squash": "tanh"}  # so that no other reading is tried
+FLAGS += ["--activation", "relu", "--squash", "tanh"]
 CHILD = os.environ | {"PYTHONPATH": str(ROOT)}
 
 
@@ -53,12 +55,14 @@ def _teacher(_in_an_empty_folder):
 
 
 def fitted(env=ENV, **options):
-    return distill.fit(env, "t.pt", **{"goal": "return", "budget": BUDGET, "workers": 1, **options})
+    return distill.fit(
+        env, "t.pt", **{"goal": "return", "budget": BUDGET, "workers": 1, **SETTLED, **options}
+    )
 
 
 def unbroken(budget=BUDGET):
     """On one worker, with nothing in its way."""
-    return shared_fit(ENV, "t.pt", goal="return", budget=budget, workers=1)
+    return shared_fit(ENV, "t.pt", goal="return", budget=budget, workers=1, **SETTLED)
 
 
 @pytest.mark.parametrize(

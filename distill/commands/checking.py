@@ -12,7 +12,7 @@ import click
 import distill
 from distill.commands import console
 from distill.commands import options as o
-from distill.core.files import check_output, write_atomically
+from distill.core.files import write_atomically, writing
 from distill.evaluation import summaries
 from distill.evaluation.summaries import number
 
@@ -37,6 +37,11 @@ _HARDWARE = "A real actuator and sensor"
     "Gaussian sensor noise: one standard deviation, or one per state.",
     heading=_HARDWARE,
 )
+@o.option(
+    "--disturbance VALUES",
+    'In place of a plant\'s random one: steady, or with changes at given steps, as "1;20:-1".',
+    heading=_HARDWARE,
+)
 @o.seed
 @o.horizon
 @o.device
@@ -49,7 +54,7 @@ def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
     document = asdict(result)
     lines = summaries.figures(document)
     if result.student is None:
-        document = {key: document[key] for key in ("teacher", "device")}
+        document = {key: document[key] for key in ("teacher", "teacher_name", "device")}
     if (run := result.student or result.teacher) and result.episodes > 1:
         who = "controller" if result.student else "teacher"
         rows = [
@@ -88,7 +93,7 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
     rest = result.equilibrium
     rows = [
         ["actuator gains", ", ".join(f"{gain:g}" for gain in sorted(result.gains))],
-        ["spectral radius", number(result.spectral_radius, 7)],
+        ["spectral radius", f"{number(result.spectral_radius, 7)} ({result.stability})"],
         ["eigenvalues", ", ".join(values[:6]) + ", ..." * (len(values) > 6)],
         [
             "equilibrium",
@@ -109,9 +114,9 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
     if failure := result.failure:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
         replay += f" {console.state_flag(failure['state'])} --horizon {failure['step']}"
-        replay += console.repeated_flags(
-            failure | {"gain": failure["gain"] != 1 and failure["gain"]}, "gain", "reset_seed"
-        )
+        replay += f" --gain {failure['gain']!r}" if failure["gain"] != 1 else ""
+        if pushed := failure["disturbance"]:
+            replay += " " + shlex.quote(f"--disturbance={pushed}")
         lines += ["", "Replay it with:", f"  {replay}"]
     console.show(as_json, asdict(result), lines)
     sys.exit(int(result.verdict != "proved"))
@@ -135,13 +140,13 @@ def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
 
     Exits with 1 where it finds one.
     """
-    if output is not None:
-        check_output(output)
-    result = distill.falsify(**o.keywords(flags))
+    with writing(output):
+        result = distill.falsify(**o.keywords(flags))
     found = result.violations
     effort = f"{result.teacher_rollouts:,} of the network, {result.proxy_rollouts:,} of proxies"
     lines = [
         f"{len(found) or 'No'} violation{'s' * (len(found) != 1)} within {result.horizon:,} steps.",
+        summaries.teacher(result.teacher_name),
         f"Rollouts: {effort}.",
         "",
     ]

@@ -1,6 +1,7 @@
 """Results to stdout; progress, notes, warnings and errors to stderr."""
 
 import logging
+import os
 import shlex
 import sys
 import time
@@ -18,6 +19,7 @@ from distill.core.progress import LOGGER, Progress
 
 _BAR = "{desc} {percentage:3.0f}%|{bar:20}| {n:,}/{total:,} [{elapsed}, {remaining} left]{postfix}"
 _LOG_SECONDS = 5
+_BROKEN_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
 
 class _Stderr(logging.Handler):
@@ -102,7 +104,11 @@ def show(as_json: bool | None, document: dict[str, Any], lines: Iterable[str]) -
     _STDERR.clear()
     text = dump_json(document) if as_json else "\n".join(lines).replace("\n\n\n", "\n\n")
     encoding = sys.stdout.encoding or "utf-8"
-    click.echo(text.strip("\n").encode(encoding, "replace").decode(encoding))
+    try:
+        click.echo(text.strip("\n").encode(encoding, "replace").decode(encoding))
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_BROKEN_PIPE)
 
 
 def state_flag(state: Iterable[float]) -> str:

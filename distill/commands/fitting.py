@@ -10,6 +10,7 @@ import distill
 from distill.commands import console
 from distill.commands import options as o
 from distill.core.errors import DistillError, warn
+from distill.core.files import writing
 from distill.core.progress import note
 from distill.evaluation import summaries
 from distill.evaluation.figures import Refinement, read
@@ -69,13 +70,16 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
 
     ENV is a plant's TOML file, a built-in plant, a Gymnasium id or module:factory.
     """
-    _check_controller_path(output, flags["config"])
+    _check_controller_path(output)
     if report is not None:
         from distill.reporting.report import check_report_path
 
         check_report_path(report)
     chosen = o.keywords(flags)
-    controller = distill.fit(output=output, **chosen)
+    if not {"config", "teacher", "data"} & set(chosen) and Path("configs.json").is_file():
+        note("The configs.json in this folder is read only with --config configs.json.")
+    with writing(report):
+        controller = distill.fit(output=output, **chosen)
     lines = [*summaries.control_law(controller), "", *summaries.figures(controller.metrics)]
     _finish(controller, output, as_json, lines)
     if worse := summaries.shortfall(controller):
@@ -106,23 +110,22 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
 def refine(controller: Path, output: Path | None, as_json: bool | None, **flags: Any) -> None:
     """Improve a controller around one state, keeping its goal."""
     output = output or controller.parent / f"{controller.stem}.refined.json"
-    _check_controller_path(output, flags["config"])
+    _check_controller_path(output)
     refined = distill.refine(controller, output=output, **o.keywords(flags))
     change = read(Refinement, refined.metrics)
     assert change is not None
-    lines = [*summaries.control_law(refined), "", *summaries.before_and_after(change)]
+    lines = [*summaries.control_law(refined), "", *summaries.figures(refined.metrics)]
+    lines += summaries.before_and_after(change)
     _finish(refined, output, as_json, lines)
     if summaries.is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
         warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
     sys.exit(int(refined.safety == "unsafe"))
 
 
-def _check_controller_path(output: Path, config: Path | None) -> None:
-    """A slip of the hand must not put JSON over a teacher, a log or a config."""
+def _check_controller_path(output: Path) -> None:
+    """A slip of the hand must not put JSON over some other kind of file."""
     if output.suffix.lower() != ".json" and (output.is_file() or output.suffix[1:].isalpha()):
         raise DistillError(f"{output} should end in .json. `distill export` writes other formats.")
-    if config is not None and output.resolve() == config.resolve():
-        raise DistillError(f"{output} is the config file. Save the controller somewhere else.")
 
 
 def _finish(

@@ -9,6 +9,7 @@ import click
 import distill
 from distill.commands import console
 from distill.core.config import load_config
+from distill.evaluation import summaries
 from distill.exporting.csv import to_csv
 from distill.task.sources import resolve_env
 
@@ -49,7 +50,9 @@ def one_shot(env: str, do_eval: bool, test_episodes: int, do_retrain: bool) -> N
             successes = round(run.safe_rate * test_episodes)
             lines.insert(0, f"# Success: {successes}  Fail: {test_episodes - successes}")
         console.show(False, {}, lines)
-    console.show(False, {}, [to_csv(distill.fit(env, teacher, config=config))])
+    controller = distill.fit(env, teacher, config=config)
+    console.tell(summaries.teacher(controller.metrics["teacher_name"]))
+    console.show(False, {}, [to_csv(controller)])
 
 
 def _claim(stem: str) -> Path:

@@ -6,13 +6,15 @@ from typing import Any
 import click
 
 import distill
+from distill.commands import console
 from distill.commands import options as o
 from distill.core.errors import DistillError
+from distill.core.files import writing
 from distill.core.progress import note
 from distill.exporting.csv import to_csv
-from distill.exporting.export import with_checked_proof
 from distill.laws.file import convention
 from distill.task.controllers import open_controller
+from distill.verification.claims import with_checked_claim
 
 
 @click.command(cls=o.Command)
@@ -27,14 +29,15 @@ from distill.task.controllers import open_controller
 @o.quiet
 def export(controller: str, output: Path | None, **flags: Any) -> None:
     """Write the coefficient matrix, or code that runs it."""
-    opened = open_controller(controller, flags["env"])
+    with writing(output):
+        opened = open_controller(controller, flags["env"])
     if output is not None:
         distill.export(opened, output, **o.keywords(flags))
         note(f"Wrote {output}: {convention(opened.action)}.")
     elif flags["precision"] == "float":
         raise DistillError("--precision float is for a C header. Add -o NAME.h.")
     else:
-        click.echo(to_csv(with_checked_proof(opened, flags["env"])), nl=False)
+        console.show(False, {}, [to_csv(with_checked_claim(opened, flags["env"]))])
 
 
 @click.command(cls=o.Command)

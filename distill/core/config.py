@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from distill.core import bundled
 from distill.core.errors import DistillError, suggest, warn
 from distill.core.files import PathLike, read_json
@@ -11,12 +13,13 @@ from distill.core.progress import note
 from distill.core.schema import validate
 from distill.core.settings import FitSettings, TrainSettings
 
-_BOX_KEYS = ("initial_conditions", "specification", "slice_spec", "var_map", "spec_lens")
+_BOX_KEYS = ("specification", "slice_spec", "var_map", "spec_lens")
 
 
 class _Entry(TrainSettings):
     model_path: str | None = None
     fit: FitSettings | None = None
+    initial_conditions: Any = None
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,37 @@ class Config:
     train: dict[str, Any] = field(default_factory=dict)
     fit: dict[str, Any] = field(default_factory=dict)
     model_path: Path | None = None
+    starts: Any = None  # the `initial_conditions` of VRL and Synthify, only to compare
 
 
-def load_config(env_name: str, path: PathLike | None, use_bundled: bool = True) -> Config:
+def load_config(
+    env_name: str,
+    path: PathLike | None,
+    use_bundled: bool = True,
+    initial: np.ndarray | None = None,
+) -> Config:
+    """`initial` [2, n] is the plant's own box of starts."""
     base = (_read_entry(bundled.CONFIGS, env_name) if use_bundled else None) or Config()
     if path is None:
         return base
     own = _read_entry(Path(path), env_name, warn_if_absent=True) or Config()
+    if own.starts is not None and not _same_box(own.starts, initial):
+        warn(
+            f"{path}: initial_conditions are not used, and differ from the starts of "
+            f"{env_name}. To change those, edit a copy of its plant file."
+        )
     return Config(base.train | own.train, base.fit | own.fit, own.model_path or base.model_path)
+
+
+def _same_box(starts: Any, initial: np.ndarray | None) -> bool:
+    """`starts` should hold [low, high] for each state."""
+    try:
+        box = np.array(starts, float)
+    except (TypeError, ValueError):
+        return False
+    return (
+        initial is not None and box.shape == initial.T.shape and np.allclose(box, initial.T, atol=0)
+    )
 
 
 def _read_entry(path: Path, env_name: str, warn_if_absent: bool = False) -> Config | None:
@@ -55,7 +81,9 @@ def _read_entry(path: Path, env_name: str, warn_if_absent: bool = False) -> Conf
     entry = validate(_Entry, keys, f"{path}: {key}")
     if ignored := [name for name in _BOX_KEYS if name in entries[key]]:
         note(f"{path}: {', '.join(ignored)} not read; the plant's own boxes are used.")
-    train = entry.model_dump(exclude_unset=True, exclude={"model_path", "fit"})
+    train = entry.model_dump(
+        exclude_unset=True, exclude={"model_path", "fit", "initial_conditions"}
+    )
     fit = entry.fit.model_dump(exclude_unset=True) if entry.fit else {}
     model = path.parent / entry.model_path.replace("\\", "/") if entry.model_path else None
-    return Config(train, fit, model)
+    return Config(train, fit, model, entry.initial_conditions)

@@ -3,8 +3,12 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +19,37 @@ from distill.core.errors import DistillError, blame
 
 PathLike = str | os.PathLike[str]
 MIB = 1 << 20
+_OUTPUTS: ContextVar[tuple[Path, ...]] = ContextVar("outputs", default=())
+
+
+class WouldOverwrite(DistillError):
+    """An input of the work under way is also one of its outputs."""
+
+
+@contextmanager
+def writing(*outputs: PathLike | None) -> Iterator[None]:
+    """Around the reading of a command's inputs: no output is one of them, or cannot be written."""
+    paths = tuple(Path(output) for output in outputs if output is not None)
+    for path in paths:
+        check_output(path)
+    token = _OUTPUTS.set(_OUTPUTS.get() + paths)
+    try:
+        yield
+    finally:
+        _OUTPUTS.reset(token)
+
+
+def protect(path: Path) -> None:
+    """Say that `path` is an input. Every file that is read passes through here."""
+    for output in _OUTPUTS.get():
+        with suppress(OSError):  # one of them does not exist
+            if output.samefile(path):
+                raise WouldOverwrite(f"{output} is an input here. Write to another file.")
 
 
 def require_file(path: Path, limit: int) -> None:
     """Refuse what is missing, is no regular file, or is over `limit` bytes."""
+    protect(path)
     with blame(f"Cannot read {path}"):
         if not path.is_file():
             raise DistillError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
@@ -78,13 +109,17 @@ def check_output(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Replace `path` whole, or leave it as it was."""
+    """Replace `path` whole, keeping its permissions, or leave it as it was."""
     check_output(path)
     target = path.resolve()
     scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with blame(f"Cannot write {path}"):
+            if target.exists():  # before the content is there for others to read
+                scratch.touch(0o600)
             scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+            if target.exists():
+                shutil.copymode(target, scratch)
             scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)

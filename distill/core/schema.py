@@ -6,14 +6,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from distill.core.errors import DistillError, suggest
 
-MAX_STATES = 1024
+MAX_STATES, MAX_HORIZON = 1024, 1_000_000
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Horizon = Annotated[int, Field(ge=1, le=1_000_000)]
+Horizon = Annotated[int, Field(ge=1, le=MAX_HORIZON)]
 
 
 class Schema(BaseModel):

@@ -47,7 +47,7 @@ def run_both(
     if task.teacher is not None:
         progress("evaluating the teacher")
         runs.append(task.run_teacher(seeds, states, hardware, record or law is not None))
-        result = replace(result, teacher=performance(task, runs[0]))
+        result = replace(result, teacher=performance(task, runs[0]), teacher_name=task.teacher.name)
     if law is not None:
         if runs:
             visited = runs[0].trace

@@ -10,20 +10,22 @@ import numpy as np
 
 from distill.core import settings
 from distill.core.errors import DistillError
-from distill.core.files import PathLike, check_output, read_text
-from distill.core.schema import Horizon, NonNegative, Schema, Seed, validate
+from distill.core.files import PathLike, read_text, writing
+from distill.core.schema import Finite, Horizon, NonNegative, Schema, Seed, validate
 from distill.core.seeds import report_seeds
 from distill.evaluation.closed_loop import run_both
 from distill.evaluation.figures import Evaluation
 from distill.evaluation.trajectories import write_trajectories
 from distill.laws.controller import LinearController, law_of
+from distill.plants.disturbances import Schedule
 from distill.readers.matrices import SUFFIXES
 from distill.readers.states import parse_numbers
 from distill.sim.episodes import Hardware
 from distill.task.controllers import open_controller
+from distill.task.guesses import check_guesses
 from distill.task.opening import config_for, open_task, reopen_task
 from distill.task.setup import split_setup
-from distill.task.sources import EnvLike, resolve_env
+from distill.task.sources import EnvLike, need_plant, resolve_env
 from distill.task.task import Task
 
 
@@ -34,6 +36,7 @@ class _Options(Schema):
     reset_seed: Seed | None = None
     gain: NonNegative = 1.0
     delay: settings.Delay = 0
+    disturbance: str | Finite | list[Finite] | None = None
 
 
 def evaluate(
@@ -52,21 +55,21 @@ def evaluate(
     (in steps), and those that open the task (see `fit`). `state` is one or more starting states;
     their episodes take the reset seeds `seed`, `seed + 1`, and so on. `noise` is the standard
     deviation of sensor noise, for all states or for each. `trajectories` names a CSV file to write.
+    `disturbance` replaces a plant's random one: steady values, or text as `certify` gives it.
     """
     setup, rest = split_setup(options, "evaluate")
     chosen = validate(_Options, rest, "evaluate")
-    if trajectories is not None:
-        check_output(Path(trajectories))
-    controller = None
-    if isinstance(subject, LinearController) or env is not None or _is_controller_file(subject):
-        controller = open_controller(subject, env, setup.env_kwargs)
-        task = reopen_task(controller, env, teacher, setup, chosen.horizon)
-    else:
-        source = resolve_env(subject, setup.env_kwargs)
-        task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
-        task.need_teacher()
-    names = controller or task.interface
-    states = None if state is None else task.parse_starts(state, names.state_names)
+    with writing(trajectories):
+        controller = None
+        if isinstance(subject, LinearController) or env is not None or _is_controller_file(subject):
+            controller = open_controller(subject, env, setup.env_kwargs)
+            task = reopen_task(controller, env, teacher, setup, chosen.horizon)
+        else:
+            source = resolve_env(subject, setup.env_kwargs)
+            task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
+            task.need_teacher()
+        names = controller or task.interface
+        states = None if state is None else task.parse_starts(state, names.state_names)
     if states is None and chosen.reset_seed is None:
         seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
     else:
@@ -75,6 +78,7 @@ def evaluate(
         seeds = first + np.arange((chosen.episodes or 1) if states is None else len(states))
     hardware = _hardware(task, chosen, noise)
     with task:
+        check_guesses(task)
         law = None if controller is None else law_of(controller)
         result, runs = run_both(task, law, seeds, states, hardware, trajectories is not None)
     if trajectories is not None:
@@ -96,9 +100,13 @@ def _is_controller_file(subject: Any) -> bool:
 def _hardware(task: Task, chosen: _Options, noise: Any) -> Hardware:
     if chosen.gain != 1 and task.interface.actions.discrete:
         raise DistillError("--gain scales continuous actions; these are discrete.")
+    push = None
+    if (given := chosen.disturbance) is not None:
+        text = given if isinstance(given, str) else ",".join(map(str, np.ravel(given)))
+        push = Schedule.parse(text, need_plant(task.source, "--disturbance"))
     if noise is None:
-        return Hardware(chosen.gain, chosen.delay)
+        return Hardware(chosen.gain, chosen.delay, push=push)
     spread, count = parse_numbers(noise, "--noise"), task.interface.states
     if len(spread) not in (1, count) or not (np.isfinite(spread) & (spread >= 0)).all():
         raise DistillError(f"--noise takes one standard deviation or {count}, none below zero.")
-    return Hardware(chosen.gain, chosen.delay, np.broadcast_to(spread, count))
+    return Hardware(chosen.gain, chosen.delay, np.broadcast_to(spread, count), push)

@@ -44,6 +44,12 @@ class Evaluation:
     rms_error: list[float] | None
     episodes: int
     device: str
+    teacher_name: str | None = None
+
+
+@dataclass(frozen=True)
+class TeacherName:
+    teacher_name: str
 
 
 @dataclass(frozen=True)

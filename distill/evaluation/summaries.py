@@ -12,10 +12,12 @@ from distill.evaluation.figures import (
     Performance,
     Refinement,
     RestingPoint,
+    TeacherName,
     Yardstick,
     read,
 )
 from distill.laws.controller import LinearController, kept_settings
+from distill.sim.linearisation import stability
 
 _MOST_TERMS = 160  # coefficients that are worth reading as a formula
 
@@ -66,8 +68,8 @@ def control_law(controller: LinearController) -> list[str]:
 
 
 def figures(metrics: dict[str, Any]) -> list[str]:
-    """Those there are of the policy distance, the log's rows and the closed-loop figures."""
-    lines = []
+    """Those there are of the teacher's name, the distance, the log's rows and the returns."""
+    lines = [teacher(named.teacher_name)] if (named := read(TeacherName, metrics)) else []
     if distance := read(Distance, metrics):
         lines.append(_distance(distance, read(Yardstick, metrics)))
     if log := read(HeldOut, metrics):
@@ -75,6 +77,10 @@ def figures(metrics: dict[str, Any]) -> list[str]:
     if run := read(Evaluation, metrics):
         lines += ["", *performances(run.episodes, teacher=run.teacher, controller=run.student)]
     return lines
+
+
+def teacher(name: str) -> str:
+    return f"Teacher: {printable(name)}"
 
 
 def _distance(distance: Distance, yardstick: Yardstick | None) -> str:
@@ -125,9 +131,10 @@ def share(value: float) -> str:
 def safety(controller: LinearController) -> str:
     tolerance = kept_settings(controller).margin
     gains = f", at actuator gains of 1 and 1 ± {tolerance:g}" if tolerance else ""
+    model = f"\nThat is about Euler steps of {controller.dt:g} s." if controller.dt else ""
     return {
-        "proved": f"Safety: proved for all time from the whole initial box{gains}.",
-        "sampled": f"Safety: sampled, not proved. No start tried left the safe box{gains}.",
+        "proved": f"Safety: proved for all time from the whole initial box{gains}.{model}",
+        "sampled": f"Safety: sampled, not proved. No start tried left the safe box{gains}.{model}",
         "unsafe": f"Safety: UNSAFE. No controller was found that stays in the safe box{gains}.",
         "unchecked": "",
     }[controller.safety]
@@ -139,9 +146,9 @@ def resting_point(controller: LinearController) -> str:
         return ""
     if rest.equilibrium is None:
         return "No resting point was found."
-    if rest.spectral_radius >= 1:
-        radius = number(rest.spectral_radius, 6)
-        return f"It does not come to rest: its equilibrium is unstable (spectral radius {radius})."
+    if (kind := stability(rest.spectral_radius)) != "stable":
+        radius = number(rest.spectral_radius, 10)
+        return f"It need not come to rest: its equilibrium is {kind} (spectral radius {radius})."
     where = assignments(controller.state_names, [round(value, 12) for value in rest.equilibrium])
     outside = "" if rest.equilibrium_is_safe else ", outside the safe box"
     return textwrap.fill(f"Comes to rest at {where}{outside}.", 96, subsequent_indent="    ")
@@ -170,7 +177,8 @@ def shortfall(controller: LinearController) -> str | None:
                 f"and its teacher in {share(theirs.safe_rate)}. Try --goal safe."
             )
     rest = read(RestingPoint, controller.metrics) if goal != "safe" else None
-    if rest and rest.equilibrium and (rest.spectral_radius > 1 or not rest.equilibrium_is_safe):
+    unstable = rest and stability(rest.spectral_radius) == "unstable"
+    if rest and rest.equilibrium and (unstable or not rest.equilibrium_is_safe):
         return (
             "The loop has no stable resting point in the safe box, so longer runs may fail. "
             "Try --goal safe."

@@ -17,7 +17,8 @@ from distill.fitting.match.critic_labels import critic_samples
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.laws.controller import LinearController, law_of
-from distill.sim.episodes import Episodes
+from distill.sim.episodes import Episodes, check_recording
+from distill.task.guesses import check_guesses
 from distill.task.task import Task
 
 _NEIGHBOURS = 32  # starts that `radius` adds
@@ -26,7 +27,6 @@ _NEIGHBOURS = 32  # starts that `radius` adds
 class Where(Schema):
     """Where to refine, and how much that counts."""
 
-    state: Any = None
     reset_seed: Seed | None = None
     radius: NonNegative = 0.0
     weight: Share = 0.5
@@ -48,12 +48,13 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     return Data(interface, episodes, plain, imitation)
 
 
-def collect_around(task: Task, goal: Goal[Any], given: LinearController, where: Where) -> Data:
+def collect_around(
+    task: Task, goal: Goal[Any], given: LinearController, states: np.ndarray | None, where: Where
+) -> Data:
     """For `refine`: the distance to the teacher from there, and to `given` everywhere else."""
     actions, settings = task.interface.actions, goal.settings
     if not given.action.same_limits(actions):
         warn(f"The controller's action limits are replaced by those of {task.interface.name}.")
-    states = None if where.state is None else task.parse_starts(where.state, given.state_names)
     usual = _demonstrate(task, goal)
     first = settings.seed if where.reset_seed is None else where.reset_seed
     seeds = first + np.arange(1 if states is None else len(states))  # as in `evaluate --state`
@@ -76,6 +77,7 @@ def collect_around(task: Task, goal: Goal[Any], given: LinearController, where: 
 
 
 def _demonstrate(task: Task, goal: Goal[Any]) -> Episodes:
+    check_guesses(task, goal.budget)
     count = goal.settings.episodes or task.sizes.fitting
     if (budget := goal.budget) is not None:
         if budget < task.horizon:
@@ -83,9 +85,12 @@ def _demonstrate(task: Task, goal: Goal[Any]) -> Episodes:
                 f"A budget of {budget:,} steps is less than one episode of {task.horizon:,}."
             )
         share = 1.0 if goal.settings.episodes else goal.teacher_share
-        count = min(count, max(int(share * budget) // task.horizon, 1))
+        steps = min(int(share * budget), budget - task.env.steps_taken)
+        count = min(count, max(steps // task.horizon, 1))
     progress(f"collecting {count:,} of the teacher's episodes")
-    return task.run_teacher(search_seeds(goal.context.rng, count))
+    episodes = task.run_teacher(search_seeds(goal.context.rng, count))
+    check_recording(task.interface, episodes.lengths.mean(), goal.settings.eval_episodes or 0)
+    return episodes
 
 
 def _with_neighbours(

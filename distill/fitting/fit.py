@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from distill.core.errors import DistillError
-from distill.core.files import PathLike
+from distill.core.files import PathLike, writing
 from distill.fitting.collecting import collect
 from distill.fitting.goals import choose_goal
 from distill.fitting.logged import fit_log
@@ -38,25 +38,25 @@ def fit(
     - how much to run: `seed`, `episodes`, `eval_episodes`, `horizon`, `budget`
     - the optimiser: `optimizer`, `population`, `iterations`, `sigma`, `step_size`, `adam`, `l2`,
       `ranks`, `top_pairs`, `action_noise`
-    - opening the task: `device`, `config`, `env_kwargs`, `activation`, `squash`, `normalize`,
-      `trust`, `workers`
+    - opening the task: `device`, `config`, `env_kwargs`, `activation`, `squash`, `layers`,
+      `action_scale`, `action_offset`, `normalize`, `trust`, `workers`
     - long searches: `ray`, `resume`
     """
     request = Request.parse("fit", output, options)
     if data is not None:
-        return request.deliver(fit_log(Path(data), actions, env, teacher, request))
+        with writing(output):
+            return request.deliver(fit_log(Path(data), actions, env, teacher, request))
     if env is None:
         raise DistillError("fit needs an environment, or a log given with --data.")
     if actions is not None:
         raise DistillError("--actions names the action columns of a log; give the log with --data.")
 
-    source = resolve_env(env, request.setup.env_kwargs)
-    config = config_for(source, request.setup)
-    settings = request.settings(config.fit)
-    with (
-        open_task(source, teacher, request.setup, config, settings.horizon) as task,
-        choose_goal(task, settings, request) as goal,
-    ):
+    with writing(output):
+        source = resolve_env(env, request.setup.env_kwargs)
+        config = config_for(source, request.setup)
+        settings = request.settings(config.fit)
+        task = open_task(source, teacher, request.setup, config, settings.horizon)
+    with task, choose_goal(task, settings, request) as goal:
         collected = collect(task, goal)
         law = goal.imitate(collected)
         found = goal.improve(task, law, collected)

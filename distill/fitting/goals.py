@@ -20,6 +20,7 @@ from distill.fitting.safe.search import SafeSearch
 from distill.laws.law import Law
 from distill.task.sources import need_plant
 from distill.task.task import GymTask, PlantTask, Task
+from distill.verification.caveats import warn_of_caveats
 
 T = TypeVar("T", bound=Task)
 GYM_FIT_BUDGET, GYM_REFINE_BUDGET = 1_000_000, 300_000
@@ -62,8 +63,12 @@ class Safe(Goal[PlantTask]):
     """The least distance among the laws that keep the plant safe."""
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
-        search = SafeSearch(task.source, data.imitation, self.settings, self.context)
-        return search.run(law, known_safe=data.focus.given if data.focus else None)
+        plant, found = task.source, Found(law)
+        if plant.safe.bounded.any():
+            search = SafeSearch(plant, data.imitation, self.settings, self.context)
+            found = search.run(law, known_safe=data.focus.given if data.focus else None)
+        warn_of_caveats(plant, found.law.numpy(), safe=found.safety != "unsafe")
+        return found
 
 
 class Return(Goal[T]):

@@ -13,14 +13,15 @@ from distill.core.devices import resolve_device
 from distill.core.errors import DistillError, warn
 from distill.core.spaces import Actions, Interface, numbered
 from distill.evaluation.distance import measure_distance
-from distill.evaluation.figures import HeldOut, Work, Yardstick, to_metrics
+from distill.evaluation.figures import HeldOut, TeacherName, Work, Yardstick, to_metrics
 from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.fitting.request import Request
 from distill.laws.controller import LinearController, controller_of
-from distill.readers.logs import Log, read_log
+from distill.readers.columns import Choice, Log
+from distill.readers.logs import read_log
 from distill.task.opening import config_for
 from distill.task.sources import EnvLike, env_record, interface_of, resolve_env
 from distill.task.teachers import open_teacher
@@ -46,11 +47,12 @@ def fit_log(
         )
     device, context = resolve_device(setup.device), Context.seeded(settings.seed)
     known = None if source is None else interface_of(source)
-    log = read_log(path, known, action_columns, labelled=teacher is None)
+    log = read_log(path, known, Choice(action_columns, settings.features, labelled=teacher is None))
     if len(log.states) < 5:
         raise DistillError(f"{path} has {len(log.states)} rows; at least 5 are needed.")
     states, interface = torch.tensor(log.states, device=device), _interface(path, log, known)
     record: dict[str, Any] = {}
+    name = None
     if teacher is None:
         targets = _logged_targets(path, log, interface.actions, states)
     else:
@@ -62,7 +64,7 @@ def fit_log(
             names = numbered(prefix, opened.actions.size)
             interface = replace(interface, actions=opened.actions, action_names=names)
         targets = opened.scores(states) if opened.actions.discrete else opened(states)
-        record = teachers.record(opened)
+        record, name = teachers.record(opened), TeacherName(opened.name)
     interface = named(interface, settings)
 
     held = torch.tensor(_held_out(len(states), context.rng), device=device)
@@ -85,7 +87,9 @@ def fit_log(
         env={} if source is None else env_record(source),
         teacher=record,
         settings=settings.model_dump(),
-        metrics=to_metrics(ours, Yardstick(plain.policy_distance), rows, Work(str(device), 0)),
+        metrics=to_metrics(
+            ours, Yardstick(plain.policy_distance), rows, Work(str(device), 0), name
+        ),
         history=context.history(),
     )
 

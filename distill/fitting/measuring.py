@@ -9,7 +9,14 @@ from distill.core.seeds import report_seeds
 from distill.core.settings import FitSettings
 from distill.evaluation.closed_loop import performance, resting_point, run_both
 from distill.evaluation.distance import distance_along
-from distill.evaluation.figures import Refinement, Standing, Work, Yardstick, to_metrics
+from distill.evaluation.figures import (
+    Refinement,
+    Standing,
+    TeacherName,
+    Work,
+    Yardstick,
+    to_metrics,
+)
 from distill.fitting.data import Data, Found, as_controller
 from distill.fitting.goals import Goal
 from distill.laws.controller import LinearController
@@ -47,7 +54,9 @@ def measure_change(
         )
 
     change = Refinement(standing(before), standing(found.law))
-    return _with_figures(task, goal, found, data, change, work)
+    return _with_figures(
+        task, goal, found, data, change, work, TeacherName(task.need_teacher().name)
+    )
 
 
 def _fresh_seeds(task: Task, settings: FitSettings) -> np.ndarray:

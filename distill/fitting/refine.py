@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distill.core.errors import DistillError, warn
-from distill.core.files import PathLike
+from distill.core.files import PathLike, writing
 from distill.core.schema import split_off
 from distill.fitting.collecting import Where, collect_around
 from distill.fitting.goals import choose_goal
@@ -35,17 +35,17 @@ def refine(
     `before` and `after`.
     """
     request = Request.parse("refine", output, options)
-    where, rest = split_off(Where, request.keywords | {"state": state}, "refine")
+    where, rest = split_off(Where, request.keywords, "refine")
     if state is None and where.reset_seed is None:
         raise DistillError("Say where to refine, with --state or --reset-seed.")
 
     given = open_controller(controller, env, request.setup.env_kwargs)
     settings = replace(request, keywords=rest).settings(_inherited(given))
-    with (
-        reopen_task(given, env, teacher, request.setup, settings.horizon) as task,
-        choose_goal(task, settings, request) as goal,
-    ):
-        collected = collect_around(task, goal, given, where)
+    with writing(output):  # it may replace the controller itself, and no other input
+        task = reopen_task(given, env, teacher, request.setup, settings.horizon)
+        starts = None if state is None else task.parse_starts(state, given.state_names)
+    with task, choose_goal(task, settings, request) as goal:
+        collected = collect_around(task, goal, given, starts, where)
         law = goal.imitate(collected)
         found = goal.improve(task, law, collected)
         refined = measure_change(task, goal, found, collected, law_of(given))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from distill.core.files import PathLike, check_output
+from distill.core.files import PathLike
 from distill.core.schema import Schema, split_off, validate
 from distill.core.settings import FitSettings
 from distill.evaluation.figures import Timing, to_metrics
@@ -32,8 +32,6 @@ class Request:
     @classmethod
     def parse(cls, caller: str, output: PathLike | None, options: dict[str, Any]) -> "Request":
         began, path = time.perf_counter(), None if output is None else Path(output)
-        if path is not None:
-            check_output(path)
         setup, rest = split_setup(options, caller)
         compute, rest = split_off(Compute, rest, caller)
         return cls(caller, path, setup, compute, rest, began)

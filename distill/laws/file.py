@@ -19,9 +19,10 @@ Safety = Literal["proved", "sampled", "unsafe", "unchecked"]
 
 def read_controller(path: Path) -> dict[str, Any]:
     data = read_json(path)
+    if isinstance(data, dict):
+        check_format(data.get("format", FORMAT), FORMAT, path)
     if not isinstance(data, dict) or "weights" not in data:
         raise DistillError(f"{path} is not a controller file: it has no weights.")
-    check_format(data.get("format", FORMAT), FORMAT, path)
     file = validate(_File, data, path)
     m, n = len(file.weights), len(file.weights[0])
     check_state_count(n, path)

@@ -53,6 +53,19 @@ class Dynamics:
             dt * self.disturbance,
         )
 
+    def held(self, dt: float) -> "Dynamics":
+        """The exact next state, where f is a linear rate and the action is held for `dt`.
+
+        A held disturbance spreads to other states, so here it is left out.
+        """
+        from scipy.linalg import expm  # slow to import
+
+        n, width = self.slopes.shape
+        rates = np.zeros((width + 1, width + 1))
+        rates[:n] = np.column_stack([self.slopes, self.c])
+        step = expm(dt * rates)[:n]
+        return Dynamics(step[:, :-1], step[:, -1], {}, np.zeros(n))
+
     def scaled(self, unit: np.ndarray) -> "Dynamics":
         """The linear part, for states measured in `unit` [n]."""
         slopes = np.hstack([self.A / unit[:, None] * unit, self.B / unit[:, None]])

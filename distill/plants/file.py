@@ -120,7 +120,7 @@ def _build(file: _File, name: str, text: str) -> Plant:
     dynamics = Dynamics(rows[:, :-1], rows[:, -1], nonlinear, disturbance)
     initial = np.transpose([state.initial for state in states])
     bounds = np.transpose([state.safe or UNBOUNDED for state in states])
-    safe = SafeBox.around(initial.mean(0), interface.state_names, bounds)
+    safe = SafeBox.around(initial, interface.state_names, bounds)
     plant = Plant(
         interface, file.description, text, dynamics, initial, safe, cost, file.unsafe_cost
     )

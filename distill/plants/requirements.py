@@ -2,18 +2,20 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from distill.core.operations import NUMPY, Array, Operations
 
-EDGE = 1e-10  # a margin down to minus this is rounding, and counts as on the edge
+_ROUNDING = 1e-10  # the share of a bound's own scale by which a state may pass it
+_FAR = 100  # a bound this many times further than what matters does not set a state's unit
 
 
 def is_met(margin: Array) -> Array:
     """A margin of NaN, which a state that is not finite has, is not."""
-    return margin >= -EDGE
+    return margin >= 0
 
 
 class Requirement(ABC):
@@ -34,19 +36,40 @@ class Requirement(ABC):
 
 @dataclass(frozen=True, eq=False)
 class SafeBox(Requirement):
-    """low ≤ x ≤ high. The margin is the room to the nearest face, in each state's `unit`."""
+    """low ≤ x ≤ high. The margin is the room to the nearest face, in each state's `unit`.
+
+    Each face stands `slack` outside its bound, so that rounding cannot fail a state on the edge.
+    """
 
     names: tuple[str, ...]
     low: np.ndarray
     high: np.ndarray
     unit: np.ndarray
+    slack: np.ndarray  # [2, n]
 
     @classmethod
-    def around(cls, start: np.ndarray, names: tuple[str, ...], bounds: np.ndarray) -> "SafeBox":
-        """The unit is half the box, or where that has no end, the room from `start` to a bound."""
-        half = (bounds[1] - bounds[0]) / 2
-        unit = np.where(np.isfinite(half), half, np.abs(bounds - start).min(0))
-        return cls(names, bounds[0], bounds[1], np.where(np.isfinite(unit) & (unit > 0), unit, 1.0))
+    def around(cls, initial: np.ndarray, names: tuple[str, ...], bounds: np.ndarray) -> "SafeBox":
+        """A bound's slack follows from that bound and the start alone, never from the other bound.
+
+        The unit is half the box. Where a side is far or absent, it is the room to the other.
+        """
+        room, size = np.abs(bounds - initial.mean(0)), np.abs(bounds)
+        slack = _ROUNDING * np.minimum(room, np.maximum(size, 1)) + 1e-14 * size
+        half, near, start = (bounds[1] - bounds[0]) / 2, room.min(0), np.abs(initial).max(0)
+        unit = np.where(half <= _FAR * near, half, near)
+        unit = np.where(
+            np.isfinite(unit) & (unit > 0), unit, np.where(half > 0, half, 1).clip(0, 1)
+        )
+        unit = np.where(start > 0, np.minimum(unit, _FAR**2 * start), unit)
+        return cls(names, bounds[0], bounds[1], unit, np.nan_to_num(slack, posinf=0))
+
+    def faces(self, share: float = 1.0) -> np.ndarray:
+        """The bounds [2, n], widened by that share of their slack."""
+        return self.bounds + np.array([[-share], [share]]) * self.slack
+
+    @cached_property
+    def _faces(self) -> tuple[np.ndarray, ...]:
+        return tuple(self.faces())
 
     @property
     def bounds(self) -> np.ndarray:
@@ -59,12 +82,12 @@ class SafeBox(Requirement):
         return np.isfinite(self.bounds).any(0)
 
     def margin(self, state: Any, operations: Operations = NUMPY) -> Any:
-        return operations["room"](state, self.low, self.high, self.unit)
+        return operations["room"](state, *self._faces, self.unit)
 
     def face_margins(self, states: np.ndarray) -> np.ndarray:
         """The margins [..., 2n] to the low and then the high faces; -inf once not finite."""
         with np.errstate(all="ignore"):
-            room = np.concatenate([states - self.low, self.high - states], -1)
+            room = np.concatenate([states - self._faces[0], self._faces[1] - states], -1)
         finite = np.isfinite(states).all(-1, keepdims=True)
         return np.where(finite, room / np.tile(self.unit, 2), -np.inf)
 

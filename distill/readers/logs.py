@@ -1,140 +1,172 @@
-"""Logged states, with their actions where the log has them, from CSV, NPY and NPZ files."""
+"""Logged states, with their actions where the log has them, from any kind of file."""
 
 import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from distill.core.errors import DistillError, blame, suggest
-from distill.core.files import MIB, require_file
+from distill.core.errors import DistillError, blame
+from distill.core.files import require_file
 from distill.core.progress import note
 from distill.core.schema import check_state_count
 from distill.core.spaces import Interface, numbered
-from distill.readers.tables import MAX_BYTES, Table, read_table, real_array
+from distill.readers import containers
+from distill.readers.columns import Choice, Log, log_of
+from distill.readers.spreadsheets import read_workbook
+from distill.readers.tables import MAX_BYTES, MAX_COLUMNS, Table, read_table, real_array
 
-_UNIT = r"(\s*[(\[].*)?"
-_ACTION = re.compile(r"(u|act|actions?|control|command|cmd)[ _]?\d*" + _UNIT, re.I)
-_BOOKKEEPING = re.compile(
-    r"(|t|time|timestamp|date|datetime|index|step|episode|reward|done|terminated|truncated)"
-    + _UNIT,
-    re.I,
-)
-
-
-class Log(NamedTuple):
-    states: np.ndarray  # [N, n]
-    actions: np.ndarray | None  # [N, m], or the choices as [N, 1]
-    state_names: tuple[str, ...]
-    action_names: tuple[str, ...]
+Arrays = dict[str, np.ndarray]
+# In order of preference.
+_STATES = ("states", "state", "observations", "observation", "observation.state", "obs", "x")
+_ACTIONS = ("actions", "action", "acts", "act", "u")
+_EPISODE = re.compile(r"(?:data/)?(?:episode|demo|traj|trajectory)_?(\d+)/(.*)")
 
 
-def read_log(
-    path: Path, env: Interface | None, actions: Sequence[str] | None, labelled: bool
-) -> Log:
-    """`actions` names the action columns. A log that is not `labelled` may do without any."""
-    if path.suffix.lower() == ".npz":
-        log = _from_archive(path, labelled)
+def read_log(path: Path, env: Interface | None, choice: Choice) -> Log:
+    require_file(path, MAX_BYTES)
+    with blame(f"{path} is truncated or corrupt"):
+        content = _read(path)
+    if isinstance(content, Table):
+        log = log_of(content, env, choice)
     else:
-        log = _from_table(read_table(path), env, actions, labelled)
+        log = _by_name(content, path, choice) or log_of(_as_table(content, path), env, choice)
     check_state_count(log.states.shape[1], path)
     return log
 
 
-def _from_archive(path: Path, labelled: bool) -> Log:
-    require_file(path, MAX_BYTES)
-    with blame(f"{path} is not a readable NPZ file of numbers"):
+def _read(path: Path) -> Table | Arrays:
+    with path.open("rb") as file:
+        head = file.read(16)
+    if head.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise DistillError(
-                    f"{path} unpacks to more than the limit of {MAX_BYTES // MIB:,} MiB."
-                )
-        with np.load(path, allow_pickle=False) as saved:
-
-            def array(*names: str) -> np.ndarray:
-                key = next((key for key in saved if key.lower() in names), None)
-                if key is None:
-                    raise DistillError(
-                        f"{path} has no array {names[0]!r}; it has {', '.join(saved)}."
-                    )
-                values = saved[key]
-                return real_array(values[:, None] if values.ndim == 1 else values, f"{path}: {key}")
-
-            states = array("states", "state", "observations", "obs", "x")
-            actions = array("actions", "action", "acts", "u") if labelled else None
-    if actions is not None and len(actions) != len(states):
-        raise DistillError(f"{path} has {len(states):,} states but {len(actions):,} actions.")
-    count = 0 if actions is None else actions.shape[1]
-    return Log(states, actions, numbered("x", states.shape[1]), numbered("u", count))
+            workbook = "xl/workbook.xml" in archive.namelist()
+        return read_workbook(path) if workbook else _unsplit(containers.read_npz(path, MAX_BYTES))
+    if head.startswith(b"PAR1"):
+        return containers.read_parquet(path, MAX_BYTES)
+    if head.startswith((containers.HDF5_MAGIC, b"MATLAB 7.3")):
+        with containers.open_hdf5(path) as file:
+            arrays = containers.hdf5_arrays(file, MAX_BYTES, path, _may_be_logged)
+        if head.startswith(b"MATLAB"):
+            return _upright({name.replace("/", "."): values.T for name, values in arrays.items()})
+        return _joined(arrays)
+    if head.startswith(b"MATLAB"):
+        return _upright(containers.read_mat(path, MAX_BYTES))
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise DistillError(f"{path} is an old or encrypted Excel file. Save it as xlsx or CSV.")
+    return read_table(path)
 
 
-def _from_table(
-    table: Table, env: Interface | None, named: Sequence[str] | None, labelled: bool
-) -> Log:
-    width = table.values.shape[1]
-    titles = table.header or [str(number) for number in range(1, width + 1)]
-    table = table._replace(header=titles) if named else table
-    numeric = np.flatnonzero(~np.isnan(table.values).all(0)).tolist()
-    usable = [i for i in range(width) if not _BOOKKEEPING.fullmatch(titles[i])]
-    usable = [i for i in usable if i in numeric or i not in table.faults]  # not those of remarks
-    states = _all_found(table, env.state_names) if env else None
-    actions = _action_columns(
-        table, titles, [i for i in usable if i not in (states or ())], env, named, labelled
-    )
-    states = states or [index for index in usable if index not in actions]
-    if not states:
-        raise DistillError(f"{table.source} has no columns left for states, after the actions.")
-    unused = [titles[i] for i in range(width) if i not in states + actions and titles[i]]
-    listed = [", ".join(titles[i] for i in group[:20]) for group in (states, actions)]
+def _may_be_logged(name: str, dataset: Any) -> bool:
+    return dataset.ndim in (1, 2) and not re.search(r"(^|/)(infos?/|metadata/|#|next_obs)", name)
+
+
+def _unsplit(arrays: Arrays) -> Arrays:
+    """The `imitation` library keeps each episode's last observation, and where episodes split."""
+    if not {"obs", "acts", "indices"} <= arrays.keys():
+        return arrays
+    ends = np.append(arrays["indices"], len(arrays["acts"])).astype(int)
+    return arrays | {"obs": np.delete(arrays["obs"], ends + np.arange(len(ends)), axis=0)}
+
+
+def _joined(arrays: Arrays) -> Arrays:
+    """One episode after another, each without a last state that has no action."""
+    episodes: dict[int, Arrays] = {}
+    for name, values in arrays.items():
+        if match := _EPISODE.fullmatch(name):
+            episodes.setdefault(int(match[1]), {})[match[2]] = values
+    parts: dict[str, list[np.ndarray]] = {}
+    for _, episode in sorted(episodes.items()):
+        steps = len(episode[key]) if (key := _find(episode, _ACTIONS)) else -1
+        for name, values in episode.items():
+            parts.setdefault(name, []).append(values[: -1 if len(values) == steps + 1 else None])
+    joined = {name: np.concatenate(values) for name, values in parts.items()}
+    if any(name.startswith("obs") for name in joined):
+        joined.pop("states", None)  # the simulator's own, which the policy did not see
+    return joined or arrays
+
+
+def _upright(variables: dict[str, Any]) -> Arrays:
+    """MATLAB's signals run along rows as often as down columns. Time is the longer axis."""
+    return {
+        name: values.T if values.shape[1] > len(values) else values
+        for name, values in variables.items()
+        if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.ndim == 2
+    }
+
+
+def _find(arrays: Arrays, names: Sequence[str]) -> str | None:
+    """The array with one of these names, on its own or in a struct or a group."""
+    for name in names:
+        found = [key for key in arrays if re.fullmatch(rf"(\w+[./])?{re.escape(name)}", key, re.I)]
+        if len(found) == 1 or name in found:
+            return name if name in found else found[0]
+    return None
+
+
+def _by_name(arrays: Arrays, path: Path, choice: Choice) -> Log | None:
+    """Where one array holds the states and one the actions, and no other columns are asked for."""
+    state_key, action_key = _find(arrays, _STATES), _find(arrays, choice.actions or _ACTIONS)
+    if state_key is None or (action_key is None and choice.labelled):
+        return None
+    others = {_find(arrays, (name,)) for name in choice.features or ()} - {None}
+    if others or len(choice.actions or ()) > 1 or _is_one_signal(arrays, state_key):
+        return None
+    keys = [state_key, action_key] if action_key and choice.labelled else [state_key]
+    states, *rest = (real_array(_columns(arrays[key]), f"{path}: {key}") for key in keys)
+    if rest and len(states) == len(rest[0]) + 1:
+        states = states[:-1]  # the last state has no action
+    if rest and len(states) != len(rest[0]):
+        raise DistillError(f"{path} has {len(states):,} states but {len(rest[0]):,} actions.")
+    unused = ", ".join(key for key in arrays if key not in keys)
     note(
-        f"{table.source.name}: states are columns {listed[0]}"
-        + f"; actions are {listed[1]}" * labelled
-        + f"; not used: {', '.join(unused[:20])}" * bool(unused)
+        f"{path.name}: states are {state_key}"
+        + f"; actions are {action_key}" * bool(rest)
+        + f"; not used: {unused}" * bool(unused)
         + "."
     )
-    if labelled:
-        table = table.without_rows_lacking(actions)  # an episode's last state has no action
-    names = [
-        numbered(prefix, len(group))
-        if titles[group[0]].isdigit()
-        else tuple(titles[i] for i in group)
-        for prefix, group in (("x", states), ("u", actions))
-        if group
+    action_names = numbered("u", rest[0].shape[1] if rest else 0)
+    return Log(states, rest[0] if rest else None, numbered("x", states.shape[1]), action_names)
+
+
+def _is_one_signal(arrays: Arrays, key: str) -> bool:
+    """A lone column `x` is a position beside the other states, and not all of them."""
+    return key.lower().endswith("x") and _columns(arrays[key]).shape[-1] == 1
+
+
+def _columns(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, 1) if values.ndim < 2 else values
+
+
+def _as_table(arrays: Arrays, path: Path) -> Table:
+    """The arrays as long as the log, side by side, as NAME or as NAME_0, NAME_1 and so on."""
+    signals = {
+        name: _columns(values)
+        for name, values in arrays.items()
+        if values.dtype.kind in "biuf" and values.ndim <= 2 and len(_columns(values)) > 1
+    }
+    if not signals:
+        raise DistillError(f"{path} holds no columns of numbers.")
+    rows = max(map(len, signals.values()))
+    # Much shorter arrays are parameters. Others are signals that do not line up.
+    if odd := [f"{k} has {len(v):,}" for k, v in signals.items() if rows != len(v) > rows / 2]:
+        raise DistillError(
+            f"{path}: the longest array has {rows:,} rows, but {', '.join(odd[:5])}."
+        )
+    signals = {name: values for name, values in signals.items() if len(values) == rows}
+    titles = [
+        title
+        for name, values in signals.items()
+        for title in ([name] if values.shape[1] == 1 else numbered(f"{name}_", values.shape[1]))
     ]
-    if len(set(names[0])) < len(states):
-        raise DistillError(f"{table.source} has more than one column with the same name.")
-    return Log(
-        table.columns(states),
-        table.columns(actions) if labelled else None,
-        names[0],
-        names[-1] if actions else (),
-    )
-
-
-def _all_found(table: Table, names: Sequence[str]) -> list[int] | None:
-    found = [index for name in names if (index := table.find(name)) is not None]
-    return found if len(found) == len(names) else None
-
-
-def _action_columns(
-    table: Table,
-    titles: list[str],
-    candidates: list[int],
-    env: Interface | None,
-    named: Sequence[str] | None,
-    labelled: bool,
-) -> list[int]:
-    """Those named; else the environment's; else those that look like actions; else the last."""
-    if named:
-        for name in named:
-            if table.find(name) is None:
-                hint = suggest(name, titles) or f" Its columns are {', '.join(titles[:20])}."
-                raise DistillError(f"--actions: {table.source} has no column {name!r}.{hint}")
-        return _all_found(table, named) or []
-    known = _all_found(table, env.action_names) if env else None
-    if found := known or [index for index in candidates if _ACTION.fullmatch(titles[index])]:
-        return found
-    count = 1 if env is None or env.actions.discrete else env.actions.size
-    return candidates[-count:] if labelled else []
+    if len(titles) > MAX_COLUMNS:
+        raise DistillError(f"{path} has {len(titles):,} columns; the limit is {MAX_COLUMNS:,}.")
+    values = np.hstack(list(signals.values()), dtype=float)
+    bad = ~np.isfinite(values)
+    faults = {
+        int(index): f"{titles[index]} holds NaN or inf, first in row {bad[:, index].argmax() + 1}."
+        for index in np.flatnonzero(bad.any(0))
+    }
+    return Table(path, titles, values, faults)

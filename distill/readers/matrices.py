@@ -4,19 +4,58 @@ from pathlib import Path
 
 import numpy as np
 
-from distill.core.errors import DistillError, blame
+from distill.core.errors import DistillError, blame, warn
 from distill.core.files import MIB, require_file
 from distill.core.schema import MAX_STATES, check_state_count
-from distill.readers.tables import read_table, real_array
+from distill.core.spaces import Interface
+from distill.readers.tables import Table, read_table, real_array
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".mat")
+MAX_BYTES = 64 * MIB
+_BIAS = ("bias", "offset", "intercept", "const", "constant")
 
 
-def read_matrix(path: Path) -> np.ndarray:
-    require_file(path, 64 * MIB)
-    matrix = _read_mat(path) if path.suffix.lower() == ".mat" else read_table(path).whole()
+def read_matrix(path: Path, interface: Interface) -> np.ndarray:
+    """[W | b] for that environment."""
+    require_file(path, MAX_BYTES)
+    if path.suffix.lower() == ".mat":
+        matrix = _read_mat(path)
+    else:
+        matrix = _in_order(read_table(path), interface.state_names)
     check_state_count(matrix.shape[1] - 1, path)
+    m, n = interface.actions.size, interface.states
+    if m == 1 and matrix.shape[1] == 1:  # a column vector
+        matrix = matrix.T
+    if matrix.shape == (m, n):
+        warn(f"{path} has no bias column. It is read as W in u = W x; a gain K needs W = -K.")
+        matrix = np.column_stack([matrix, np.zeros(m)])
+    if matrix.shape != (m, n + 1):
+        raise DistillError(
+            f"{path} is {matrix.shape[0]} × {matrix.shape[1]}; "
+            f"{interface.name} needs {m} × {n + 1}: "
+            f"a row per action, holding {', '.join(interface.state_names[:8])}"
+            f"{', ...' * (n > 8)} and then the bias."
+        )
     return matrix
+
+
+def _in_order(table: Table, names: tuple[str, ...]) -> np.ndarray:
+    """Columns go by their titles where those are the states', and else by position."""
+    if table.header is None:
+        return table.whole()
+    places = [table.find(name) for name in names]
+    states = [place for place in places if place is not None]
+    rest = [i for i in range(len(table.header)) if i not in states and i not in table.remarks]
+    if len(states) == len(names) and len(rest) <= 1:
+        return table.columns(states + rest)
+    biases = [table.find(title) for title in _BIAS if title not in names]
+    misplaced = any(place not in (None, index) for index, place in enumerate(places))
+    if misplaced or any(place not in (None, len(names)) for place in biases):
+        raise DistillError(
+            f"{table.source} has the columns {', '.join(table.header[:20])}; "
+            f"expected {', '.join(names[:20])} and bias, in any order."
+        )
+    return table.whole()
 
 
 def _read_mat(path: Path) -> np.ndarray:

@@ -18,6 +18,10 @@ _NUMBER = re.compile(
 # Blank lines and comments. A spreadsheet's #N/A or #DIV/0! is a bad cell, and no comment.
 _SKIPPED = re.compile(r'[\s,;"]*($|%|sep=|#(?!N/A|[A-Z][A-Z/0]+[!?]))')
 _NUMBER_LIKE = re.compile(r"\W*\d[\W\deE]*")  # also what is only meant as one, such as (0.5)
+# A quantity that is not read, such as 1,841.1 or 5 % or 3.2 m, as against a date or a time of day.
+_QUANTITY = re.compile(
+    r"(?!\d+\.\d+\.\d\d(\d\d)?$)\W{0,2}\d[\d.,'’\s]*(e[-+]?\d+)?\s*[^\d]{0,6}", re.I
+)
 
 
 class Table(NamedTuple):
@@ -28,6 +32,7 @@ class Table(NamedTuple):
     values: np.ndarray
     faults: dict[int, str]  # by column: its first cell that holds something else, in words
     lines: list[int] | None = None  # the line of each row, where cells may be empty
+    remarks: frozenset[int] = frozenset()  # the columns of text, with nothing meant as a number
 
     def columns(self, indices: list[int] | range) -> np.ndarray:
         for index in indices:
@@ -201,7 +206,7 @@ def _cell_by_cell(
     """Columns of text, such as timestamps, are only a fault if someone asks for them."""
     if len(rows) * width > MAX_BYTES // 8:
         raise DistillError(f"{source} has more than the limit of {MAX_BYTES // 8:,} cells.")
-    values, faults = np.full((len(rows), width), np.nan), {}
+    values, faults, meant = np.full((len(rows), width), np.nan), {}, set()
     marks: dict[str, set[int]] = {".": set(), ",": set()}
     for row, (line_number, line) in enumerate(rows.items()):
         cells = dialect.cells(line)
@@ -216,6 +221,7 @@ def _cell_by_cell(
                 values[row, index] = value
                 marks["," if "," in cell else "."].update([index] * ("," in cell or "." in cell))
             elif cell and index not in faults:
+                meant.update([index] * bool(_QUANTITY.fullmatch(cell)))
                 where = _cell(header, line_number, index)
                 faults[index] = f"{where}: expected a number, found {cell[:40]!r}."
     for index in marks["."] if marks[","] else ():
@@ -223,7 +229,8 @@ def _cell_by_cell(
             "has decimal points, and other cells have decimal commas. Use one of them throughout."
         )
         faults.setdefault(index, f"column {index + 1} {mixed}")
-    return Table(source, header, values, faults, list(rows))
+    remarks = frozenset(i for i in faults.keys() - meant if np.isnan(values[:, i]).all())
+    return Table(source, header, values, faults, list(rows), remarks)
 
 
 def _cell(header: list[str] | None, line: int, index: int) -> str:

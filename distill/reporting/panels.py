@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from distill.evaluation.figures import Point, Yardstick
 from distill.laws.controller import LinearController
 from distill.plants.requirements import SafeBox
+from distill.sim.linearisation import stability
 
 WIDTH = 10.0
 TEACHER, STUDENT, UNSAFE, GUIDE = "#e69f00", "#0072b2", "#f6d5d5", "#555555"
@@ -223,6 +224,6 @@ def eigenvalues(closed: np.ndarray, opened: np.ndarray) -> Panel:
 
     caption = (
         "Of one step, at the equilibrium. Stable ones lie inside the circle; "
-        f"the largest has modulus {abs(closed[0]):.6g}."
+        f"the largest has modulus {abs(closed[0]):.6g}, which is {stability(abs(closed[0]))}."
     )
     return Panel("Eigenvalues", caption, 3.4, draw)

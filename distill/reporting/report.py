@@ -7,7 +7,7 @@ import numpy as np
 
 from distill.core import settings
 from distill.core.errors import DistillError
-from distill.core.files import PathLike, check_output, write_atomically
+from distill.core.files import PathLike, check_output, write_atomically, writing
 from distill.core.schema import Horizon, Schema, Seed, validate
 from distill.core.seeds import report_seeds
 from distill.evaluation import summaries
@@ -17,10 +17,12 @@ from distill.laws.controller import LinearController, law_of
 from distill.reporting import pages, panels
 from distill.sim.episodes import Episodes
 from distill.task.controllers import open_controller
+from distill.task.guesses import check_guesses
 from distill.task.opening import reopen_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike
 from distill.task.task import Task
+from distill.verification.claims import with_checked_claim
 
 FORMATS = (".html", ".png", ".svg", ".pdf")
 
@@ -55,15 +57,20 @@ def report(
     check_report_path(path)
     setup, rest = split_setup(options, "report")
     chosen = validate(_Options, rest, "report")
-    opened = open_controller(controller, env, setup.env_kwargs)
+    with writing(path):
+        opened = open_controller(controller, env, setup.env_kwargs)
+        logged = env is None and not opened.env  # then there is nothing to run
+        task = None if logged else reopen_task(opened, env, teacher, setup, chosen.horizon)
+    opened = with_checked_claim(opened, env)
     yardstick = None if opened.action.discrete else read(Yardstick, opened.metrics)
     shown = [panels.convergence(read_history(opened.history), yardstick)]
-    if env is None and not opened.env:  # fitted to a log alone: there is nothing to run
+    if task is None:
         log = read(HeldOut, opened.metrics)
         name, figures = "logged data", opened.metrics if log else {}
         shown.append(panels.coefficients(opened, np.array(log.state_spread) if log else None))
     else:
-        with reopen_task(opened, env, teacher, setup, chosen.horizon) as task:
+        with task:
+            check_guesses(task)
             seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
         name, figures = task.interface.name, to_metrics(evaluation)

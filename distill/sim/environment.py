@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distill.core.errors import DistillError
 from distill.core.spaces import Interface
+from distill.plants.disturbances import Push
 from distill.plants.plant import Plant
 from distill.sim.tensors import torch_operations
 
@@ -32,8 +33,11 @@ class Environment(Protocol):
     def reset(self, seeds: np.ndarray, horizon: int, states: np.ndarray | None = None) -> Tensor:
         """Start one episode per reset seed, from `states` where given. Return observations."""
 
-    def step(self, outputs: Tensor, gain: float = 1.0) -> Step:
-        """Apply policy outputs [B, m]: clipped and then scaled by `gain`, or their argmax."""
+    def step(self, outputs: Tensor, gain: float = 1.0, push: Push | None = None) -> Step:
+        """Apply policy outputs [B, m]: clipped and then scaled by `gain`, or their argmax.
+
+        A plant takes `push` in place of its random disturbance.
+        """
 
     def keep(self, mask: Tensor) -> None:
         """Drop the episodes where `mask` is false from the batch."""
@@ -58,9 +62,13 @@ class PlantEnvironment:
         self._state = self._tensor(self._plant.starts(seeds) if states is None else states)
         return self._state
 
-    def step(self, outputs: Tensor, gain: float = 1.0) -> Step:
+    def step(self, outputs: Tensor, gain: float = 1.0, push: Push | None = None) -> Step:
         plant, operations = self._plant, self._operations
-        noise = self._tensor(plant.noise(self._seeds, self._time)) if len(plant.disturbed) else None
+        noise = None
+        if push is not None:
+            noise = self._tensor(push(np.array([self._time])) * plant.noise_bound)
+        elif len(plant.disturbed):
+            noise = self._tensor(plant.noise(self._seeds, self._time))
         self._state, action = plant.step(self._state, outputs, gain, noise, operations)
         cost = plant.step_cost(self._state, action, operations).expand(len(action))
         left = ~plant.safe.holds(self._state, operations)

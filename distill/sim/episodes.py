@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from distill.core import seeds as randomness
+from distill.core.errors import DistillError
+from distill.core.spaces import Interface
+from distill.plants.disturbances import Push
 from distill.sim.environment import Environment
+
+_MOST_RECORDED = 2 << 30  # bytes; putting them in order takes as much again
 
 
 class Moment(NamedTuple):
@@ -35,6 +40,7 @@ class Hardware:
     gain: float = 1.0
     delay: int = 0  # steps; until the first command arrives, the outputs are zero
     noise: np.ndarray | None = None  # [n], the standard deviation of Gaussian sensor noise
+    push: Push | None = None  # in place of a plant's random disturbance
 
 
 class Trace(NamedTuple):
@@ -105,6 +111,7 @@ def _run(
     terminated = torch.zeros(count, dtype=torch.bool, device=device)
     final = returns.new_zeros(count, env.interface.states)
     steps: list[Trace] = []
+    recorded = 0
     for first in range(0, count, env.batch):
         part = slice(first, min(first + env.batch, count))
         episode = torch.arange(part.start, part.stop, device=device)
@@ -117,9 +124,11 @@ def _run(
             clock = torch.full_like(episode, time)
             in_flight.append(driver.outputs(Moment(frames, clock, episode)))
             outputs = in_flight.pop(0)
-            step = env.step(outputs, hardware.gain)
+            step = env.step(outputs, hardware.gain, hardware.push)
             if record:
                 steps.append(Trace(state, outputs, step.reward, clock, episode))
+                recorded += len(episode)
+                check_recording(env.interface, recorded / count, count)
             returns.index_add_(0, episode, step.reward)
             state, done = step.observation, step.terminated | step.truncated
             if done.any():
@@ -131,9 +140,21 @@ def _run(
                 env.keep(on)
                 state, frames, episode = state[on], frames[on], episode[on]
                 in_flight = [command[on] for command in in_flight]
+        if record and part.stop < count:
+            check_recording(env.interface, recorded / part.stop, count)
     results = (values.cpu().numpy() for values in (returns, lengths, terminated, final))
     trace = _in_episode_order(steps, lengths) if record else None
     return Episodes(seeds, *results, trace)  # type: ignore[call-arg,arg-type]
+
+
+def check_recording(env: Interface, mean_length: float, episodes: int) -> None:
+    """Refuse to keep more steps than the limit."""
+    each = 8 * mean_length * (env.states + env.actions.size + 3)
+    if each * episodes > _MOST_RECORDED:
+        raise DistillError(
+            f"Keeping the steps of {episodes:,} episodes of {env.name} would pass the limit of "
+            f"{_MOST_RECORDED >> 30} GiB. Ask for fewer episodes, or a shorter --horizon."
+        )
 
 
 def _sense(state: Tensor, hardware: Hardware, seeds: np.ndarray, at: Tensor, time: int) -> Tensor:

@@ -1,11 +1,22 @@
 """A plant under a law, near the state where it comes to rest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from distill.laws.law import Law
+from distill.plants.dynamics import Dynamics
 from distill.plants.plant import Plant
+
+Stability = Literal["stable", "marginal", "unstable"]
+MARGINAL = 1e-9  # a modulus this near 1 is taken as 1
+
+
+def stability(radius: float) -> Stability:
+    return (
+        "stable" if radius < 1 - MARGINAL else "marginal" if radius <= 1 + MARGINAL else "unstable"
+    )
 
 
 @dataclass(frozen=True)
@@ -27,29 +38,51 @@ class Linearisation:
 
 
 def linearise(plant: Plant, law: Law) -> Linearisation:
-    (piece,), actions, middle = law.pieces, plant.interface.actions, plant.initial.mean(0)
-
-    def unsaturated(state: np.ndarray) -> np.ndarray:
-        return actions.clip(law.outputs(state)) == law.outputs(state)
-
+    middle = plant.initial.mean(0)
     with np.errstate(all="ignore"):
         rest = _equilibrium(plant, law, middle, clipped=False)
-        if rest is not None and not unsaturated(rest).all():
+        if rest is not None and not _unsaturated(plant, law, rest).all():
             rest = _equilibrium(plant, law, rest, clipped=True)
-        at = middle if rest is None else rest
-        K = piece.weights if rest is None else piece.weights * unsaturated(rest)[:, None]
-        return Linearisation(rest, *jacobians(plant, at, actions.clip(law.outputs(at))), K)
+        at, (piece,) = middle if rest is None else rest, law.pieces
+        K = piece.weights if rest is None else slope_of(plant, law, rest)
+        action = plant.interface.actions.clip(law.outputs(at))
+        return Linearisation(rest, *jacobians(plant, at, action), K)
+
+
+def slope_of(plant: Plant, law: Law, state: np.ndarray) -> np.ndarray:
+    """∂u/∂x [m, n]: the weights, with zero rows for the actions that saturate there."""
+    (piece,) = law.pieces
+    return piece.weights * _unsaturated(plant, law, state)[:, None]
+
+
+def _unsaturated(plant: Plant, law: Law, state: np.ndarray) -> np.ndarray:
+    return plant.interface.actions.clip(law.outputs(state)) == law.outputs(state)
+
+
+def operating_point(plant: Plant, law: Law) -> np.ndarray:
+    """The equilibrium, or where the safe box holds none, the middle of the initial box."""
+    rest = linearise(plant, law).equilibrium
+    return rest if rest is not None and plant.safe.holds(rest) else plant.initial.mean(0)
+
+
+def tangent_plant(plant: Plant, state: np.ndarray, action: np.ndarray) -> Plant:
+    """The linear plant that agrees with this one to first order there."""
+    if plant.linear:
+        return plant
+    with np.errstate(all="ignore"):
+        slopes, f = np.hstack(jacobians(plant, state, action)), plant.transition
+        offset = np.nan_to_num(f(state, action) - slopes @ np.append(state, action))
+    tangent = Dynamics(slopes, offset, {}, f.disturbance)
+    return replace(plant, interface=replace(plant.interface, dt=None), dynamics=tangent)
 
 
 def jacobians(plant: Plant, state: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """∂x'/∂x and ∂x'/∂u: exact for the linear part, by central differences for the rest."""
-    n, both, transition = len(state), np.concatenate([state, action]), plant.transition
-    slopes = transition.slopes.copy()
-    if not plant.linear:
-        steps = np.diag(1e-6 * (np.abs(both) + np.append(plant.safe.unit, np.ones(len(action)))))
-        up, down = (transition(z[:, :n], z[:, n:]) for z in (both + steps, both - steps))
-        rows = list(transition.nonlinear)
-        slopes[rows] = np.nan_to_num((up - down).T / (2 * steps.diagonal()))[rows]
+    n, both, slopes = len(state), np.append(state, action), plant.transition.slopes.copy()
+    steps = 1e-6 * (np.abs(both) + np.append(plant.safe.unit, np.ones(len(action))))
+    up, down = both[:, None] + np.diag(steps), both[:, None] - np.diag(steps)
+    for row, node in plant.transition.nonlinear.items():
+        slopes[row] += np.nan_to_num((node.compute(up) - node.compute(down)) / (2 * steps))
     return slopes[:, :n], slopes[:, n:]
 
 

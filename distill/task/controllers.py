@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from distill.core.errors import DistillError, warn
+from distill.core.errors import DistillError
+from distill.core.files import protect, require_file
 from distill.core.spaces import Actions
 from distill.laws.controller import LinearController, controller_of
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.readers.matrices import SUFFIXES, read_matrix
+from distill.readers.matrices import MAX_BYTES, SUFFIXES, read_matrix
 from distill.task.sources import (
     EnvLike,
     env_record,
@@ -26,31 +25,26 @@ from distill.task.sources import (
 def open_controller(
     given: Any, env: EnvLike | None = None, env_kwargs: dict[str, Any] | None = None
 ) -> LinearController:
-    if isinstance(given, LinearController):
-        return given
+    """The files that it names count as inputs, whether or not they are read."""
+    controller = given if isinstance(given, LinearController) else _read(given, env, env_kwargs)
+    for record in (controller.env, controller.teacher):
+        if isinstance(path := record.get("path"), str):
+            protect(Path(path))
+    return controller
+
+
+def _read(given: Any, env: EnvLike | None, env_kwargs: dict[str, Any] | None) -> LinearController:
     if not isinstance(given, str | os.PathLike):
         raise DistillError(f"Expected a controller or its file; got a {type(given).__name__}.")
     path = Path(given)
     if path.suffix.lower() not in SUFFIXES:
         return LinearController.load(path)
-    matrix = read_matrix(path)
+    require_file(path, MAX_BYTES)
     if env is None:
         raise DistillError(f"{path} is a bare matrix. Say what it controls with --env.")
     source = resolve_env(env, env_kwargs)
     interface = interface_of(source)
-    m, n = interface.actions.size, interface.states
-    if m == 1 and matrix.shape[1] == 1:  # a column vector
-        matrix = matrix.T
-    if matrix.shape == (m, n):
-        warn(f"{path} has no bias column. It is read as W in u = W x; a gain K needs W = -K.")
-        matrix = np.column_stack([matrix, np.zeros(m)])
-    if matrix.shape != (m, n + 1):
-        raise DistillError(
-            f"{path} is {matrix.shape[0]} × {matrix.shape[1]}; "
-            f"{interface.name} needs {m} × {n + 1}: "
-            f"a row per action, holding {', '.join(interface.state_names[:8])}"
-            f"{', ...' * (n > 8)} and then the bias."
-        )
+    matrix = read_matrix(path, interface)
     return controller_of(Law.of(matrix, interface.actions), interface, env=env_record(source))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from distill.core import bundled
 from distill.core.errors import DistillError, warn
-from distill.core.files import PathLike, read_text
+from distill.core.files import PathLike, protect, read_text
 from distill.core.spaces import Interface
 from distill.laws.controller import LinearController
 from distill.plants.file import builtin_plant, load_plant, parse_plant
@@ -125,6 +125,7 @@ def _beside_its_file(plant: Plant, path: Any) -> Plant:
     """The stored copy is what the controller was made for, but the user may expect their edits."""
     if not isinstance(path, str):
         return plant
+    protect(Path(path))
     with suppress(DistillError):  # the file may well be gone
         if read_text(Path(path)) != plant.text:
             warn(

@@ -33,6 +33,7 @@ class Sizes(NamedTuple):
 
     fitting: int
     evaluating: int
+    trying: int  # of each other reading of a teacher
     plotting: int  # beside the worst one
     warm_up: int  # the rest are for training
     validating: int
@@ -152,7 +153,7 @@ class GymTask(Task):
     @property
     def sizes(self) -> Sizes:
         return Sizes(
-            fitting=48, evaluating=20, plotting=0,
+            fitting=48, evaluating=20, trying=3, plotting=0,
             warm_up=8, validating=10, per_round=4, per_candidate=1, update_factor=8,
         )  # fmt: skip
 
@@ -170,7 +171,7 @@ class PlantTask(Task):
         """Rare transients carry most of a fit's error, so it gets thousands, where they fit."""
         most = max(_MOST_NUMBERS // (self.horizon * (self.interface.states + 4)), 1)
         return Sizes(
-            fitting=min(2048, most), evaluating=min(1000, most), plotting=5,
+            fitting=min(2048, most), evaluating=min(1000, most), trying=16, plotting=5,
             warm_up=64, validating=1024, per_round=32, per_candidate=16, update_factor=1,
         )  # fmt: skip
 

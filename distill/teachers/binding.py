@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from distill.core import bundled
@@ -32,7 +33,9 @@ def bind(
 ) -> Teacher:
     if options.squash not in (None, *SQUASHES):
         raise DistillError(f"--squash takes tanh, clip or rescale; got {options.squash!r}.")
-    stored = replace(stored, squash=options.squash or stored.squash)
+    if options.squash:
+        doubts = tuple(doubt for doubt in stored.doubts if doubt != "squash")
+        stored = replace(stored, squash=options.squash, doubts=doubts, unit_output=False)
     if env is not None:
         _check_inputs(stored, name, env)
     width = stored.inputs or (env and stored.view.inputs(env.states))
@@ -43,7 +46,7 @@ def bind(
         first, second = (stored.network(probe).double().reshape(len(probe), -1) for _ in range(2))
     if not torch.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True):
         raise DistillError(
-            f"The teacher {name} samples: two calls on one input differ. "
+            f"The teacher {name} samples, or has a memory: two calls on one input differ. "
             "Export or pass its deterministic action, such as the mean."
         )
     if env is not None and env.actions.size:
@@ -59,7 +62,27 @@ def bind(
         )
     if assumed := _assumptions(stored, options, actions):
         note(f"{name}: assuming {assumed}.")
-    return Teacher(name, actions, stored, limits, env.horizon if env else 1000, record)
+    last = _last_map(options, actions)
+    if stored.unit_output and last is None and actions.bounded and (abs(actions.limits) != 1).any():
+        warn(
+            f"{name} ends in tanh, so it stays within ±1, and the action limits are "
+            f"{actions.low} to {actions.high}. If ±1 stands for them, pass --squash rescale."
+        )
+    return Teacher(name, actions, stored, limits, env.horizon if env else 1000, record, last)
+
+
+def _last_map(options: Options, actions: Actions) -> tuple[np.ndarray, np.ndarray] | None:
+    given = {"--action-scale": options.action_scale, "--action-offset": options.action_offset}
+    if not any(given.values()):
+        return None
+    for flag, values in given.items():
+        if values and actions.discrete:
+            raise DistillError(f"{flag} is for continuous actions; these are discrete.")
+        if values and len(values) not in (1, actions.size):
+            raise DistillError(
+                f"{flag} takes one number, or one for each of {actions.size}; got {len(values)}."
+            )
+    return np.array(options.action_scale or [1.0]), np.array(options.action_offset or [0.0])
 
 
 def probe_inputs(width: int) -> torch.Tensor:
@@ -76,7 +99,7 @@ def _assumptions(stored: Stored, options: Options, actions: Actions) -> str:
     return " and ".join(parts)
 
 
-def _task(env_name: str) -> str:
+def task_of(env_name: str) -> str:
     return re.sub(r"-v\d+$", "", env_name.rpartition(":")[2]).lower()
 
 
@@ -108,8 +131,17 @@ def _check_outputs(stored: Stored, sample: torch.Tensor, name: str, env: Interfa
             f"{name} was trained with action limits {theirs.low} to {theirs.high}, and {env.name} "
             f"has {env.actions.low} to {env.actions.high}. It keeps its own, then is clipped."
         )
-    elif stored.trained_on and _task(stored.trained_on) != _task(env.name):
+    elif stored.trained_on and task_of(stored.trained_on) != task_of(env.name):
         warn(f"{name} was trained on {stored.trained_on}, not on {env.name}.")
+    elif stored.trained_on and _version(stored.trained_on) not in (None, _version(env.name)):
+        warn(
+            f"{name} was trained on {stored.trained_on}. {env.name} is another version of that "
+            "task, so it may do worse here."
+        )
+
+
+def _version(env_name: str) -> str | None:
+    return match[1] if (match := re.search(r"-v(\d+)$", env_name)) else None
 
 
 def _mix_up(env: Interface) -> str:
@@ -117,11 +149,11 @@ def _mix_up(env: Interface) -> str:
     import gymnasium
 
     if env.name in bundled.plant_names():
-        twins = [key for key in gymnasium.registry if _task(key) == env.name]
+        twins = [key for key in gymnasium.registry if task_of(key) == env.name]
         hint = (
             f"Gymnasium's {twins[-1]}, which is not the built-in plant {env.name}" if twins else ""
         )
     else:
-        plant = bundled.builtin_name(_task(env.name))
+        plant = bundled.builtin_name(task_of(env.name))
         hint = f"the built-in plant {plant}, which is not Gymnasium's {env.name}" if plant else ""
     return f" Was it trained on {hint}?" if hint else ""

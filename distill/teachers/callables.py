@@ -10,16 +10,26 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import (
+    Categorical,
+    ComposeTransform,
+    Distribution,
+    Independent,
+    TransformedDistribution,
+)
 
 from distill.core.errors import DistillError, first_line
 from distill.core.spaces import Interface
 from distill.teachers.binding import probe_inputs
+from distill.teachers.normalization import from_vec_normalize
 from distill.teachers.teacher import Stored
 
 Batched = Callable[[Tensor], Tensor]
 
 
 def read_callable(policy: Any, name: str, env: Interface) -> Stored:
+    wrapper = policy.get_vec_normalize_env() if hasattr(policy, "get_vec_normalize_env") else None
+    normalizer = None if wrapper is None else from_vec_normalize(wrapper)
     if hasattr(policy, "predict"):
         takes_flag = "deterministic" in inspect.signature(policy.predict).parameters
         policy = partial(policy.predict, deterministic=True) if takes_flag else policy.predict
@@ -31,7 +41,7 @@ def read_callable(policy: Any, name: str, env: Interface) -> Stored:
             "teacher should be a path, a torch module, a function or an object with `predict`; "
             f"got a {type(policy).__name__}."
         )
-    return Stored(adapt(policy, env, name), None, "clip")
+    return Stored(adapt(policy, env, name), None, "clip", normalizer=normalizer)
 
 
 def adapt(policy: Any, env: Interface, name: str) -> Batched:
@@ -47,12 +57,35 @@ def adapt(policy: Any, env: Interface, name: str) -> Batched:
         tolerance = 1e-3 * whole.nan_to_num().abs().max().item()
         # Sampling is reported by the caller. Rows that depend on their batch mean a wrong guess.
         samples = not torch.equal(whole.nan_to_num(), again.nan_to_num())
+        if samples and isinstance(policy, torch.nn.Module) and _remembers(call, probe):
+            raise DistillError(
+                f"The teacher {name} is recurrent: it keeps a state from one call to the next. "
+                "A linear law has no memory to match it."
+            )
         if samples or torch.allclose(whole[:3], part, atol=tolerance, equal_nan=True):
             return call
         failures.append("its action for one observation depends on the others in the batch")
     raise DistillError(
         f"The teacher {name} failed on the {env.states} observations of {env.name}: {failures[0]}"
     )
+
+
+def _remembers(call: Batched, probe: Tensor) -> bool:
+    """Whether two calls differ even where they draw the same random numbers."""
+    results = []
+    for _ in range(2):
+        with torch.random.fork_rng(), torch.no_grad():
+            results.append(call(probe).nan_to_num())
+    return not torch.equal(*results)
+
+
+def _mode(distribution: Distribution) -> Tensor:
+    """The deterministic action: scores for a choice, and a squashed Gaussian's squashed mean."""
+    if isinstance(distribution, Independent):
+        return _mode(distribution.base_dist)
+    if isinstance(distribution, TransformedDistribution):
+        return ComposeTransform(distribution.transforms)(_mode(distribution.base_dist))
+    return distribution.logits if isinstance(distribution, Categorical) else distribution.mode
 
 
 def _conventions(policy: Any) -> Iterator[Batched]:
@@ -82,6 +115,8 @@ def _cast(x: Tensor, dtype: torch.dtype, device: torch.device | str) -> Tensor:
 def _action(result: Any) -> Tensor:
     if isinstance(result, tuple):
         result = result[0]
+    if isinstance(result, Distribution):
+        result = _mode(result)
     if isinstance(result, Tensor):
         return result.detach().double()
     return torch.from_numpy(np.array(result, float))

@@ -12,10 +12,16 @@ from distill.core import bundled
 from distill.core.errors import DistillError, first_line
 from distill.core.files import require_file, sha256
 from distill.core.spaces import Interface
+from distill.readers.containers import HDF5_MAGIC
+from distill.readers.matrices import SUFFIXES, read_matrix
 from distill.teachers import tensor_bundle
 from distill.teachers.binding import bind
 from distill.teachers.callables import read_callable
+from distill.teachers.keras import read_keras
+from distill.teachers.matlab import read_matlab
 from distill.teachers.native import read_native
+from distill.teachers.network import Network, linear
+from distill.teachers.nnet import read_nnet
 from distill.teachers.normalization import find_normalizer
 from distill.teachers.onnx import read_onnx
 from distill.teachers.programs import read_program
@@ -23,7 +29,10 @@ from distill.teachers.sb3 import read_sb3
 from distill.teachers.state_dict import read_state_dict
 from distill.teachers.teacher import Options, Stored, Teacher, record
 from distill.teachers.tflearn import read_tflearn
-from distill.teachers.torch_files import MAX_BYTES, flatten, load_weights
+from distill.teachers.torch_files import MAX_BYTES, load_weights
+
+KEPT_OPTIONS = ("activation", "squash", "normalize", "layers", "action_scale", "action_offset")
+_LAYERS_MISPLACED = "--layers is for state dicts and Keras weights; this has its own forward pass."
 
 
 def teacher_from_file(path: Path, env: Interface | None, options: Options) -> Teacher:
@@ -37,17 +46,27 @@ def teacher_from_file(path: Path, env: Interface | None, options: Options) -> Te
         raise DistillError(f"The teacher {path} is truncated or corrupt: {reason}") from error
     ours = path.resolve().parent == bundled.ENVS.resolve() and path.stem in bundled.plant_names()
     place = {"bundled": path.stem} if ours else {"path": str(path.resolve())}
-    kept = place | {"sha256": sha256(path)} | _kept_options(options)
-    return bind(stored, path.name, env, options, kept)
+    kept: dict[str, Any] = place | {"sha256": sha256(path)} | _kept_options(options)
+    statistics = stored.normalizer.path if stored.normalizer else None
+    if others := [file for file in (*stored.companions, statistics) if file]:
+        kept["companions_sha256"] = list(map(sha256, others))
+    return bind(stored, f"the bundled {path.name}" if ours else path.name, env, options, kept)
 
 
 def teacher_from_object(policy: Any, env: Interface, options: Options) -> Teacher:
     if isinstance(policy, Teacher):  # loaded earlier, maybe without this environment
-        stored = replace(policy._stored, assumed=())
-        return bind(stored, policy.name, env, options, record(policy))
+        stored = replace(policy._stored, assumed=(), unit_output=False)
+        options = replace(
+            options,
+            action_scale=options.action_scale or record(policy).get("action_scale"),
+            action_offset=options.action_offset or record(policy).get("action_offset"),
+        )
+        return bind(stored, policy.name, env, options, record(policy) | _kept_options(options))
+    if options.layers:
+        raise DistillError(_LAYERS_MISPLACED)
     name = getattr(policy, "__name__", type(policy).__name__)
     stored = _with_named_statistics(read_callable(policy, name, env), options)
-    return bind(stored, name, env, options, {"python": name})
+    return bind(stored, name, env, options, {"python": name} | _kept_options(options))
 
 
 def locate(path: Path) -> Path:
@@ -76,13 +95,23 @@ def _read(path: Path, env: Interface | None, options: Options) -> Stored:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        if metadata.get("producer") == "distill":
+        if metadata.get("producer") == "distill" and not options.layers:
             return read_native(tensors, metadata, options)
-        return read_state_dict(flatten(tensors), path, env, options, ordered=False)
+        return read_state_dict(tensors, path, env, options, ordered=False)
     if head.startswith(b"PK"):
         return _read_archive(path, env, options)
     if head.startswith(b"\x80"):
         return read_state_dict(load_weights(path), path, env, options, ordered=True)
+    if head.startswith(HDF5_MAGIC):
+        return read_keras(path, env, options)
+    if options.layers:
+        raise DistillError(_LAYERS_MISPLACED)
+    if head.startswith(b"MATLAB 7.3"):
+        raise DistillError("it is a MAT file of version 7.3. In MATLAB, save it with -v7.")
+    if head.startswith(b"MATLAB"):
+        return read_matlab(path, options)
+    if head.startswith(b"//") or path.suffix.lower() == ".nnet":
+        return read_nnet(path, options)
     if tail == tensor_bundle.MAGIC or head.startswith(b"\x00\x00\x06\x08"):
         return read_tflearn(path, options)
     if head.startswith(b"\x08"):
@@ -91,9 +120,12 @@ def _read(path: Path, env: Interface | None, options: Options) -> Stored:
         raise DistillError("it is a linear controller. Give it as CONTROLLER, not with --teacher.")
     if head.startswith(b"version https://git-lfs"):
         raise DistillError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if env is not None and path.suffix.lower() in SUFFIXES:
+        matrix = read_matrix(path, env)
+        return Stored(Network([linear(matrix[:, :-1], matrix[:, -1])]), env.states, "clip")
     raise DistillError(
         "it is empty, corrupt or in no known format (safetensors, torch, Stable-Baselines3, ONNX, "
-        "TorchScript, torch.export, TensorFlow 1)."
+        "TorchScript, torch.export, TensorFlow 1, Keras, .nnet, MAT)."
     )
 
 
@@ -101,6 +133,10 @@ def _read_archive(path: Path, env: Interface | None, options: Options) -> Stored
     with zipfile.ZipFile(path) as archive:
         members = archive.namelist()
     names = {member.rpartition("/")[2] for member in members}
+    if {"config.json", "model.weights.h5"} <= set(members):
+        return read_keras(path, env, options)
+    if options.layers and ("data.pkl" not in names or "constants.pkl" in names):
+        raise DistillError(_LAYERS_MISPLACED)
     if {"data", "policy.pth"} <= set(members):
         return read_sb3(path, options)
     if names & {"archive_format", "serialized_exported_program.json"}:
@@ -117,7 +153,9 @@ def _read_archive(path: Path, env: Interface | None, options: Options) -> Stored
 
 def _with_named_statistics(stored: Stored, options: Options) -> Stored:
     """`--normalize` serves every format."""
-    normalizer = stored.normalizer or find_normalizer([], options, None)
+    normalizer = stored.normalizer
+    if options.normalize not in (None, True):
+        normalizer = find_normalizer([], options, None)
     if normalizer and stored.inputs:
         size = len(normalizer.mean)
         if stored.inputs not in (size, size * stored.view.frames):
@@ -131,6 +169,6 @@ def _with_named_statistics(stored: Stored, options: Options) -> Stored:
 def _kept_options(options: Options) -> dict[str, Any]:
     """Trust is never saved."""
     normalize = options.normalize
-    kept = {"activation": options.activation, "squash": options.squash}
+    kept = {key: getattr(options, key) for key in KEPT_OPTIONS}
     path = str(Path(normalize).resolve()) if isinstance(normalize, str) else normalize
     return {key: value for key, value in (kept | {"normalize": path}).items() if value is not None}

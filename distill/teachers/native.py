@@ -10,7 +10,8 @@ from torch import Tensor
 from distill.core.files import write_atomically
 from distill.core.schema import check_format
 from distill.core.spaces import Actions, Interface
-from distill.teachers.network import Layer, Network, refuse_leftovers, take_chain
+from distill.teachers.layers import refuse_leftovers, take_chain
+from distill.teachers.network import Layer, Network
 from distill.teachers.teacher import Options, Stored, concatenating
 
 FORMAT = 1
@@ -42,19 +43,30 @@ def write_native(
             "high": json.dumps(actions.high.tolist()),
         }
         metadata |= {"squash": "tanh", **limits}
-    write_atomically(path, save(tensors, metadata | {k: json.dumps(v) for k, v in details.items()}))
+    metadata |= {key: json.dumps(value) for key, value in details.items()}
+    write_atomically(path, _sorted_header(save(tensors, metadata)))
+
+
+def _sorted_header(content: bytes) -> bytes:
+    """safetensors writes its metadata in a random order, and the same run must give one file."""
+    size = int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True, separators=(",", ":"))
+    padded = (header + " " * (-len(header) % 8)).encode()
+    return len(padded).to_bytes(8, "little") + padded + content[8 + size :]
 
 
 def read_native(tensors: dict[str, Tensor], metadata: dict[str, str], options: Options) -> Stored:
     check_format(json.loads(metadata["format"]), FORMAT, "the file")
-    actor = Network(take_chain(tensors, "actor."), options.activation or metadata["activation"])
+    actor = Network.plain(
+        take_chain(tensors, "actor."), options.activation or metadata["activation"]
+    )
     layers = take_chain(tensors, "critic.")
     refuse_leftovers(tensors)
     if metadata["kind"] == "discrete":
         actions = Actions.choices(actor.outputs, int(metadata["start"]))
     else:
         actions = Actions.box(json.loads(metadata["low"]), json.loads(metadata["high"]))
-    critic = concatenating(Network(layers, actor.activation)) if layers else None
+    critic = concatenating(Network.plain(layers, actor.activation)) if layers else None
     return Stored(
         actor, actor.inputs, metadata["squash"], actions, critic, trained_on=metadata["env"]
     )

@@ -1,8 +1,8 @@
-"""A plain multi-layer perceptron, built from stored tensors."""
+"""The one description of a stored network: a chain of steps, built from tensors."""
 
-import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.nn import functional
 from distill.core.errors import DistillError, suggest
 
 Layer = tuple[Tensor, Tensor]  # weight [out, in] and bias [out]
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "relu": torch.relu_,
     "tanh": torch.tanh_,
     "elu": functional.elu,
@@ -29,84 +29,109 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "hardswish": functional.hardswish,
     "identity": lambda x: x,
 }
+_OPERATIONS: dict[str, Callable[..., Tensor]] = ACTIVATIONS | {
+    "linear": functional.linear,
+    "affine": lambda x, scale, shift: x * scale + shift,
+    "layer_norm": lambda x, epsilon: functional.layer_norm(x, x.shape[-1:], eps=epsilon),
+    "clamp": torch.clamp,
+    "softmax": lambda x: x.softmax(-1),
+}
+_ALIASES = {"swish": "silu", "lrelu": "leaky_relu", "linear": "identity"}
 
 
 def find_activation(name: str) -> str | None:
     """The key in `ACTIVATIONS` for a spelling such as `LeakyReLU`."""
     plain = re.sub(r"[-_]", "", name).lower()
+    if plain in _ALIASES:
+        return _ALIASES[plain]
     return next((key for key in ACTIVATIONS if key.replace("_", "") == plain), None)
 
 
-class Network:
-    """Linear layers with one activation between them and none after the last."""
+def need_activation(name: str) -> str:
+    key = find_activation(name)
+    if key is None:
+        hint = suggest(name, ACTIVATIONS) or f" Known: {', '.join(ACTIVATIONS)}."
+        raise DistillError(f"unknown activation {name!r:.40}.{hint}")
+    return key
 
-    def __init__(self, layers: Sequence[Layer], activation: str) -> None:
-        key = find_activation(activation)
-        if key is None:
-            hint = suggest(activation, ACTIVATIONS) or f" Known: {', '.join(ACTIVATIONS)}."
-            raise DistillError(f"unknown activation {activation!r}.{hint}")
-        if not layers or not chains(layers):
-            shapes = ", ".join(str(tuple(weight.shape)) for weight, _ in layers) or "none"
+
+class Step(NamedTuple):
+    """An operation with its constants: a linear layer's tensors, say, or a leaky ReLU's slope."""
+
+    operation: str
+    constants: tuple[Any, ...] = ()
+
+
+HIDDEN = Step("hidden")  # stands for the network's own `activation`
+
+
+def tensor(values: Any) -> Tensor:
+    return torch.as_tensor(values, device="cpu")
+
+
+def linear(weight: Any, bias: Any) -> Step:
+    return Step("linear", (tensor(weight), tensor(bias).flatten()))
+
+
+def affine(scale: Any = 1.0, shift: Any = 0.0) -> Step:
+    """x · scale + shift, each a number or one per entry."""
+    return Step("affine", (tensor(scale).flatten(), tensor(shift).flatten()))
+
+
+def clamp(low: Any, high: Any) -> Step:
+    return Step("clamp", (tensor(low).flatten(), tensor(high).flatten()))
+
+
+def standardising(mean: Any, variance: Any, epsilon: float) -> Step:
+    scale = (tensor(variance).double() + epsilon).rsqrt().flatten()
+    return affine(scale, -tensor(mean).flatten() * scale)
+
+
+class Network:
+    def __init__(self, steps: Sequence[Step], activation: str = "identity") -> None:
+        self.steps, self.activation = tuple(steps), need_activation(activation)
+        weights = [step.constants[0] for step in steps if step.operation == "linear"]
+        if not weights or not is_chain(steps):
+            shapes = ", ".join(str(tuple(weight.shape)) for weight in weights) or "none"
             raise DistillError(f"its layers do not form one chain; their shapes are {shapes}.")
-        if not all(tensor.isfinite().all() for layer in layers for tensor in layer):
+        stored = (c for step in steps if step.operation != "clamp" for c in step.constants)
+        if not all(tensor(constant).isfinite().all() for constant in stored):
             raise DistillError("its weights hold NaN or inf.")
-        self.activation = key
-        self.inputs, self.outputs = layers[0][0].shape[1], layers[-1][0].shape[0]
-        self._dtype = torch.promote_types(layers[0][0].dtype, torch.float32)
-        self._layers = layers
-        self._on_device: dict[torch.device, list[Layer]] = {}
+        self.inputs, self.outputs = weights[0].shape[1], weights[-1].shape[0]
+        self._dtype = torch.promote_types(weights[0].dtype, torch.float32)
+        self._on_device: dict[torch.device, list[list[Any]]] = {}
+
+    @classmethod
+    def plain(cls, layers: Sequence[Layer], activation: str) -> "Network":
+        """Linear layers with one activation between them and none after the last."""
+        return cls([step for layer in layers for step in (linear(*layer), HIDDEN)][:-1], activation)
+
+    @property
+    def ends_in_tanh(self) -> bool:
+        return self.steps[-1].operation == "tanh"
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.device not in self._on_device:
             self._on_device[x.device] = [
-                (weight.detach().to(x.device, self._dtype), bias.detach().to(x.device, self._dtype))
-                for weight, bias in self._layers
+                [c.detach().to(x.device, self._dtype) if torch.is_tensor(c) else c for c in own]
+                for _, own in self.steps
             ]
-        *hidden, last = self._on_device[x.device]
-        x = x.to(self._dtype)
-        for weight, bias in hidden:
-            x = ACTIVATIONS[self.activation](functional.linear(x, weight, bias))
-        return functional.linear(x, *last)
+        # Some activations work in place, and must not be handed the caller's own tensor.
+        x = x.to(self._dtype, copy=self.steps[0].operation != "linear")
+        for (operation, _), constants in zip(self.steps, self._on_device[x.device], strict=True):
+            x = _OPERATIONS[self.activation if operation == "hidden" else operation](x, *constants)
+        return x
 
 
-def chains(layers: Sequence[Layer]) -> bool:
-    return all(a[0].shape[0] == b[0].shape[1] for a, b in itertools.pairwise(layers))
-
-
-def natural(name: str) -> list[str | int]:
-    """A sort key that puts layer 10 after layer 9."""
-    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
-
-
-def take_layers(tensors: dict[str, Tensor], prefix: str = "") -> dict[str, Layer]:
-    """Remove the linear layers under `prefix` from `tensors`, and return them in stored order."""
-    layers = {}
-    for key in [key for key in tensors if key.startswith(prefix)]:
-        name = key.removesuffix("weight")
-        if key.rpartition(".")[2] == "weight" and tensors[key].ndim == 2:
-            weight = tensors.pop(key)
-            bias = tensors.pop(name + "bias", weight.new_zeros(len(weight)))
-            if bias.shape != weight.shape[:1]:
-                raise DistillError(f"{name}bias does not have the size of {key}.")
-            layers[name] = weight, bias
-    return layers
-
-
-def take_chain(tensors: dict[str, Tensor], *prefixes: str) -> list[Layer]:
-    """The layers under each prefix in turn, each run of them in natural order."""
-    groups = (take_layers(tensors, prefix) for prefix in prefixes)
-    return [group[name] for group in groups for name in sorted(group, key=natural)]
-
-
-def refuse_leftovers(tensors: Mapping[str, Tensor]) -> None:
-    """A tensor that no layer accounts for means that the network would be run wrongly."""
-    if any(tensor.ndim > 2 for tensor in tensors.values()):
-        raise DistillError("it has convolutions, so it reads images; a linear law needs a vector.")
-    if any(re.search(r"lstm|gru|rnn|weight_hh", key) for key in tensors):
-        raise DistillError("it is a recurrent policy; a linear law has no memory to match it.")
-    if tensors:
-        names = ", ".join(list(tensors)[:4]) + (", ..." if len(tensors) > 4 else "")
-        raise DistillError(
-            f"it has tensors that a plain stack of linear layers does not explain ({names}). "
-            "Export the policy to ONNX, or pass the module itself from Python."
-        )
+def is_chain(steps: Sequence[Step]) -> bool:
+    """Whether each step takes as many numbers as the one before it gives."""
+    sizes: set[int] = set()  # that the present vector is said to have
+    for operation, constants in steps:
+        if operation == "linear":
+            weight, bias = constants
+            if weight.ndim != 2 or len(bias) != len(weight) or sizes - {weight.shape[1]}:
+                return False
+            sizes = {len(weight)}
+        else:
+            sizes |= {len(c) for c in constants if torch.is_tensor(c) and len(c) != 1}
+    return len(sizes) <= 1

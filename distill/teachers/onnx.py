@@ -1,7 +1,8 @@
-"""ONNX graphs, run by onnxruntime on the CPU."""
+"""ONNX files. A chain of layers is read into torch, and any other graph runs in onnxruntime."""
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,71 +11,151 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError, import_extra
+from distill.core.files import require_file
 from distill.core.spaces import Interface
+from distill.readers.containers import check_unpacked
+from distill.teachers.binding import probe_inputs
+from distill.teachers.onnx_chain import read_chain
 from distill.teachers.teacher import Stored
+from distill.teachers.torch_files import MAX_BYTES
 
-_TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(float16)": np.float16}
+_TYPES = {1: np.float32, 10: np.float16, 11: np.float64}  # by ONNX's numbers
+_MASKS = "action_masks"  # ML-Agents' input that rules choices out; ones allow them all
 
 
 def read_onnx(path: Path, env: Interface | None) -> Stored:
-    runtime = import_extra("onnxruntime", "onnx", "Reading an ONNX file")
-    runtime.disable_telemetry_events()
-    settings = runtime.SessionOptions()
-    settings.log_severity_level, settings.intra_op_num_threads = 4, 1
-    session = runtime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
-    if len(session.get_inputs()) != 1:
-        inputs = ", ".join(item.name for item in session.get_inputs())
-        raise DistillError(
-            f"it has several inputs ({inputs}), as a recurrent policy or one on Dict observations "
-            "does; a teacher takes one vector."
-        )
-    (source,) = session.get_inputs()
-    if source.type not in _TYPES:
-        raise DistillError(f"its input is {source.type}; a teacher takes floating-point numbers.")
-    batched = len(source.shape) > 1
-    rest = source.shape[batched:]
-    if sum(isinstance(size, int) and size > 1 for size in rest) > 2:
-        raise DistillError(f"its input {source.shape} is an image; a linear law needs a vector.")
-    known = all(isinstance(size, int) for size in rest)
-    row_shape = (
-        rest if known else [size if isinstance(size, int) else 1 for size in rest[:-1]] + [-1]
-    )
-    fixed = source.shape[0] if batched and isinstance(source.shape[0], int) else None
-    width = math.prod(rest) if known else None
-
-    def run(rows: np.ndarray, names: list[str] | None) -> list[np.ndarray]:
-        """Outputs as [len(rows), ·]. A fixed batch is padded where the rows do not fill it."""
-        padded = np.resize(rows, (fixed or len(rows), rows.shape[1])).astype(_TYPES[source.type])
-        shaped = padded.reshape(len(padded), *row_shape)
-        results = session.run(names, {source.name: shaped if batched else shaped[0]})
-        sizes = (np.size(result) // len(padded) for result in results)
-        pairs = zip(results, sizes, strict=True)
-        return [np.resize(result, (len(padded), size))[: len(rows)] for result, size in pairs]
-
-    names = [item.name for item in session.get_outputs()]
-    name = names[0]
-    if len(names) > 1:
-        name = _action_output(
-            names, run(np.zeros((1, width or (env.states if env else 1))), None), env
-        )
-
-    def network(x: Tensor) -> Tensor:
-        rows, size = x.cpu().numpy(), fixed or (len(x) if batched else 1)
-        parts = [run(rows[at : at + size], [name])[0] for at in range(0, len(rows), size)]
-        return torch.from_numpy(np.concatenate(parts).astype(float))
-
+    onnx = import_extra("onnx", "onnx", "Reading an ONNX file")
+    model = onnx.load(path, "protobuf", load_external_data=False)
+    if not model.opset_import or not model.graph.output:
+        raise ValueError("it has no outputs, or no version")
+    companions = _external_files(model.graph, path)
+    onnx.load_external_data_for_model(model, str(path.parent))
+    graph, names = model.graph, [item.name for item in model.graph.output]
+    source = _observation_input(graph)
+    try:
+        session, refusal = _Session(path, graph, source), None
+        sample = session.run(np.zeros((1, session.width or (env.states if env else 1))), None)
+    except DistillError:
+        raise
+    except Exception as error:  # it refuses old versions that are easy to read as a chain
+        session, sample, refusal = None, None, error
+    name = _action_output(names, sample, env)
+    chain = read_chain(onnx, graph, source.name, name)
+    network: Callable[[Tensor], Tensor]
+    if chain and (session is None or _agree(chain, session.network(name), chain.inputs)):
+        network, width = chain, chain.inputs
+    elif session is not None:
+        network, width = session.network(name), session.width
+    else:
+        raise ValueError(refusal)
+    last = next((node.op_type for node in graph.node if name in node.output), "")
     chosen = [f"that its output {name!r} is the action"] * (len(names) > 1)
-    return Stored(network, width, "clip", assumed=(*chosen, "squash"))
+    return Stored(
+        network,
+        width,
+        "clip",
+        assumed=(*chosen, "squash"),
+        unit_output=chain.ends_in_tanh if chain else last == "Tanh",
+        companions=companions,
+    )
 
 
-def _action_output(names: list[str], results: list[Any], env: Interface | None) -> str:
+def _external_files(graph: Any, path: Path) -> tuple[Path, ...]:
+    entries = [entry for item in graph.initializer for entry in item.external_data]
+    files = sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
+    for file in files:
+        require_file(file, MAX_BYTES)
+    check_unpacked(sum(file.stat().st_size for file in files), MAX_BYTES, "it")
+    return tuple(files)
+
+
+def _shape(item: Any) -> list[int | None]:
+    return [
+        size.dim_value if size.dim_value > 0 else None for size in item.type.tensor_type.shape.dim
+    ]
+
+
+def _observation_input(graph: Any) -> Any:
+    constants = {item.name for item in graph.initializer}
+    inputs = [item for item in graph.input if item.name not in constants | {_MASKS}]
+    if len(inputs) != 1:
+        raise DistillError(
+            f"it has several inputs ({', '.join(item.name for item in inputs)}), as a recurrent "
+            "policy or one on Dict observations does; a teacher takes one vector."
+        )
+    (source,) = inputs
+    if source.type.tensor_type.elem_type not in _TYPES:
+        raise DistillError("its input is not of floating-point numbers, as a teacher's must be.")
+    if sum((size or 1) > 1 for size in _shape(source)[1:]) > 2:
+        raise DistillError(f"its input {_shape(source)} is an image; a linear law needs a vector.")
+    return source
+
+
+class _Session:
+    def __init__(self, path: Path, graph: Any, source: Any) -> None:
+        runtime = import_extra("onnxruntime", "onnx", "Reading an ONNX file")
+        runtime.disable_telemetry_events()
+        settings = runtime.SessionOptions()
+        settings.log_severity_level, settings.intra_op_num_threads = 4, 1
+        self._session = runtime.InferenceSession(str(path), settings, ["CPUExecutionProvider"])
+        self._name, self._type = source.name, _TYPES[source.type.tensor_type.elem_type]
+        self._masks = [_shape(item)[-1] or 1 for item in graph.input if item.name == _MASKS]
+        shape = _shape(source)
+        self._batched = len(shape) > 1
+        self._batch = shape[0] if self._batched else 1  # None where it takes any number of rows
+        rest = shape[self._batched :]
+        self.width = None if None in rest else math.prod(size or 1 for size in rest)
+        self._row = rest if self.width else [size or 1 for size in rest[:-1]] + [-1]
+
+    def run(self, rows: np.ndarray, names: list[str] | None) -> list[np.ndarray]:
+        """Outputs as [len(rows), ·]. A fixed batch is padded where the rows do not fill it."""
+        count = self._batch or len(rows)
+        shaped = (
+            np.resize(rows, (count, rows.shape[1])).astype(self._type).reshape(count, *self._row)
+        )
+        feed = {self._name: shaped if self._batched else shaped[0]}
+        if self._masks:
+            feed[_MASKS] = np.ones((count, self._masks[0]), np.float32)
+        results = self._session.run(names, feed)
+        return [np.resize(out, (count, np.size(out) // count))[: len(rows)] for out in results]
+
+    def network(self, name: str) -> Callable[[Tensor], Tensor]:
+        def outputs(x: Tensor) -> Tensor:
+            rows, size = x.cpu().numpy(), self._batch or len(x)
+            parts = [self.run(rows[at : at + size], [name])[0] for at in range(0, len(rows), size)]
+            return torch.from_numpy(np.concatenate(parts).astype(float))
+
+        return outputs
+
+
+def _agree(
+    ours: Callable[[Tensor], Tensor], theirs: Callable[[Tensor], Tensor], width: int
+) -> bool:
+    """A graph may reshape or broadcast in a way that its chain does not show."""
+    probe = probe_inputs(width)
+    probe = torch.cat([probe, 30 * probe])
+    try:
+        mine, reference = ours(probe).double(), theirs(probe)
+    except Exception:  # the graph does not even take that width
+        return False
+    near = 1e-4 * reference.abs().max().item()
+    return mine.shape == reference.shape and torch.allclose(mine, reference, 1e-4, near)
+
+
+def _action_output(names: list[str], results: list[Any] | None, env: Interface | None) -> str:
     """The output of the right size, going by names where several have it, then by order."""
 
-    def rank(index: int) -> tuple[bool, bool, bool]:
-        name, result = names[index].lower(), results[index]
-        choice = env is not None and env.actions.discrete and result.dtype.kind == "i"
-        fits = env is None or choice or result.shape[1] == env.actions.size
-        other = bool(re.search(r"val|prob|std|entropy|^q\d?$|^vf?$", name))
-        return not fits, other, not re.search(r"act|mean|mu|logit", name)
+    def rank(index: int) -> tuple[bool, ...]:
+        name, fits = names[index].lower(), True
+        if results is not None and env is not None and env.actions.size:
+            choice = env.actions.discrete and results[index].dtype.kind == "i"
+            fits = choice or results[index].shape[1] == env.actions.size
+        other = bool(re.search(r"val|prob|std|entropy|^q\d?$|^vf?$|shape|version|memory", name))
+        return (
+            not fits,
+            other,
+            "deterministic" not in name,
+            not re.search(r"act|mean|mu|logit", name),
+        )
 
     return names[min(range(len(names)), key=rank)]

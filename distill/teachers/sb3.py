@@ -16,11 +16,12 @@ from torch import Tensor
 
 from distill.core.errors import DistillError
 from distill.core.spaces import Actions
-from distill.teachers.network import Network, find_activation, refuse_leftovers, take_chain
+from distill.teachers.layers import refuse_leftovers, take_chain
+from distill.teachers.network import Network, find_activation
 from distill.teachers.normalization import find_normalizer
+from distill.teachers.surroundings import read_surroundings
 from distill.teachers.teacher import Options, Stored, concatenating
 from distill.teachers.torch_files import MAX_BYTES, flatten, load_weights
-from distill.teachers.zoo import read_surroundings
 
 # For each family, the prefixes of its actor's layers, and those of tensors that no action needs.
 _FAMILIES = {
@@ -58,7 +59,7 @@ def read_sb3(path: Path, options: Options) -> Stored:
     family = _family(data["policy_class"], tensors)
     activation = options.activation or _activation(kwargs, family)
     actor_prefixes, unneeded = _FAMILIES[family]
-    actor = Network(take_chain(tensors, *actor_prefixes), activation)
+    actor = Network.plain(take_chain(tensors, *actor_prefixes), activation)
     critic = _critic(tensors, activation, actions)
     refuse_leftovers({key: value for key, value in tensors.items() if not key.startswith(unneeded)})
 
@@ -71,10 +72,10 @@ def read_sb3(path: Path, options: Options) -> Stored:
     return Stored(
         _head(actor, family, data, actions),
         actor.inputs,
-        "tanh" if _squashes(family, kwargs, data["policy_class"]) else "clip",
+        _squash(family, data),
         actions,
         critic,
-        find_normalizer(around.folders, options, why),
+        find_normalizer(around.statistics, options, why),
         around.view,
         around.trained_on,
     )
@@ -129,11 +130,15 @@ def _activation(kwargs: dict[str, Any], family: str) -> str:
     return known
 
 
-def _squashes(family: str, kwargs: dict[str, Any], policy: dict[str, Any]) -> bool:
+def _squash(family: str, data: dict[str, Any]) -> str:
+    kwargs = data.get("policy_kwargs") or {}
     if family == "ars":  # the linear policy clips by default, and the other squashes
-        linear = "ARSLinearPolicy" in str(policy.get("__init__"))
-        return bool(kwargs.get("squash_output", not linear))
-    return family in ("td3", "sac") or bool(kwargs.get("squash_output"))
+        linear = "ARSLinearPolicy" in str(data["policy_class"].get("__init__"))
+        return "tanh" if kwargs.get("squash_output", not linear) else "clip"
+    if family == "on-policy" and kwargs.get("squash_output"):
+        # Only gSDE's distribution has the tanh. `predict` rescales either way.
+        return "tanh" if kwargs.get("use_sde", data.get("use_sde")) else "rescale"
+    return "tanh" if family in ("td3", "sac") else "clip"
 
 
 def _head(
@@ -155,6 +160,6 @@ def _critic(
     layers = take_chain(tensors, "critic.qf0.")
     if not layers:
         return None
-    network = Network(layers, activation)
+    network = Network.plain(layers, activation)
     value = concatenating(lambda both: network(both).mean(-1, keepdim=True))
     return lambda x, u: value(x, actions.to_unit(u))

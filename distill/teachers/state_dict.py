@@ -1,83 +1,174 @@
-"""Bare state dicts, and the layouts of CleanRL and the TD3 reference code."""
+"""State dicts and training checkpoints: by a library's layout, by `--layers`, or as a plain MLP."""
 
-import itertools
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from distill.core.errors import DistillError
+from distill.core.errors import DistillError, warn
+from distill.core.progress import note
 from distill.core.spaces import Actions, Interface
-from distill.teachers.network import (
-    Layer,
-    Network,
-    chains,
-    natural,
+from distill.teachers.layers import (
+    Tensors,
+    first_guess,
+    in_order,
     refuse_leftovers,
-    take_chain,
+    spelt_out,
     take_layers,
 )
-from distill.teachers.normalization import find_normalizer
+from distill.teachers.libraries import RECOGNISERS, Layout, Leaves
+from distill.teachers.network import Layer, Network, is_chain, linear
+from distill.teachers.normalization import find_normalizer, stored_statistics
+from distill.teachers.surroundings import configured
 from distill.teachers.teacher import Options, Stored, concatenating
-from distill.teachers.torch_files import flatten, load_weights
+from distill.teachers.torch_files import flatten, leaves, load_weights
 
 _ACTOR = re.compile(
     r"(actor|policy|pi|model|agent|net)(_?(net|network|mean|state|dict))*|state_dict"
 )
 _BESIDE_ACTOR = re.compile(r"critic|target|optim|value|sched|rng|log_?std|alpha|^(qf?|vf?)\d*(_|$)")
+_DEVIATION = r"(.*[._])?(log_?(std|sigma)|std|sigma)(_?(layer|linear|head|net|fc))?(\.|$)"
 
 
 def read_state_dict(
     content: Any, path: Path, env: Interface | None, options: Options, ordered: bool
 ) -> Stored:
     """`ordered` says that the file kept the order in which its layers were defined."""
-    if isinstance(content, tuple | list) and content:  # CleanRL: (actor, critic, ...)
-        tensors, beside = flatten(content[0]), {"critic": flatten(next(iter(content[1:]), {}))}
-    else:
-        tensors, beside = _find_actor(flatten(content))
+    if isinstance(content, tuple | list):  # CleanRL saves (actor, critic, ...)
+        content = dict(zip(("actor", "critic"), content, strict=False))
+    everything, tensors = leaves(content), flatten(content)
     if not tensors:
         raise DistillError(
             "it holds no tensors. Save a state dict: torch.save(actor.state_dict())."
         )
-    names = {key.partition(".")[0] for key in tensors}
-    if env and names in ({"l1", "l2", "l3"}, {f"l{i}" for i in range(1, 7)}):
-        _refuse_td3_critic(tensors, env)
-    if {"action_scale", "action_bias"} <= names:
-        stored = _cleanrl_actor(tensors, options)
+    layout = next(filter(None, (recognise(everything) for recognise in RECOGNISERS)), None)
+    normalizer, statistics = layout.normalizer if layout else None, list[str]()
+    if normalizer is None:
+        normalizer, statistics = _statistics(everything, options)
+    plain = {key: tensor for key, tensor in tensors.items() if key not in statistics}
+    root, beside = _find_actor(plain)
+    layout = layout or Layout("", root, _DEVIATION, "relu", "tanh", ("activation", "squash"))
+
+    if options.layers:
+        steps, used = spelt_out(options.layers, tensors, layout.root)
+        if options.activation:
+            warn("--activation has no effect with --layers, which names each activation.")
+        if any(key.rpartition(".")[0] in used for key in statistics):
+            normalizer = None  # they are a step of the network already
+        network = Network(steps)
+        stored = Stored(network, network.inputs, "clip")
     else:
-        stored = _plain_actor(tensors, options, ordered, cleanrl_ppo="actor_logstd" in beside)
-    why = "CleanRL's PPO normalises observations but does not save the statistics"
-    normalizer = find_normalizer([], options, why if "actor_logstd" in beside else None)
-    critics = [value for key, value in beside.items() if re.fullmatch(r"critic\w*|qf?1?", key)]
-    if names == {"l1", "l2", "l3"} and path.name.endswith("_actor"):
-        sibling = path.with_name(path.name.removesuffix("actor") + "critic")
-        critics += [flatten(load_weights(sibling))] if sibling.is_file() else []
-    return replace(_with_critic(stored, critics, ordered), normalizer=normalizer)
+        refuse_leftovers({key: tensor for key, tensor in plain.items() if "weight_hh" in key})
+        stored = _by_layout(layout, _under(plain, layout.root), path, env, options, ordered)
+        stored = _with_critic(stored, _critics(beside, plain, path), ordered)
+    if normalizer and options.normalize is None:
+        note(f"{path.name}: normalising observations with the statistics stored in it.")
+    if "actor_logstd" in beside and normalizer is None:
+        why = "CleanRL's PPO normalises observations but does not save the statistics"
+        normalizer = find_normalizer([], options, why)
+    _check_separate_statistics(path, options)
+    return replace(stored, normalizer=normalizer)
 
 
-def _find_actor(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Go down through a training checkpoint to the actor. Return it and what stood beside it."""
-    beside: dict[str, Any] = {}
+def _statistics(everything: Leaves, options: Options) -> tuple[Any, list[str]]:
+    """A fault in them does not matter where the user has overridden them."""
+    try:
+        return stored_statistics(everything)
+    except DistillError:
+        if options.normalize is None:
+            raise
+        return None, []
+
+
+def _check_separate_statistics(path: Path, options: Options) -> None:
+    """skrl can save each module in a file of its own."""
+    for name in ("state_preprocessor", "observation_preprocessor"):
+        sibling = path.with_name(path.name.replace("policy", name))
+        if sibling != path and sibling.is_file() and options.normalize is None:
+            raise DistillError(
+                f"its statistics are in {sibling.name}. Give the checkpoint of the whole agent, "
+                "or pass --no-normalize."
+            )
+
+
+def _under(tensors: Tensors, root: str) -> Tensors:
+    return {key[len(root) :]: tensor for key, tensor in tensors.items() if key.startswith(root)}
+
+
+def _find_actor(tensors: Tensors) -> tuple[str, dict[str, Tensors]]:
+    """Go down through a training checkpoint to the actor's prefix. Also gives what is beside it."""
+    root, beside = "", dict[str, Tensors]()
     while True:
-        shared = os.path.commonprefix(list(tensors)).rpartition(".")[0]  # noqa: RUF071
-        groups: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in tensors.items():
-            head, _, tail = key.removeprefix(shared + "." if shared else "").partition(".")
+        shared, dot, _ = os.path.commonprefix(list(tensors)).rpartition(".")  # noqa: RUF071
+        root += shared + dot
+        groups: dict[str, Tensors] = {}
+        for key, tensor in _under(tensors, shared + dot).items():
+            head, _, tail = key.partition(".")
             groups.setdefault(head, {})[tail] = tensor
         main = [name for name in groups if not _BESIDE_ACTOR.search(name)]
         # A lone scalar, such as the best return so far, is no part of a network.
         main = [name for name in main if set(groups[name]) != {""} or groups[name][""].ndim]
         if len(main) != 1 or len(groups) == 1 or not _ACTOR.fullmatch(main[0]):
-            cut = len(shared) + bool(shared)
-            return {key[cut:]: tensor for key, tensor in tensors.items()}, beside
-        tensors = groups.pop(main[0])
+            return root, beside
+        root, tensors = f"{root}{main[0]}.", groups.pop(main[0])
         beside |= {name: group for name, group in groups.items() if "target" not in name}
 
 
-def _refuse_td3_critic(tensors: dict[str, Tensor], env: Interface) -> None:
+def _by_layout(
+    layout: Layout,
+    actor: Tensors,
+    path: Path,
+    env: Interface | None,
+    options: Options,
+    ordered: bool,
+) -> Stored:
+    actor = {key: tensor for key, tensor in actor.items() if not re.match(layout.ignored, key)}
+    if env and {key.partition(".")[0] for key in actor} >= {"l1", "l2", "l3"}:
+        _refuse_td3_critic(actor, env)
+    known = options.activation or configured(path, layout.activation_keys)
+    activation = known or layout.activation
+    words = first_guess(actor, activation, env.actions.size if env else None)
+    squash = f" --squash {layout.squash}" * (
+        layout.squash != "clip" and not (env and env.actions.discrete)
+    )
+    advice = (
+        f'Spell out its forward pass as your code has it, starting from --layers "{words}"{squash}.'
+    )
+    named = take_layers(actor)
+    refuse_leftovers(actor, advice)
+    layers = [named[name] for name in in_order(named, ordered)]
+    if layers and not is_chain([linear(*layer) for layer in layers]):
+        raise DistillError(f"its layers ({' '.join(named)}) do not form one chain. {advice}")
+    if layers and layout.means_first:
+        if "Beta" in (configured(path, ["actor.distribution_cfg.class_name"]) or ""):
+            raise DistillError("it acts by a Beta distribution's mean. Export the policy to ONNX.")
+        layers[-1] = _first_half(layers[-1])
+    network = Network.plain(layers, activation)
+
+    settled = {"activation"} if known or len(layers) == 1 else set()
+    settled |= {"scale"} if options.action_scale else set()
+    doubts = tuple(doubt for doubt in layout.doubts if doubt not in settled)
+    usual = f", as is usual with {layout.library}" * bool(layout.library)
+    shown = {"relu": "ReLU", "elu": "ELU"}.get(activation, activation)
+    assumed = [f"{shown} between layers{usual} (--activation)"] * ("activation" in doubts)
+    assumed += ["squash"] * ("squash" in doubts)
+    assumed += ["a max_action of 1 (--action-scale)"] * ("scale" in doubts)
+    assumed += ["that its last layer starts with a Gaussian's mean"] * layout.means_first
+    limits = layout.actions
+    if limits and limits.size == 1:
+        limits = Actions.box(*limits.limits.repeat(network.outputs, axis=1))
+    return Stored(
+        network, network.inputs, layout.squash, limits, assumed=tuple(assumed), doubts=doubts
+    )
+
+
+def _first_half(layer: Layer) -> Layer:
+    weight, bias = layer
+    return weight.chunk(2)[0], bias.chunk(2)[0]
+
+
+def _refuse_td3_critic(tensors: Tensors, env: Interface) -> None:
     width = tensors["l1.weight"].shape[-1]
     if width == env.states + env.actions.size:
         raise DistillError(
@@ -86,45 +177,16 @@ def _refuse_td3_critic(tensors: dict[str, Tensor], env: Interface) -> None:
         )
 
 
-def _cleanrl_actor(tensors: dict[str, Tensor], options: Options) -> Stored:
-    scale, bias = (tensors.pop(key).double().numpy() for key in ("action_scale", "action_bias"))
-    take_layers(tensors, "fc_logstd.")
-    layers = take_chain(tensors, "fc1.", "fc2.", "fc_mu.", "fc_mean.")
-    refuse_leftovers(tensors)
-    network = Network(layers, options.activation or "relu")
-    return Stored(network, network.inputs, "tanh", Actions.box(bias - scale, bias + scale))
+def _critics(beside: dict[str, Tensors], tensors: Tensors, path: Path) -> list[Tensors]:
+    """Those stored beside the actor, and the file that the TD3 reference code saves next to it."""
+    critics = [value for key, value in beside.items() if re.fullmatch(r"critic\w*|qf?1?", key)]
+    if "l3.weight" in tensors and path.name.endswith("_actor"):
+        sibling = path.with_name(path.name.removesuffix("actor") + "critic")
+        critics += [flatten(load_weights(sibling))] if sibling.is_file() else []
+    return critics
 
 
-def _plain_actor(
-    tensors: dict[str, Tensor], options: Options, ordered: bool, cleanrl_ppo: bool
-) -> Stored:
-    layers = take_layers(tensors)
-    refuse_leftovers(tensors)
-    activation, squash = ("tanh", "clip") if cleanrl_ppo else ("relu", "tanh")
-    network = Network(_in_order(layers, ordered), options.activation or activation)
-    guessed = len(layers) > 1 and not options.activation
-    assumed = [f"{'ReLU' if activation == 'relu' else 'tanh'} between layers (--activation)"]
-    return Stored(network, network.inputs, squash, assumed=(*assumed[:guessed], "squash"))
-
-
-def _in_order(layers: dict[str, Layer], ordered: bool) -> list[Layer]:
-    """Numbered layers go by their numbers, and differently named ones by how their shapes chain."""
-    families: dict[str, list[str]] = {}
-    for name in layers:
-        families.setdefault(re.sub(r"\d+", "#", name), []).append(name)
-    runs = [sorted(names, key=natural) for names in families.values()]
-    orders = itertools.permutations(runs) if len(runs) <= 6 else [runs]
-    options = ([layers[name] for run in order for name in run] for order in orders)
-    fitting = [option for option in options if chains(option)]
-    if len(fitting) > 1 and not ordered:
-        raise DistillError(
-            f"the order of its layers ({' '.join(layers)}) follows from neither names nor shapes. "
-            "Save it with torch.save, which keeps the order."
-        )
-    return fitting[0] if fitting else list(layers.values())
-
-
-def _with_critic(stored: Stored, candidates: list[dict[str, Tensor]], ordered: bool) -> Stored:
+def _with_critic(stored: Stored, candidates: list[Tensors], ordered: bool) -> Stored:
     """Attach the first candidate that is a plain network on (observation, action)."""
     actor = stored.network
     assert isinstance(actor, Network)
@@ -133,7 +195,9 @@ def _with_critic(stored: Stored, candidates: list[dict[str, Tensor]], ordered: b
         if set(layers) == {f"l{i}." for i in range(1, 7)}:  # TD3's twin critics: take the first
             layers = {name: layers[name] for name in ("l1.", "l2.", "l3.")}
         try:
-            network = Network(_in_order(layers, ordered), actor.activation)
+            network = Network.plain(
+                [layers[n] for n in in_order(layers, ordered)], actor.activation
+            )
         except DistillError:
             continue  # the actor is still good, and asking for the critic gets an error
         if not tensors and (network.inputs, network.outputs) == (actor.inputs + actor.outputs, 1):

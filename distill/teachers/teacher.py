@@ -1,7 +1,8 @@
 """The one form that every teacher takes, whatever file it came from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,17 +11,19 @@ from torch import Tensor
 
 from distill.core.errors import DistillError, blame, warn
 from distill.core.spaces import Actions
+from distill.teachers.network import Network
 
 _CHUNK = 4096  # rows per call of the network, which bounds its memory
 
 
 class Normalizer(NamedTuple):
-    """Frozen observation statistics, as Stable-Baselines3's VecNormalize applies them."""
+    """Frozen observation statistics: clip((x − mean) / √(variance + epsilon), ±clip)."""
 
     mean: np.ndarray
     variance: np.ndarray
     epsilon: float
     clip: float
+    path: Path | None = None  # where they have a file of their own
 
     def __call__(self, x: Tensor) -> Tensor:
         repeats = x.shape[-1] // len(self.mean)  # one set of statistics serves every frame
@@ -48,11 +51,14 @@ class Options:
     squash: str | None = None
     normalize: str | bool | None = None  # a file of statistics, or False to go without
     trust: bool = False
+    layers: str | None = None
+    action_scale: list[float] | None = None
+    action_offset: list[float] | None = None
 
 
 @dataclass(frozen=True)
 class Stored:
-    """What a loader found, before it is fitted to an environment."""
+    """What a loader found: a normaliser, a network and a map from its output to actions."""
 
     network: Callable[[Tensor], Tensor]  # [B, inputs] → outputs [B, m], or choices [B]
     inputs: int | None
@@ -63,6 +69,9 @@ class Stored:
     view: View = field(default_factory=View)
     trained_on: str | None = None
     assumed: tuple[str, ...] = ()  # what the file does not say; "squash" is worded later
+    doubts: tuple[str, ...] = ()  # "activation", "squash" and "scale": what to try otherwise
+    unit_output: bool = False  # the network ends in tanh
+    companions: tuple[Path, ...] = ()  # other files that hold a part of it
 
 
 def concatenating(network: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -84,6 +93,7 @@ class Teacher:
     _limits: Actions = field(repr=False)  # those that its outputs are scaled to
     _horizon: int = field(default=1000, repr=False)
     _record: dict[str, Any] = field(default_factory=dict, repr=False)
+    _last: tuple[np.ndarray, np.ndarray] | None = field(default=None, repr=False)  # scale, offset
 
     def __call__(self, observation: Any) -> Any:
         return _like(observation, lambda x: self.actions.apply(self._outputs(x)))
@@ -106,6 +116,8 @@ class Teacher:
 
         def value(x: Tensor) -> Tensor:
             u = torch.as_tensor(action, dtype=x.dtype, device=x.device)
+            if self._last:
+                u = (u - u.new_tensor(self._last[1])) / u.new_tensor(self._last[0])
             return critic(self._normalised(x), u).double()
 
         return _like(observation, value)
@@ -137,8 +149,11 @@ class Teacher:
     def _as_actions(self, y: Tensor) -> Tensor:
         limits, squash = self._limits, self._stored.squash
         if squash != "clip":
-            y = limits.from_unit(y.tanh() if squash == "tanh" else y)
-        return self.actions.apply(y if limits is self.actions else limits.apply(y))
+            y = limits.from_unit(y.tanh() if squash == "tanh" else y.clamp(-1, 1))
+        y = y if limits is self.actions else limits.apply(y)
+        if self._last:
+            y = y * y.new_tensor(self._last[0]) + y.new_tensor(self._last[1])
+        return self.actions.apply(y)
 
 
 def _like(observation: Any, function: Callable[[Tensor], Tensor]) -> Any:
@@ -164,6 +179,37 @@ def normalises(teacher: Teacher) -> bool:
 def record(teacher: Teacher) -> dict[str, Any]:
     """What a controller file keeps of its teacher."""
     return teacher._record
+
+
+def without_doubts(teacher: Teacher) -> Teacher:
+    return replace(teacher, _stored=replace(teacher._stored, doubts=()))
+
+
+def other_readings(teacher: Teacher) -> dict[tuple[str, str], Teacher]:
+    """The usual forward passes that its file leaves open, by the flags for activation and output.
+
+    An empty flag stands for what was assumed, so ("", "") is the teacher itself.
+    """
+    stored, network, limits = teacher._stored, teacher._stored.network, teacher._limits
+    networks, endings = {"": network}, {"": teacher}
+    if "activation" in stored.doubts and isinstance(network, Network):
+        for name in ("relu", "tanh", "elu"):
+            if name != network.activation:
+                networks[f"--activation {name}"] = Network(network.steps, name)
+    if "squash" in stored.doubts and not teacher.actions.discrete and limits.bounded:
+        unit = (np.abs(limits.limits) == 1).all()  # then rescaling is clipping
+        same = {"clip", "rescale"} if unit and stored.squash != "tanh" else {stored.squash}
+        for name in ("tanh", "clip", "rescale")[: 2 if unit else 3]:
+            if name not in same:
+                endings[f"--squash {name}"] = replace(teacher, _stored=replace(stored, squash=name))
+        if "scale" in stored.doubts and not unit and teacher._last is None:
+            last = limits.high[:1], np.zeros(1)
+            endings[f"--action-scale {limits.high[0]:g}"] = replace(teacher, _last=last)
+    return {
+        (first, second): replace(ending, _stored=replace(ending._stored, network=own))
+        for first, own in networks.items()
+        for second, ending in endings.items()
+    }
 
 
 def inputs(teacher: Teacher, frames: Tensor, step: Tensor) -> Tensor:

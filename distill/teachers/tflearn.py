@@ -32,7 +32,7 @@ def read_tflearn(index: Path, options: Options) -> Stored:
             f"it has {norms} BatchNormalization layers where {expected} are expected."
         )
     layers = [_layer(bundle, i, i if i < depth - 1 else None) for i in range(depth)]
-    actor = Network(layers, options.activation or "relu")
+    actor = Network.plain(layers, options.activation or "relu")
     critic = _critic(bundle, depth, critic_depth) if critic_depth >= 4 else None
     return Stored(actor, actor.inputs, "tanh", critic=critic, assumed=("squash",))
 
@@ -74,7 +74,7 @@ def _critic(bundle: Bundle, actor_depth: int, depth: int) -> Callable[[Tensor, T
     """Of the layers before the merge, all read the state and only the last is used."""
     used = depth - 4
     first = 2 * actor_depth + used
-    features = Network([_layer(bundle, first, 2 * (actor_depth - 1) + used)], "relu")
+    features = Network.plain([_layer(bundle, first, 2 * (actor_depth - 1) + used)], "relu")
     (of_state, _), (of_action, bias), last = (_layer(bundle, first + i) for i in (1, 2, 3))
-    head = Network([(torch.cat([of_state, of_action], dim=1), bias), last], "relu")
+    head = Network.plain([(torch.cat([of_state, of_action], dim=1), bias), last], "relu")
     return lambda x, u: head(torch.cat([features(x).relu(), u.float()], dim=-1))[..., 0]

@@ -12,28 +12,33 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError
+from distill.readers.containers import check_zip
+from distill.teachers.pickles import ALLOWED, NUMERIC_DTYPES, Inert
 
 MAX_BYTES = 2 << 30
 
 
 def check_archive(archive: zipfile.ZipFile) -> None:
     """Refuse an archive that is too large unpacked, or fails its checksums."""
-    if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-        raise DistillError("it unpacks to more than the limit of 2 GiB.")
+    check_zip(archive, MAX_BYTES, "it")
     # torch.save may be told to leave checksums out, and then writes zeros.
     if any(member.CRC for member in archive.infolist()) and (bad := archive.testzip()):
         raise DistillError(f"it is corrupt: {bad} fails its checksum.")
 
 
 def load_weights(source: Path | io.BytesIO) -> Any:
-    """`torch.load`, for tensors and plain containers only."""
+    """`torch.load`, for tensors, plain containers and the allowed classes only."""
+    allowed: list[Any] = [*((found, name) for name, found in ALLOWED.items()), *NUMERIC_DTYPES]
     if zipfile.is_zipfile(source):
         with zipfile.ZipFile(source) as archive:
             check_archive(archive)
     with source.open("rb") if isinstance(source, Path) else source as file:
         file.seek(0)
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with (
+                warnings.catch_warnings(action="ignore"),
+                torch.serialization.safe_globals(allowed),
+            ):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
@@ -44,11 +49,14 @@ def load_weights(source: Path | io.BytesIO) -> Any:
             ) from None
 
 
-def flatten(tree: Any, prefix: str = "") -> dict[str, Tensor]:
-    """Every tensor in nested dicts under one dotted key, less the prefixes of torch's wrappers."""
-    if isinstance(tree, Tensor):
-        return {re.sub(r"(?<![^.])(?:(?:module|_orig_mod)\.)+", "", prefix[:-1]): tree}
+def leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Everything in nested dicts under one dotted key, less the prefixes of torch's wrappers."""
+    tree = vars(tree) if isinstance(tree, Inert) else tree
     if not isinstance(tree, dict):
-        return {}
-    parts = (flatten(value, f"{prefix}{key}.") for key, value in tree.items())
-    return {key: tensor for part in parts for key, tensor in part.items()}
+        return {re.sub(r"(?<![^.])(?:(?:module|_orig_mod)\.)+", "", prefix[:-1]): tree}
+    parts = (leaves(value, f"{prefix}{key}.") for key, value in tree.items())
+    return {key: leaf for part in parts for key, leaf in part.items()}
+
+
+def flatten(tree: Any) -> dict[str, Tensor]:
+    return {key: leaf for key, leaf in leaves(tree).items() if isinstance(leaf, Tensor)}

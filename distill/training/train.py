@@ -9,7 +9,7 @@ import torch
 
 from distill.core.config import Config
 from distill.core.errors import DistillError, warn
-from distill.core.files import PathLike, check_output
+from distill.core.files import PathLike, writing
 from distill.core.progress import progress
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds, search_seeds
@@ -47,10 +47,10 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
     interruption loses it.
     """
     path = Path(output)
-    check_output(path)
     setup, chosen = split_setup(options, "train")
-    source = resolve_env(env, setup.env_kwargs)
-    chosen = config_for(source, setup).train | chosen | given(random_seed=seed)
+    with writing(path):
+        source = resolve_env(env, setup.env_kwargs)
+        chosen = config_for(source, setup).train | chosen | given(random_seed=seed)
     settings = validate(TrainSettings, chosen, "train")
     if settings.action_noise and settings.algo != "nes":
         raise DistillError("--action-noise sets sigma for --algo nes; DDPG has exploration_noise.")

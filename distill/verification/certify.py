@@ -11,18 +11,16 @@ from distill.core.files import PathLike
 from distill.core.schema import validate
 from distill.core.settings import FitSettings
 from distill.laws.controller import LinearController, law_of
-from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.sim.linearisation import linearise
-from distill.sim.starts import Starts
+from distill.sim.linearisation import Stability, linearise, stability
 from distill.task.controllers import controlled_plant
 from distill.task.sources import EnvLike
-from distill.verification.proof import actuator_gains, prove
-from distill.verification.sampling import replay, sampled_steps
+from distill.verification.caveats import warn_of_caveats
+from distill.verification.deciding import decide
+from distill.verification.proof import actuator_gains
 from distill.verification.stability import delay_margin, gain_margin
-from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
+from distill.verification.verdicts import Proved, Refuted, Sampled, Unknown, Verdict
 
-MAX_REPLAY = 200_000
 VerdictName = Literal["proved", "refuted", "unknown"]
 
 
@@ -31,8 +29,9 @@ class Certificate:
     """The verdict, and the closed loop linearised at its equilibrium.
 
     `counterexample` is a starting state, and `failure` says how it fails: `bound`, `step`,
-    `reset_seed` and `gain`. Eigenvalues are [real, imaginary], largest first. `gain_margin` is
-    [low, high] and `delay_margin` is in steps; both are None unless the equilibrium is stable.
+    `reset_seed`, `gain` and `disturbance`. Eigenvalues are [real, imaginary], largest first.
+    `gain_margin` is [low, high] and `delay_margin` is in steps; both are None unless `stability`
+    is "stable".
     """
 
     verdict: VerdictName
@@ -45,6 +44,7 @@ class Certificate:
     delay_margin: float | None
     counterexample: list[float] | None
     failure: dict[str, Any] | None
+    stability: Stability
 
 
 def certify(
@@ -61,6 +61,7 @@ def certify(
     opened, plant = controlled_plant(controller, env, "certify")
     law, gains = law_of(opened), actuator_gains(margin)
     verdict, loop = decide(plant, law, gains, seed, str(device)), linearise(plant, law)
+    warn_of_caveats(plant, law, safe=isinstance(verdict, Proved | Sampled))
     return Certificate(
         *_in_words(verdict, plant),
         gains,
@@ -69,25 +70,9 @@ def certify(
         None if loop.equilibrium is None else loop.equilibrium.tolist(),
         gain_margin(loop),
         delay_margin(loop),
-        *((verdict.state, asdict(verdict)) if isinstance(verdict, Refuted) else (None, None)),
-    )
-
-
-def decide(plant: Plant, law: Law, gains: list[float], seed: int, device: str) -> Verdict:
-    """Try a proof at each gain, then the corners that it points at, and then a sample."""
-    attempts = {gain: prove(plant, law, gain) for gain in gains}
-    doubts = {gain: found for gain, found in attempts.items() if isinstance(found, Unknown)}
-    if not doubts:
-        return Proved()
-    for gain, doubt in doubts.items():
-        if doubt.start is not None and doubt.step < MAX_REPLAY:
-            start = Starts(doubt.start[None], np.array([seed]), np.array([gain]))
-            if refuted := replay(plant, law, start, doubt.step + 1000):
-                return refuted
-    from distill.verification.counterexamples import find_counterexample  # the first use of torch
-
-    return find_counterexample(plant, law, list(doubts), seed, device) or next(
-        iter(doubts.values())
+        verdict.state if isinstance(verdict, Refuted) else None,
+        asdict(verdict) if isinstance(verdict, Refuted) else None,
+        stability(loop.spectral_radius()),
     )
 
 
@@ -95,10 +80,10 @@ def _in_words(verdict: Verdict, plant: Plant) -> tuple[VerdictName, str]:
     if isinstance(verdict, Refuted):
         return "refuted", f"one start breaks {verdict.bound} at step {verdict.step}"
     if isinstance(verdict, Unknown):
-        steps = sampled_steps(plant)
-        return "unknown", f"{verdict.reason}; no simulated start failed in {steps:,} steps"
+        return "unknown", verdict.reason
     disturbance = ", whatever the disturbance" if len(plant.disturbed) else ""
-    return "proved", f"no start in the initial box ever leaves the safe box{disturbance}"
+    stepping = f", under Euler steps of {dt:g} s" if (dt := plant.interface.dt) else ""
+    return "proved", f"no start in the initial box ever leaves the safe box{disturbance}{stepping}"
 
 
 def closed_loop_system(

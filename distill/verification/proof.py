@@ -10,11 +10,12 @@ import numpy as np
 
 from distill.laws.law import Law, Piece
 from distill.plants.plant import Plant
-from distill.plants.requirements import EDGE, SafeBox
+from distill.plants.requirements import SafeBox
+from distill.sim.linearisation import MARGINAL, stability
 from distill.verification.verdicts import Proved, Unknown
 from distill.verification.zonotopes import ZONOTOPES, Zonotope
 
-TOLERANCE = EDGE / 2  # half of what simulation allows, so that rounding cannot set the two apart
+SLACK_SHARE = 0.5  # of what simulation allows, so that rounding cannot set the two apart
 MAX_STEPS = 1 << 20
 MAX_SATURATED_STEPS = 2048
 MAX_PARTS = 64  # of the initial box
@@ -29,8 +30,14 @@ def is_proved(plant: Plant, law: Law, gain_tolerance: float) -> bool:
 
 
 def prove(plant: Plant, law: Law, gain: float = 1.0) -> Proved | Unknown:
+    if not plant.safe.bounded.any():
+        return Unknown("no state has a safe bound, so there is nothing to prove")
     if not plant.linear:
         return Unknown("the plant is nonlinear, and proofs are for linear plants")
+    if growing := unchecked_growth(plant, law):
+        return Unknown(
+            f"{', '.join(growing)} can grow until it overflows, with no bound to stop it"
+        )
     with np.errstate(all="ignore"):
         loop = _Loop.of(plant, law, gain)
         low, high = loop.plant.initial
@@ -41,11 +48,27 @@ def prove(plant: Plant, law: Law, gain: float = 1.0) -> Proved | Unknown:
             return Proved()
         if verdict.saturates and _through_saturation(loop, centre, radius):
             return Proved()
-    if verdict.start is None:
-        return verdict
-    corner = np.zeros(plant.interface.states)
-    corner[loop.kept] = verdict.start
-    return replace(verdict, start=plant.within_initial(corner))
+    return verdict
+
+
+def unchecked_growth(plant: Plant, law: Law) -> list[str]:
+    """The states of a linear plant that no bound or action depends on, and that are unstable.
+
+    One that overflows makes every action NaN, since 0 · inf is NaN.
+    """
+    rest = np.flatnonzero(~_states_that_matter(plant, law))
+    values, vectors = np.linalg.eig(plant.transition.A[np.ix_(rest, rest)])
+    moved = vectors[:, np.abs(values) > 1 + MARGINAL].any(1)
+    return [plant.interface.state_names[index] for index in rest[moved]]
+
+
+def _states_that_matter(plant: Plant, law: Law) -> np.ndarray:
+    """Those [n] that have a bound, or on which such a state or an action depends."""
+    (piece,), A = law.pieces, plant.transition.A
+    kept = plant.safe.bounded | piece.weights.any(0)
+    while not (A[kept].any(0) <= kept).all():
+        kept |= A[kept].any(0)
+    return kept
 
 
 @dataclass(frozen=True)
@@ -55,26 +78,22 @@ class _Loop:
     plant: Plant
     law: Law
     gain: float
-    kept: np.ndarray  # which of the original plant's states these are
 
     @classmethod
     def of(cls, plant: Plant, law: Law, gain: float) -> "_Loop":
         (piece,), safe = law.pieces, plant.safe
         transition, W = plant.transition.scaled(safe.unit), piece.weights * safe.unit
-        # A state with no bound, on which no bounded state and no action depends, may do anything.
-        kept = safe.bounded | W.any(0)
-        kept[0] |= not kept.any()
-        while not (transition.A[kept].any(0) <= kept).all():
-            kept |= transition.A[kept].any(0)
-        names, (low, high) = tuple(np.array(safe.names)[kept]), (safe.bounds / safe.unit)[:, kept]
+        kept = _states_that_matter(plant, law)
+        names = tuple(np.array(safe.names)[kept])
+        low, high = (safe.faces(SLACK_SHARE) / safe.unit)[:, kept]
         smaller = replace(
             plant,
             interface=replace(plant.interface, state_names=names, dt=None),
             dynamics=transition.only(kept),
             initial=(plant.initial / safe.unit)[:, kept],
-            safe=SafeBox(names, low, high, np.ones(len(names))),
+            safe=SafeBox(names, low, high, np.ones(len(names)), np.zeros((2, len(names)))),
         )
-        return cls(smaller, Law.of_piece(Piece(W[:, kept], piece.bias), law.actions), gain, kept)
+        return cls(smaller, Law.of_piece(Piece(W[:, kept], piece.bias), law.actions), gain)
 
     @property
     def _open_loop(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -85,8 +104,7 @@ class _Loop:
     def unsaturated(self, states: Zonotope) -> Proved | Unknown:
         """Prove that the states stay in the box and the actions within their limits."""
         (A, B, c, D), ((W, b),) = self._open_loop, self.law.pieces
-        safe = self.plant.safe.bounds + np.array([[-TOLERANCE], [TOLERANCE]])
-        bounds = np.hstack([safe, self.plant.interface.actions.limits - b])
+        bounds = np.hstack([self.plant.safe.bounds, self.plant.interface.actions.limits - b])
         return _stays_within(
             A + B @ W, B @ b + c, D, np.vstack([np.eye(len(A)), W]), bounds, states
         )
@@ -138,12 +156,8 @@ def _stays_within(
         broken = ~((middle + spread <= high) & (middle - spread >= low))
         if broken.any():
             time, row = np.argwhere(broken)[0]
-            side = 1 if middle[time, row] + spread[time, row] > high[row] else -1
-            corner = np.nan_to_num(side * np.sign(seen[time, row] @ generators))
             what = "an action can saturate" if row >= n else "the worst case leaves the safe box"
-            return Unknown(
-                f"{what} at step {first + time}", int(first + time), corner, bool(row >= n)
-            )
+            return Unknown(f"{what} at step {first + time}", int(first + time), bool(row >= n))
         pushed, drifted, power = pushed + pushes.sum(0), drifted + drifts.sum(0), power @ leap
         sizes = np.abs(seen).sum(-1)
         peak, total = np.maximum(peak, sizes.max(0)), total + sizes.sum(0)
@@ -153,7 +167,8 @@ def _stays_within(
             tail = peak * left + pushed + total * np.abs(power @ D).sum(1).max() / (1 - contraction)
             if ((tail <= high) & (-tail >= low)).all():
                 return Proved()
-    return Unknown(f"the closed loop does not contract fast enough (spectral radius {radius:.9g})")
+    why = "contracts too slowly" if stability(radius) == "stable" else f"is {stability(radius)}"
+    return Unknown(f"the closed loop {why} (spectral radius {radius:.9g})")
 
 
 def _through_saturation(loop: _Loop, centre: np.ndarray, radius: np.ndarray) -> bool:
@@ -183,6 +198,6 @@ def _part_is_safe(loop: _Loop, states: Zonotope) -> bool:
             if next_try >= MAX_SATURATED_STEPS:
                 break
         states = loop.step(states)
-        if not (safe.margin(states.hull) >= -TOLERANCE).all():
+        if not safe.holds(states.hull).all():
             break
     return False

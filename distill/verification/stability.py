@@ -6,7 +6,7 @@ import math
 import numpy as np
 from scipy.optimize import brentq
 
-from distill.sim.linearisation import Linearisation
+from distill.sim.linearisation import Linearisation, stability
 
 MAX_GAIN = 1e3
 MAX_MARGIN_STATES = 128
@@ -57,4 +57,4 @@ def delay_margin(loop: Linearisation) -> float | None:
 
 def _has_margins(loop: Linearisation) -> bool:
     small = max(loop.B.shape) <= MAX_MARGIN_STATES
-    return small and loop.equilibrium is not None and loop.spectral_radius() < 1
+    return small and loop.equilibrium is not None and stability(loop.spectral_radius()) == "stable"

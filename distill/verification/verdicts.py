@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 
 @dataclass(frozen=True)
 class Proved:
@@ -12,12 +10,21 @@ class Proved:
 
 @dataclass(frozen=True)
 class Unknown:
-    """Why there is no proof. `start` and `step` point at a likely failure, if one is in sight."""
+    """Why there is no proof. At `step`, the worst case either saturates or leaves the box."""
 
     reason: str
     step: int = 0
-    start: np.ndarray | None = None
     saturates: bool = False
+
+    @property
+    def fails(self) -> bool:
+        """Until an action saturates the worst case is exact, so some episode really leaves."""
+        return self.step > 0 and not self.saturates
+
+
+@dataclass(frozen=True)
+class Sampled(Unknown):
+    """There is no proof, but no start failed in runs that were long enough for the loop."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +39,10 @@ class Violation:
 
 @dataclass(frozen=True)
 class Refuted(Violation):
-    """A law's violation, at one gain of the actuator."""
+    """A law's violation, at one gain of the actuator, and under a `Schedule` given as text."""
 
     gain: float
+    disturbance: str | None
 
 
 Verdict = Proved | Refuted | Unknown

@@ -1,10 +1,10 @@
 """Goal `safe`: the closest controller that keeps the plant in its safe box for ever."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from distill.core.progress import progress
@@ -18,16 +18,20 @@ from distill.fitting.plans import for_plant
 from distill.fitting.safe.worst_case import WorstCase
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.sim.kernels.rollouts import Outcome, Rollouts
+from distill.sim.kernels.rollouts import Outcome
+from distill.sim.linearisation import operating_point, tangent_plant
 from distill.sim.starts import Starts
+from distill.verification.deciding import doubts_of
 from distill.verification.proof import actuator_gains, is_proved
-from distill.verification.sampling import demanding_starts, sampled_steps
+from distill.verification.sampling import Sample, Sampler
+from distill.verification.timescales import usual_steps
 
 _BUFFER = 0.005  # scaled room that a sampled controller keeps, where it can, for untried starts
 _PROOF_IS_WORTH = 1.1  # a controller with no proof must be this much closer to be preferred
 # Large coefficients that cancel on the teacher's states cost no distance, but amplify sensor noise.
 _RIDGE = 1e-4
 _MAX_WORST_CASE_STATES = 64
+_SLOW_OCTAVES = 20  # for loops whose failures take too long for rollouts to show
 
 
 class SafeSearch:
@@ -54,11 +58,11 @@ class SafeSearch:
             limits = slice(-start.actions.size, None)
             if proved is not None and worst_case.excess(proved[None])[0, limits].max() < -0.01:
                 return Found(proved, "proved")  # the action limits did not hold it back
-        if self._passes(closest):
+        if self._sample(closest).passed:
             sampled = Found(closest, "sampled")
         else:
             sampled = self._by_rollouts(start if proved is None else proved)
-        self._context.kernel_steps += self._rollouts.steps_taken
+        self._context.kernel_steps += self._sampler.rollouts.steps_taken
         if sampled.safety == "sampled" and self._proved(sampled.law):
             sampled = Found(sampled.law, "proved")
         price = {"proved": 1.0, "sampled": _PROOF_IS_WORTH}.get(sampled.safety)
@@ -122,56 +126,70 @@ class SafeSearch:
         return None
 
     @cached_property
-    def _rollouts(self) -> Rollouts:
-        return Rollouts(self._plant, self._device, torch.float64, harsh=True)
+    def _sampler(self) -> Sampler:
+        return Sampler(self._plant, self._gains, self._context.rng, str(self._device))
 
-    @cached_property
-    def _pool(self) -> Starts:
-        return demanding_starts(self._plant, self._gains, self._context.rng)
-
-    def _sample(self, law: Law) -> Outcome:
-        progress("checking every start")
-        return self._rollouts.once(law[None], self._pool, sampled_steps(self._plant))
-
-    def _passes(self, law: Law) -> bool:
-        return not self._sample(law).left.any()
+    def _sample(self, law: Law) -> Sample:
+        sample = self._sampler.check(law)
+        doubts = doubts_of(self._plant, law.numpy(), self._gains) if sample.passed else {}
+        # A linear loop's exact worst case may come later than the longest run.
+        late = any(doubt.fails for doubt in doubts.values())
+        return replace(sample, long_enough=False) if late else sample
 
     def _by_rollouts(self, start: Law) -> Found:
         """Search against a few starts, check against all, and add the ones that fail."""
-        best, outcome, steps, sigma = start, self._sample(start), 1000, 0.05
-        fallback = Found(start, "unsafe" if outcome.left.any() else "sampled")
-        fewest, active = int(outcome.left.sum()), np.zeros(0, int)
+        best, sample, steps, sigma = start, self._sample(start), 1000, 0.05
+        fallback, least = Found(start, "sampled" if sample.passed else "unsafe"), _badness(sample)
+        active, usual = sample.starts[:0], usual_steps(self._plant)
         for _ in range(8):
-            worst = _worst_starts(outcome, self._pool)
-            active = np.concatenate(
-                [active, worst[~np.isin(worst, active)][: 8 if len(active) else 16]]
-            )
-            exits = outcome.length[0, active].where(outcome.left[0, active], 0)
-            steps = min(max(steps, 2 * int(exits.max())), sampled_steps(self._plant))
-            run = self._rollouts.prepare(self._pool.pick(active), steps)
-            bests, feasible = self._constrained(best, partial(_violation, run, steps), sigma)
-            best, outcome = bests[-1], self._sample(bests[-1])
-            if not outcome.left.any():
+            if not sample.passed and sample.length.min() >= usual:
+                best, stuck = self._by_tangent(best, sigma)
+            else:
+                worst = sample.by_danger()
+                worst = worst[~np.isin(_ids(sample.starts[worst]), _ids(active))]
+                added = worst[: 8 if len(active) else 16]
+                active += sample.starts[added]
+                last_exit = sample.length[added][sample.left[added]].max(initial=0)
+                steps = min(max(steps, 2 * int(last_exit)), usual)
+                run = self._sampler.rollouts.prepare(active, steps)
+                bests, feasible = self._constrained(best, partial(_violation, run, steps), sigma)
+                best = bests[-1]
+                stuck = not feasible and bool(run(best[None]).left.any())
+            sample = self._sample(best)
+            if sample.passed:
                 loss = self._imitation.loss
                 closer = fallback.safety == "unsafe" or loss(best) <= loss(start)
                 return Found(best, "sampled") if closer else fallback
-            if fallback.safety == "unsafe" and int(outcome.left.sum()) < fewest:
-                fallback, fewest = Found(best, "unsafe"), int(outcome.left.sum())
-            if not feasible and run(best[None]).left.any():
+            if fallback.safety == "unsafe" and _badness(sample) < least:
+                fallback, least = Found(best, "unsafe"), _badness(sample)
+            if stuck:
                 if sigma >= 5:
                     break
                 best, sigma = start, 10 * sigma
         return fallback
 
+    def _by_tangent(self, start: Law, sigma: float) -> tuple[Law, bool]:
+        """Against a failure too slow to simulate in a search, make the linearised loop safe.
 
-def _worst_starts(outcome: Outcome, pool: Starts) -> np.ndarray:
-    """Indices in order of danger, but spread out: near neighbours of a worse start come later."""
-    margin, length = (field[0].cpu().numpy() for field in (outcome.margin, outcome.length))
-    order = np.lexsort((margin, length))
-    sides = np.column_stack([pool.states > np.median(pool.states, axis=0), pool.gains])[order]
-    first = np.zeros(len(order), bool)
-    first[np.unique(sides, axis=0, return_index=True)[1]] = True
-    return np.concatenate([order[first], order[~first]])
+        Also says whether that could not be done.
+        """
+        if self._plant.interface.states > _MAX_WORST_CASE_STATES:
+            return start, True
+        at = operating_point(self._plant, start.numpy())
+        tangent = tangent_plant(self._plant, at, start.numpy()(at))
+        worst_case = WorstCase(tangent, self._gains, self._device, octaves=_SLOW_OCTAVES)
+        bests, feasible = self._constrained(start, worst_case.violation, sigma)
+        return bests[-1], not feasible
+
+
+def _ids(starts: Starts) -> list[int]:
+    assert starts.pushes is not None
+    return [id(push) for push in starts.pushes]
+
+
+def _badness(sample: Sample) -> tuple[int, float]:
+    """Failing in a shorter run is worse, and then failing from more starts."""
+    return -sample.steps, float(sample.left.mean())
 
 
 def _violation(run: Callable[[Law], Outcome], steps: int, laws: Law) -> Tensor:

@@ -11,21 +11,28 @@ from torch.nn.functional import hardshrink, pad
 
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.verification.proof import TOLERANCE
+from distill.verification.proof import SLACK_SHARE
 
-OCTAVES = 17  # the loop must have settled after 2¹⁷ steps
 _UNSTABLE = 1e3
 
 
 class WorstCase:
+    """The loop must have settled after 2^`octaves` steps. The first 2^`doublings` are exact."""
+
     def __init__(
-        self, plant: Plant, gains: list[float], device: torch.device, doublings: int = 6
+        self,
+        plant: Plant,
+        gains: list[float],
+        device: torch.device,
+        doublings: int = 6,
+        octaves: int = 17,
     ) -> None:
         def tensor(values: np.ndarray | list[float]) -> Tensor:
             return torch.tensor(values, dtype=torch.float64, device=device)
 
         n, safe, actions = plant.interface.states, plant.safe, plant.interface.actions
-        self._doublings, self._units = doublings, tensor(np.append(safe.unit, 1))
+        self._doublings, self._octaves = doublings, octaves
+        self._units = tensor(np.append(safe.unit, 1))
         # States are in the safe box's unit, and a constant 1 is appended to carry the bias.
         f = plant.transition.scaled(safe.unit)
         self._open = tensor(np.block([[f.A, f.c[:, None]], [np.zeros(n), 1]]))
@@ -34,13 +41,13 @@ class WorstCase:
         half = np.where(actions.half_range > 0, actions.half_range, 1)
         self._watched = tensor(np.eye(n, n + 1)[safe.bounded])
         self._action_units = tensor(half)[:, None]
-        box = (safe.bounds / safe.unit)[:, safe.bounded]
+        box = (safe.faces(SLACK_SHARE) / safe.unit)[:, safe.bounded]
         self._bounds = tensor(np.hstack([box, actions.limits / half]))
 
         low, high = plant.initial / safe.unit
         self._centre = tensor(np.append((low + high) / 2, 1))
         self._radii = pad(tensor(np.stack([(high - low) / 2, f.disturbance])), (0, 1)).T
-        strides = np.repeat(2.0 ** np.arange(1, OCTAVES - doublings + 1), 2 ** (doublings - 1))
+        strides = np.repeat(2.0 ** np.arange(1, octaves - doublings + 1), 2 ** (doublings - 1))
         self._strides = tensor(np.append(np.ones(2**doublings), strides))[:, None]
         grid = len(gains) * 2**doublings * self._bounds.shape[1] * (n + 1)
         self._chunk = max((1 << 18 if device.type == "cpu" else 1 << 26) // grid, 1)
@@ -54,19 +61,19 @@ class WorstCase:
 
     def violation(self, laws: Law) -> Tensor:
         """Zero [P] where the worst case is within all bounds, and else positive."""
-        return (self.excess(laws) - TOLERANCE).clamp(min=0).sum(1)
+        return self.excess(laws).clamp(min=0).sum(1)
 
     def _excess(self, matrices: Tensor) -> Tensor:
         laws = matrices * self._units
         power = self._open + self._inputs @ laws[:, None]  # [P, gains, n + 1, n + 1]
-        growth = _growth(power[..., :-1, :-1]).amax(1)
+        growth = _growth(power[..., :-1, :-1], self._octaves).amax(1)
         grid = torch.cat([self._watched.expand(len(laws), -1, -1), laws / self._action_units], 1)
         grid, k = grid[:, None].expand(-1, power.shape[1], -1, -1), grid.shape[1]
         for _ in range(self._doublings):  # rows · Mᵗ for t = 0, 1, 2, ...
             grid, power = torch.cat([grid, grid @ power], 2), power @ power
         grid = grid.unflatten(2, (-1, k))
         seen, earlier = [self._measure(grid)], grid[:, :, ::2]
-        for _ in range(OCTAVES - self._doublings):  # every other time so far, one span later
+        for _ in range(self._octaves - self._doublings):  # every other time so far, one span later
             later = (earlier.flatten(2, 3) @ power).view(earlier.shape)
             seen.append(self._measure(later))
             earlier = torch.cat([earlier[:, :, ::2], later[:, :, ::2]], 2)
@@ -93,10 +100,10 @@ class WorstCase:
         return torch.cat([(rows @ self._centre)[..., None], rows.abs() @ self._radii], -1)
 
 
-def _growth(power: Tensor) -> Tensor:
-    """log |M^(2^OCTAVES)|, by squaring with rescaling."""
+def _growth(power: Tensor, octaves: int) -> Tensor:
+    """log |M^(2^octaves)|, by squaring with rescaling."""
     total = power.new_zeros(power.shape[:-2])
-    for _ in range(OCTAVES):
+    for _ in range(octaves):
         size = torch.linalg.matrix_norm(power).clamp(min=1e-150)
         total, power = 2 * (total + size.log()), power / size[..., None, None]
         power = hardshrink(power @ power, 1e-140)

@@ -5,11 +5,13 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError
+from distill.plants.disturbances import Push
 from distill.sim.environment import Step
 from distill.sim.gym.source import GymSource, describe
 from distill.sim.gym.workers.bank import Advance, Reset
 from distill.sim.gym.workers.process import default_workers
 from distill.sim.gym.workers.spread import SpreadBank
+from distill.sim.gym.wrappers import warn_of_normalised_observations
 
 
 class GymEnvironment:
@@ -24,13 +26,14 @@ class GymEnvironment:
         self._bank = SpreadBank(source, most)
         self.sample = self._bank.local.envs[0]
         self.interface = describe(self.sample, source.name)
+        warn_of_normalised_observations(self.sample, self.interface.name)
 
     def reset(self, seeds: np.ndarray, horizon: int, states: np.ndarray | None = None) -> Tensor:
         self._running, self._left = np.arange(len(seeds)), horizon
         (observations,) = self._bank.run(Reset(self._running, seeds, states, horizon))
         return self._finite(observations, "an observation")
 
-    def step(self, outputs: Tensor, gain: float = 1.0) -> Step:
+    def step(self, outputs: Tensor, gain: float = 1.0, push: Push | None = None) -> Step:
         actions = gain * self.interface.actions.apply(outputs.cpu().numpy())
         self._left -= 1
         self.steps_taken += len(actions)

@@ -19,6 +19,7 @@ from distill.core import bundled
 from distill.core.errors import DistillError, blame, first_line, missing_extra, suggest, warn
 from distill.core.schema import check_state_count
 from distill.core.spaces import Actions, Interface, numbered
+from distill.sim.gym.wrappers import for_measuring, wrappers_of
 
 DEFAULT_HORIZON = 1000  # for an environment with no time limit of its own
 # Options that change the number of observations of Gymnasium's MuJoCo tasks.
@@ -36,6 +37,7 @@ class GymSource:
     target: str | Callable[..., gym.Env]
     kwargs: dict[str, Any] = field(default_factory=dict)
     registration: EnvSpec | None = None
+    title: str | None = None  # of a function's environment, once one has been made
     # Whether the calling program has its code or its objects, and so may watch or change them.
     scripted: bool = field(init=False, compare=False)
 
@@ -44,8 +46,9 @@ class GymSource:
 
     @property
     def name(self) -> str:
-        target = self.target
-        return target if isinstance(target, str) else getattr(target, "__name__", "environment")
+        if isinstance(self.target, str):
+            return self.target
+        return self.title or getattr(self.target, "__name__", "environment")
 
     @property
     def runs_code(self) -> bool:
@@ -79,7 +82,7 @@ class GymSource:
             env = self._make()
         if not isinstance(env, gym.Env):
             raise DistillError(f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env.")
-        return env
+        return for_measuring(env)
 
     def _make(self) -> Any:
         if callable(self.target):
@@ -167,7 +170,9 @@ def _unknown(target: str, name: str, error: Exception) -> str:
 
 
 def describe(env: gym.Env, name: str) -> Interface:
+    """It is named by its spec, or without one by `name`."""
     seen, taken = env.observation_space, env.action_space
+    name = spec.id if (spec := env.unwrapped.spec) else name
     if not isinstance(seen, gym.spaces.Box):
         raise DistillError(
             f"{name} has {type(seen).__name__} observations; a linear law needs a Box of numbers."
@@ -195,12 +200,8 @@ def describe(env: gym.Env, name: str) -> Interface:
     )
 
 
-def _wrappers(env: gym.Env) -> list[gym.Wrapper]:
-    return [env, *_wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
-
-
 def _time_limits(env: gym.Env) -> list[gym.wrappers.TimeLimit]:
-    return [w for w in _wrappers(env) if isinstance(w, gym.wrappers.TimeLimit)]
+    return [w for w in wrappers_of(env) if isinstance(w, gym.wrappers.TimeLimit)]
 
 
 def start_episode(env: gym.Env, seed: int, horizon: int, state: np.ndarray | None) -> np.ndarray:
@@ -226,7 +227,7 @@ def simulator_state_names(env: gym.Env, interface: Interface) -> tuple[str, ...]
     """What `--state` sets: qpos then qvel on MuJoCo, the `state` attribute on classic control."""
     inner: Any = env.unwrapped
     env.reset(seed=0)
-    wrappers = [w for w in _wrappers(env) if not isinstance(w, gym.ObservationWrapper)]
+    wrappers = [w for w in wrappers_of(env) if not isinstance(w, gym.ObservationWrapper)]
     passive = all(type(w).reset is gym.Wrapper.reset or _is_standard(w) for w in wrappers)
     if passive and hasattr(inner, "set_state") and hasattr(inner, "model"):
         return numbered("qpos", inner.model.nq) + numbered("qvel", inner.model.nv)
@@ -258,7 +259,7 @@ def _set_state(env: gym.Env, state: np.ndarray) -> np.ndarray:
         inner.state = state.copy()
     observer = _observer(inner)
     observation = observer() if observer else state.astype(inner.observation_space.dtype)
-    for wrapper in reversed(_wrappers(env)):
+    for wrapper in reversed(wrappers_of(env)):
         if isinstance(wrapper, gym.ObservationWrapper):
             observation = wrapper.observation(observation)
     return observation

@@ -12,9 +12,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from distill.core.errors import DistillError
-from distill.core.files import check_output, write_atomically
+from distill.core.files import check_output, sha256, write_atomically
 
 
 def _candidates() -> Iterator[Path]:
@@ -32,24 +33,30 @@ def _candidates() -> Iterator[Path]:
 
 
 @cache
-def cache_folder() -> Path:
-    for folder in _candidates():
-        with suppress(OSError, DistillError):
-            folder.mkdir(parents=True, exist_ok=True)
-            check_output(folder / "probe")
-            return folder
+def _last_resort() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="distill-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def _stored(name: str, content: bytes) -> Path:
+    """In the first folder that holds it already, or can be written to and has room."""
+    for folder in _candidates():
+        with suppress(OSError, DistillError):
+            folder.mkdir(parents=True, exist_ok=True)
+            check_output(path := folder / name)
+            if not path.is_file() or path.read_bytes() != content:
+                write_atomically(path, content)
+            return path
+    write_atomically(path := _last_resort() / name, content)
+    return path
 
 
 def load_module(source: str) -> ModuleType:
     """Files are named by their content and appear whole, so concurrent runs cannot clash."""
     name = "distill_kernel_" + hashlib.sha256(source.encode()).hexdigest()[:24]
     if name not in sys.modules:
-        path = cache_folder() / f"{name}.py"
-        if not path.is_file() or path.read_bytes() != source.encode():
-            write_atomically(path, source)
+        path = _stored(f"{name}.py", source.encode())
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -57,7 +64,25 @@ def load_module(source: str) -> ModuleType:
     return sys.modules[name]
 
 
-def forget_compiled(module: ModuleType) -> None:
-    """Drop what Numba stored for a module, so that a damaged file is compiled again."""
-    for path in cache_folder().glob(f"__pycache__/{module.__name__}.*"):
-        path.unlink(missing_ok=True)
+def compile_checked(module: ModuleType, *arguments: Any) -> None:
+    """Compile a module's Numba `kernel`, or load it where what was stored has not changed.
+
+    Numba would run damaged machine code, so a checksum is kept beside its files.
+    """
+    if module.kernel.signatures:
+        return
+    folder, name = Path(module.kernel.stats.cache_path), module.__name__
+    checksum = folder / f"{name}.{sys.implementation.cache_tag}.sha256"
+    pattern = f"{name}.*.py{sys.version_info.major}{sys.version_info.minor}*.nb[ci]"
+
+    def digest() -> bytes:
+        return " ".join(sha256(path) for path in sorted(folder.glob(pattern))).encode()
+
+    with suppress(OSError):  # another run may be replacing them
+        if not checksum.is_file() or checksum.read_bytes() != digest():
+            for path in folder.glob(pattern):
+                path.unlink(missing_ok=True)
+    with suppress(OSError, DistillError):  # on a full disk it is compiled, and not kept
+        module.kernel(*arguments)
+        if module.kernel.stats.cache_misses:
+            write_atomically(checksum, digest())

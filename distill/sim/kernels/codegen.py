@@ -7,7 +7,6 @@ import numpy as np
 from distill.core.spaces import numbered
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.plants.requirements import EDGE
 from distill.sim.kernels.emitter import Dialect, Emitter
 
 
@@ -44,8 +43,8 @@ def closed_loop(plant: Plant, dialect: Dialect, dtype: str) -> ClosedLoop:
     # 0 · inf is NaN, so the first output stops being finite as soon as any state does.
     margin = emit("if_ge", largest, emit("abs", wanted[0]), margin, -largest)
     results = {
-        "cost": emit("if_ge", "margin", -EDGE, emit("add", "cost", cost), "cost"),
-        "length": emit("if_ge", "margin", -EDGE, emit("add", "length", 1), "length"),
+        "cost": emit("if_ge", "margin", 0, emit("add", "cost", cost), "cost"),
+        "length": emit("if_ge", "margin", 0, emit("add", "length", 1), "length"),
         "margin": emit("lesser", "margin", margin),
     }
     step = emit.block(dict(zip(state + outputs, after + wanted, strict=True)) | results)

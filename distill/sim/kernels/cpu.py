@@ -14,9 +14,10 @@ from distill.core.files import sha256
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.sim.kernels import series
-from distill.sim.kernels.cache import forget_compiled, load_module
+from distill.sim.kernels.cache import compile_checked, load_module
 from distill.sim.kernels.codegen import closed_loop, indent
 from distill.sim.kernels.emitter import Dialect
+from distill.sim.starts import hold_bits
 
 _DIALECT: Dialect = {
     **{op: f"L.{op}({{}}, {{}})" for op in ("add", "sub", "mul", "div", "lesser", "greater")},
@@ -36,7 +37,7 @@ from distill.sim.kernels import lanes as L
 
 
 @numba.njit(nogil=True, cache=True)
-def kernel(parameters, starts, gains, noise, steps, costs, margins, lengths, first, last):
+def kernel(parameters, starts, gains, noise, steps, hold, costs, margins, lengths, first, last):
     count = len(gains)
     vectors = count // {lanes}
     for job in range(first, last):
@@ -73,7 +74,7 @@ class CpuKernel:
             *loop.before,
         ]
         noise = [
-            f"{d} = L.load(noise, (time * {noisy} + {k}) * count + at, {lanes})"
+            f"{d} = L.load(noise, ((time >> hold) * {noisy} + {k}) * count + at, {lanes})"
             for k, d in enumerate(loop.noise)
         ]
         source = _TEMPLATE.format(
@@ -84,12 +85,7 @@ class CpuKernel:
         )
         self.module = load_module(source)
         nothing = torch.zeros(0, dtype=dtype, device="cpu").numpy()
-        compile_only = (*[nothing] * 4, 0, *[nothing] * 3, 0, 0)
-        try:
-            self.module.kernel(*compile_only)
-        except Exception:  # a damaged cache fails in any of pickle's many ways
-            forget_compiled(self.module)
-            self.module.kernel(*compile_only)
+        compile_checked(self.module, *[nothing] * 4, 0, 0, *[nothing] * 3, 0, 0)
 
     def __call__(
         self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
@@ -101,8 +97,9 @@ class CpuKernel:
         outputs = list(results.view(3, -1).numpy())
         jobs, threads = results[0].numel() // self.lanes, torch.get_num_threads()
         cuts = np.linspace(0, jobs, min(jobs, threads) + 1).astype(int).tolist()
+        hold = hold_bits(steps, len(noise))
         running = [
-            _pool(threads).submit(self.module.kernel, *inputs, steps, *outputs, first, last)
+            _pool(threads).submit(self.module.kernel, *inputs, steps, hold, *outputs, first, last)
             for first, last in itertools.pairwise(cuts)
         ]
         for job in running:

@@ -1,16 +1,19 @@
 """The Triton kernel: one lane per (candidate, start), with the state in registers throughout."""
 
+import inspect
 import os
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.sim.kernels.cache import cache_folder, load_module
+from distill.sim.kernels.cache import load_module
 from distill.sim.kernels.codegen import closed_loop, indent
 from distill.sim.kernels.emitter import Dialect
+from distill.sim.starts import hold_bits
 
 _DIALECT: Dialect = {
     "add": "{} + {}",
@@ -30,9 +33,10 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["steps", "count"])
+@triton.jit(do_not_specialize=["steps", "hold", "count"])
 def kernel(
-    parameters, starts, gains, noise, costs, margins, lengths, steps, count, BLOCK: tl.constexpr
+    parameters, starts, gains, noise, costs, margins, lengths, steps, hold, count,
+    BLOCK: tl.constexpr
 ):
     candidate = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -68,12 +72,13 @@ class CudaKernel:
             *loop.before,
         ]
         noise = [
-            f"{d} = tl.load(noise + (time * {noisy} + {k}) * count + at, mask=live, other=0)"
+            f"{d} = tl.load(noise + ((time >> hold) * {noisy} + {k}) * count + at, live, 0)"
             for k, d in enumerate(loop.noise)
         ]
-        os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
         source = _TEMPLATE.format(before=indent(before, 1), step=indent(noise + loop.step, 2))
         self.module = load_module(source)
+        folder = Path(inspect.getfile(self.module)).parent
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
     def __call__(
         self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
@@ -84,7 +89,8 @@ class CudaKernel:
         inputs = [
             t.contiguous() for t in (parameters, starts.T, gains, noise if noise.numel() else gains)
         ]
+        hold = hold_bits(steps, len(noise))
         with torch.cuda.device(parameters.device) if parameters.is_cuda else nullcontext():
             launch = self.module.kernel[len(parameters), -(-count // block)]
-            launch(*inputs, *results, steps, count, BLOCK=block, num_warps=block // 32)
+            launch(*inputs, *results, steps, hold, count, BLOCK=block, num_warps=block // 32)
         return results

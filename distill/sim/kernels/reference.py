@@ -6,6 +6,7 @@ from torch import Tensor
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.plants.requirements import is_met
+from distill.sim.starts import hold_bits
 from distill.sim.tensors import torch_operations
 
 _STATES_PER_BATCH = 1 << 22
@@ -27,8 +28,9 @@ class TorchKernel:
         state, largest = starts.expand(len(laws), -1, -1), torch.finfo(self._dtype).max
         cost, length = starts.new_zeros(2, *state.shape[:2])
         margin = torch.full_like(cost, largest)
+        hold = hold_bits(steps, len(noise))
         for time in range(steps):
-            push = noise[time].T if noise.numel() else None
+            push = noise[time >> hold].T if noise.numel() else None
             state, action = plant.step(state, laws.outputs(state), gains[:, None], push, operations)
             alive = is_met(margin)
             cost = cost + plant.step_cost(state, action, operations).where(alive, 0)

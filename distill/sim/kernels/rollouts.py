@@ -18,7 +18,7 @@ from distill.sim.kernels.cuda import CudaKernel
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.starts import Starts
 
-# (P laws, starts [S, n], gains [S], noise [T, d, S], steps) → [3, P, S]
+# (P laws, starts [S, n], gains [S], noise [T, d, S], steps) → [3, P, S]; see `hold_bits`
 Kernel = Callable[[Law, Tensor, Tensor, Tensor, int], Tensor]
 MAX_COEFFICIENTS = 1500  # straight-line code for more takes minutes to compile
 _NOISE_PER_BATCH = 1 << 23
@@ -52,27 +52,21 @@ def select_kernel(plant: Plant, device: torch.device, dtype: torch.dtype) -> Ker
 
 
 class Rollouts:
-    """With `harsh`, each disturbance is pushed to the end of its range, keeping its sign."""
-
     def __init__(
         self,
         plant: Plant,
         device: torch.device,
         dtype: torch.dtype,
-        harsh: bool = False,
         kernel: Kernel | None = None,
     ) -> None:
-        self.plant, self.device, self.dtype, self.harsh = plant, device, dtype, harsh
+        self.plant, self.device, self.dtype = plant, device, dtype
         self._kernel = kernel or select_kernel(plant, device, dtype)
         self.steps_taken = 0
 
     def prepare(self, starts: Starts, steps: int) -> Callable[[Law], Outcome]:
         """Put the starts and their noise on the device once, for many populations to face."""
-        plant = self.plant
-        noise = np.zeros((0, len(starts.seeds), 0))
-        if len(plant.disturbed):
-            noise = plant.noise(starts.seeds, np.arange(steps))
-            noise = np.sign(noise) * plant.noise_bound if self.harsh else noise
+        disturbed = len(self.plant.disturbed)
+        noise = starts.noise(self.plant, steps) if disturbed else np.zeros((0, len(starts), 0))
         arrays = starts.states, starts.gains, np.ascontiguousarray(noise.swapaxes(1, 2))
         states, gains, draws = (
             torch.tensor(a, dtype=self.dtype, device=self.device) for a in arrays
@@ -87,7 +81,8 @@ class Rollouts:
 
     def once(self, laws: Law, starts: Starts, steps: int) -> Outcome:
         """For many starts and steps: their noise is made a batch at a time."""
-        size = max(_NOISE_PER_BATCH // (steps * len(self.plant.disturbed) or 1), 1)
-        cuts = range(0, len(starts.seeds), size)
-        parts = [self.prepare(starts.pick(slice(at, at + size)), steps)(laws) for at in cuts]
+        per_start = len(starts.noise_steps(steps)) * len(self.plant.disturbed)
+        size = max(_NOISE_PER_BATCH // (per_start or 1), 1)
+        cuts = range(0, len(starts), size)
+        parts = [self.prepare(starts[at : at + size], steps)(laws) for at in cuts]
         return Outcome(*(torch.cat(field, dim=1) for field in zip(*parts, strict=True)))

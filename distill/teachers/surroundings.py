@@ -1,6 +1,9 @@
-"""What the RL Zoo saves around an agent's zip: its wrappers and its environment."""
+"""What a training run saves around an agent: its wrappers, its environment and its settings."""
 
+import json
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,11 +11,12 @@ import yaml
 
 from distill.core.errors import blame, warn
 from distill.core.files import read_text
+from distill.teachers.normalization import FILE_NAMES
 from distill.teachers.teacher import View
 
 
 class Surroundings(NamedTuple):
-    folders: list[Path]  # where statistics may be
+    statistics: list[Path]  # where they may be, best first
     view: View
     normalized: bool
     trained_on: str | None
@@ -32,12 +36,40 @@ def _plain(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _plain)
 
 
-def read_surroundings(archive: Path) -> Surroundings:
+def _zoo_folders(archive: Path) -> list[Path]:
     home = archive.parent
     # best_model.zip and checkpoints do not carry the subfolder's name.
     subfolders = [args.parent for args in sorted(home.glob("*-v[0-9]*/args.yml"))]
-    folders = [home / archive.stem, *(subfolders if len(subfolders) == 1 else []), home]
-    config, args = (_first(folders, name) for name in ("config.yml", "args.yml"))
+    return [home / archive.stem, *(subfolders if len(subfolders) == 1 else []), home]
+
+
+def trained_with(archive: Path) -> tuple[str | None, dict[str, Any]]:
+    """The id of a Zoo agent's environment, and its options. Those of args.yml come first."""
+    config, args = (_first(_zoo_folders(archive), name) for name in ("config.yml", "args.yml"))
+    with blame(f"Cannot make sense of the env_kwargs beside {archive}"):
+        kwargs = {**(config.get("env_kwargs") or {}), **(args.get("env_kwargs") or {})}
+        json.dumps(kwargs)
+    env = args.get("env")
+    return env if isinstance(env, str) else None, kwargs
+
+
+def configured(checkpoint: Path, keys: Sequence[str]) -> str | None:
+    """The one name that Isaac Lab's params/agent.yaml gives under any of the dotted keys."""
+    folders = [folder / "params" for folder in checkpoint.resolve().parents[:2]]
+    settings = _first(folders, "agent.yaml") if keys else {}
+    for key in keys:
+        value: Any = settings
+        with suppress(LookupError, TypeError):
+            for part in key.split("."):
+                value = value[int(part) if part.isdigit() else part]
+            if len(names := {value} if isinstance(value, str) else set(value)) == 1:
+                return str(names.pop())
+    return None
+
+
+def read_surroundings(archive: Path) -> Surroundings:
+    folders = _zoo_folders(archive)
+    config = _first(folders, "config.yml")
     with blame(f"Cannot make sense of the config.yml beside {archive}"):
         view = View(int(config.get("frame_stack") or 1))
         for name, options in _wrappers(config):
@@ -52,9 +84,10 @@ def read_surroundings(archive: Path) -> Surroundings:
                 )
     normalize = config.get("normalize")
     rewards_only = re.search(r"norm_obs['\"]?\s*[=:]\s*False", str(normalize))
-    env = args.get("env")
-    trained_on = env if isinstance(env, str) else None
-    return Surroundings(folders, view, bool(normalize) and not rewards_only, trained_on)
+    # CheckpointCallback saves PREFIX_vecnormalize_N_steps.pkl beside PREFIX_N_steps.zip.
+    own = archive.with_name(re.sub(r"(\d+_steps)\.zip$", r"vecnormalize_\1.pkl", archive.name))
+    files = [own] * (own != archive) + [folder / name for folder in folders for name in FILE_NAMES]
+    return Surroundings(files, view, bool(normalize) and not rewards_only, trained_with(archive)[0])
 
 
 def _first(folders: list[Path], name: str) -> dict[str, Any]:

@@ -1,0 +1,60 @@
+"""MAT files as NNV and the ARCH competition keep networks: cell arrays W, b and act_fcns."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distill.core.errors import DistillError
+from distill.readers.containers import read_mat
+from distill.teachers.network import HIDDEN, Network, Step, clamp, linear, need_activation
+from distill.teachers.teacher import Options, Stored
+from distill.teachers.torch_files import MAX_BYTES
+
+_OWN_NAMES = {
+    "purelin": Step("identity"),
+    "poslin": Step("relu"),
+    "tansig": Step("tanh"),
+    "logsig": Step("sigmoid"),
+    "softmax": Step("softmax"),
+    **dict.fromkeys(("satlin", "relu1"), clamp(0.0, 1.0)),
+    **dict.fromkeys(("satlins", "relu2"), clamp(-1.0, 1.0)),
+}
+
+
+def read_matlab(path: Path, options: Options) -> Stored:
+    variables = {key.rpartition(".")[2]: value for key, value in read_mat(path, MAX_BYTES).items()}
+    if not {"W", "b"} <= variables.keys():
+        raise DistillError(
+            f"it holds {', '.join(variables) or 'nothing'}; expected cell arrays W and b, "
+            "and act_fcns with each layer's activation."
+        )
+    weights, biases = _cells(variables["W"]), _cells(variables["b"])
+    if len(weights) != len(biases):
+        raise DistillError(f"it has {len(weights)} matrices in W, and {len(biases)} in b.")
+    named = variables.get("act_fcns", variables.get("activation_fcns"))
+    after = [HIDDEN] * (len(weights) - 1) + [Step("identity")]
+    if named is not None:
+        names = [str(np.squeeze(name)).strip().lower() for name in named.ravel()]
+        if len(names) != len(weights):
+            raise DistillError(f"it has {len(weights)} layers, and {len(names)} activations.")
+        after = [_OWN_NAMES.get(name) or Step(need_activation(name)) for name in names]
+    steps = []
+    for weight, bias, activation in zip(weights, biases, after, strict=True):
+        steps += [linear(weight.reshape(len(weight), -1), bias), activation]
+    network = Network(steps, options.activation or "relu")
+    guessed = HIDDEN in [step for step in after if not step.constants] and not options.activation
+    return Stored(
+        network,
+        network.inputs,
+        "clip",
+        assumed=(*["ReLU between layers (--activation)"] * guessed, "squash"),
+        doubts=("activation",) * guessed,
+        unit_output=network.ends_in_tanh,
+    )
+
+
+def _cells(variable: Any) -> list[np.ndarray]:
+    """A plain matrix is one layer."""
+    cells = variable.ravel() if variable.dtype == object else [variable]
+    return [np.array(cell, float, order="C") for cell in cells]

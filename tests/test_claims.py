@@ -1,0 +1,266 @@
+"""No claim of safety that a simulation of its own, or a later command, would contradict."""
+
+import itertools
+import shlex
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import distill
+from distill import DistillWarning
+from distill.verification.deciding import decide
+from distill.verification.proof import actuator_gains
+from distill.verification.sampling import Sampler
+from distill.verification.verdicts import Proved, Refuted, Sampled
+from tests.helpers import QUICK, controller_for, law_for, linear_toml, plant_of, write
+
+SMALL = {"episodes": 32, "eval_episodes": 8}
+
+
+def toml(top="", limit=20, **states):
+    """Each state is (dynamics, initial, safe or None, disturbance)."""
+    lines = [top]
+    for name, (dynamics, initial, safe, *noise) in states.items():
+        lines += [f"[states.{name}]", f'dynamics = "{dynamics}"', f"initial = {initial}"]
+        lines += [f"safe = {safe}"] * bool(safe) + [f"disturbance = {w}" for w in noise]
+    return "\n".join([*lines, f"[actions.u]\nlimits = [{-limit}, {limit}]\n"])
+
+
+def law_on(text, *matrix):
+    return controller_for(write("p.toml", text), [matrix])
+
+
+def replays(law, failure):
+    options = {key: failure[key] for key in ("state", "reset_seed", "gain", "disturbance")}
+    run = distill.evaluate(law, horizon=failure["step"], **options).student
+    return run.safe_rate == 0 and run.length_mean == failure["step"]
+
+
+NEAR, BOX = [-0.1, 0.1], [-1, 1]
+WIND = toml("dt = 0.01", 1.06, x=("u", NEAR, BOX, 1.0))
+DRIFT = toml("dt = 0.0001", 5, x=("0.5 * sin(x) + u", NEAR, BOX))
+PENDULUM = toml("dt = 0.01", 15, a=("r", NEAR, BOX), r=("10 * sin(a) + u", NEAR, BOX))
+
+
+@pytest.mark.parametrize("start", [[1, 2], [1e11, 2e11]])
+@pytest.mark.parametrize("far", [1e12, 1e300, np.inf])
+@pytest.mark.parametrize(("rest", "verdict"), [(-20, "refuted"), (-1e-6, "refuted"), (0, "proved")])
+def test_a_bounds_tolerance_does_not_depend_on_the_other_bound(rest, verdict, far, start):
+    law = law_on(toml(x=("0.5 * x + u", start, [0, far])), 0, rest / 2)
+    assert distill.certify(law).verdict == verdict
+    assert distill.evaluate(law, episodes=2).student.safe_rate == (verdict == "proved")
+
+
+def test_a_safe_law_is_found_under_a_far_bound():
+    write("p.toml", toml(x=("0.5 * x + u", [1, 2], [0, 1e12])))
+    fitted = distill.fit("p.toml", lambda x: 0 * x - 10, goal="safe", **SMALL)
+    assert fitted.safety == "proved" and fitted([0.0]) >= -1e-9
+
+
+class TestDisturbances:
+    def test_a_steady_one_is_found_and_the_printed_command_replays_it(self, cli):
+        law_on(WIND, -0.3, 0).save("c.json")
+        result = distill.certify("c.json")
+        # x = 1/0.3 − (1/0.3 − 0.1) · 0.997ᵗ passes 1 at t = 108.6.
+        assert (result.verdict, result.failure["step"]) == ("refuted", 109)
+        assert abs(float(result.failure["disturbance"])) == 1
+        command = shlex.split(cli("certify", "c.json", status=1).out.splitlines()[-1])
+        assert cli(*command[1:], "--json").json["student"]["length_mean"] == 109
+
+    @pytest.mark.slow
+    def test_fit_holds_against_it(self):
+        teacher = write("t.csv", "-0.3,0")
+        fitted = distill.fit(write("p.toml", WIND), teacher, goal="safe", **SMALL)
+        assert fitted.safety == "proved"
+        assert 0.95 * fitted([1.0]) <= -1 + 1e-9 and 0.95 * fitted([-1.0]) >= 1 - 1e-9
+
+    @pytest.mark.parametrize("spring", ["x", pytest.param("sin(x)", marks=pytest.mark.slow)])
+    def test_one_that_only_resonance_makes_dangerous(self, spring):
+        law = law_on(
+            toml("dt = 0.01", x=("v", NEAR, BOX), v=(f"u - 4 * {spring}", NEAR, None, 0.5)),
+            0,
+            -0.2,
+            0,
+        )
+        steady = distill.evaluate(law, disturbance=0.5, horizon=3000, episodes=8).student
+        failure = distill.certify(law).failure
+        assert steady.safe_rate == 1 and ";" in failure["disturbance"] and replays(law, failure)
+
+    def test_evaluate_takes_a_schedule_in_the_files_units(self, refused):
+        law_on(WIND, 0, 0).save("c.json")
+        distill.evaluate(
+            "c.json", state=[0], disturbance="2; 2:-1", horizon=3, trajectories="t.csv"
+        )
+        states = np.genfromtxt("t.csv", delimiter=",", skip_header=1)[:, 2]
+        np.testing.assert_allclose(states, [0, 0.02, 0.04, 0.03])
+        for text in ("1,2", "3:1", "1;5:1;4:1", "nan", "much"):
+            refused("evaluate", "c.json", "--disturbance", text, naming="one value for each of x")
+        refused("evaluate", "pendulum", "--disturbance", 1, naming="no state of pendulum")
+
+
+class TestTimeScales:
+    @pytest.mark.slow
+    def test_a_slow_drift_is_followed_until_it_leaves(self):
+        assert distill.certify(law_on(DRIFT, -0.1, 0)).failure["step"] == 60_374
+
+    @pytest.mark.slow
+    def test_and_fit_stops_it(self):
+        fitted = distill.fit(write("p.toml", DRIFT), lambda x: -0.1 * x, goal="safe", **SMALL)
+        inward = [-x * (0.5 * np.sin(x) + 0.95 * fitted([x]).item()) for x in (-1, 1)]
+        assert fitted.safety == "sampled" and min(inward) >= 0
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("dynamics", ["1e-9 * sin(x) + u", "1e-9 + 1e-30 * sin(x) + u"])
+    def test_a_loop_too_slow_to_follow_gets_no_claim(self, dynamics):
+        plant = plant_of(toml("dt = 0.1", x=(dynamics, NEAR, BOX)))
+        verdict = decide(plant, law_for(plant, [[0, 0]]), [1.0], 0, "cpu")
+        assert not isinstance(verdict, Sampled) and "too slow" in verdict.reason
+
+    def test_a_check_ends_with_the_first_failure(self):
+        plant = plant_of(toml("dt = 0.1", x=("0.6 * sin(x) + u", NEAR, BOX)))
+        sampler = Sampler(plant, [1.0], np.random.default_rng(0), "cpu")
+        sample = sampler.check(law_for(plant, [[0, 0]]))
+        assert 40 < sample.length.min() < 50
+        assert sampler.rollouts.steps_taken < 100 * len(sample.starts)
+
+
+class TestWhatAVerdictLeavesOut:
+    def test_a_proof_about_euler_steps_that_the_continuous_plant_breaks(self):
+        text = toml("dt = 0.1", 100, x=("v", NEAR, BOX), v=("u", NEAR, [-5, 5]))
+        with pytest.warns(DistillWarning, match=r"continuous plant.*step 7\b"):
+            result = distill.certify(law_on(text, -150, -22, 0))
+        assert result.verdict == "proved" and "Euler steps of 0.1 s" in result.reason
+        with warnings.catch_warnings(action="error"):
+            assert distill.certify(law_on(text, -4, -4, 0)).verdict == "proved"
+
+    @pytest.mark.slow
+    def test_the_same_on_a_nonlinear_plant(self):
+        text = toml("dt = 0.1", 100, x=("v", NEAR, BOX), v=("u + 0.01 * sin(x)", NEAR, [-5, 5]))
+        with pytest.warns(DistillWarning, match="continuous plant"):
+            assert (
+                distill.certify(
+                    law_on(
+                        text,
+                        -150,
+                        -22,
+                        0,
+                    )
+                ).verdict
+                == "unknown"
+            )
+
+    @pytest.mark.slow
+    def test_a_state_with_no_bound_that_overflows(self):
+        law = law_on(toml(x=("1.1 * x + u", NEAR, BOX), y=("1.1 * y + x", NEAR, None)), -0.5, 0, 0)
+        with pytest.warns(DistillWarning, match="^y has no bound"):
+            assert distill.certify(law).failure["bound"] == "y is finite"
+
+    def test_no_bound_at_all(self, cli):
+        law_on(linear_toml([[0.5]], [[1]]), 0, 0).save("c.json")
+        ran = cli("certify", "c.json", "--json", status=1)
+        assert ran.json["verdict"] == "unknown" and "Warning: No state" in ran.err
+        ran = cli("fit", "p.toml", "--teacher", write("t.csv", "0,0"), "--goal", "safe", *QUICK)
+        assert "nothing to prove" in ran.err and "proved" not in ran.out
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("angle", [0.3, 0.7])
+    def test_a_modulus_of_one_is_marginal_everywhere(self, angle, cli):
+        c, s = np.cos(angle), np.sin(angle)
+        write("p.toml", linear_toml([[c, -s], [s, c]], [[0], [1]], safe=5))
+        fitted = cli("fit", "p.toml", "--teacher", write("t.csv", "0,0,0"), *QUICK)
+        checked, result = (
+            cli("certify", "controller.json", status=None),
+            distill.certify("controller.json"),
+        )
+        assert "is marginal" in fitted.out and "(marginal)" in checked.out
+        assert "unstable" not in fitted.out + checked.out + result.reason
+        assert result.gain_margin is result.delay_margin is None
+
+
+@pytest.mark.parametrize(
+    ("safety", "plant"),
+    [("proved", PENDULUM.replace("sin(a)", "a")), ("sampled", PENDULUM)],
+    ids=["proved", "sampled"],
+)
+class TestStoredClaims:
+    @pytest.fixture
+    def claimed(self, safety, plant):
+        return replace(law_on(plant, -30, -15, 0), safety=safety)
+
+    def test_one_that_holds_is_repeated(self, claimed, safety, cli):
+        claimed.save("c.json")
+        ran = cli("export", "c.json")
+        assert f"safety: {safety}" in ran.out and "Warning" not in ran.err
+
+    @pytest.mark.parametrize(
+        ("change", "naming"),
+        [
+            ({"weights": np.array([[-5.0, -15]])}, "no longer holds"),
+            ({"dt": 0.5}, "its dt"),
+            ({"env": {}}, "without its plant"),
+            ({"settings": {"margin": 0.9}}, "no longer holds"),
+        ],
+    )
+    def test_an_edit_drops_it(self, claimed, change, naming):
+        with pytest.warns(DistillWarning) as said:
+            distill.export(replace(claimed, **change), "c.h")
+        assert naming in str(said[-1].message) and "safety: unchecked" in Path("c.h").read_text()
+
+    @pytest.mark.slow
+    def test_a_report_on_another_plant_drops_it(self, claimed, plant, safety):
+        distill.report(claimed, "r.html", episodes=2)
+        assert f"Safety: {safety}" in Path("r.html").read_text("utf-8")
+        with pytest.warns(DistillWarning, match="no longer holds"):
+            heavier = write("q.toml", plant.replace("10 *", "90 *"))
+            distill.report(claimed, "r.html", env=heavier, episodes=2)
+        assert "Safety:" not in Path("r.html").read_text("utf-8")
+
+
+def random_case(rng, bend):
+    """Two states, whose bounds may be near, far or absent, on time scales up to 10,000 steps."""
+    dt, wind = rng.choice([0.1, 0.01, 1e-4]), rng.choice([0, 1, 2]) * rng.random()
+    sides = [rng.choice([rng.uniform(0.3, 2), 1e12, np.inf], p=[0.6, 0.2, 0.2]) for _ in range(4)]
+    low, high, limit = -np.array(sides[:2]), np.array(sides[2:]), rng.choice([0.8, 50])
+    low[0] = max(low[0], -2)
+    safe = [[float(a), float(b)] for a, b in zip(low, high, strict=True)]
+    text = toml(
+        f"dt = {dt}", limit, x=("v", NEAR, safe[0]), v=(f"{bend} * sin(x) + u", NEAR, safe[1], wind)
+    )
+    matrix = [-rng.uniform(0.2, 3), -rng.uniform(0.3, 3), rng.choice([0, 0.3]) * rng.normal()]
+    return text, matrix, (dt, wind, low, high, limit, bend)
+
+
+def fails_in_its_own_simulation(matrix, dt, wind, low, high, limit, bend):
+    """From each corner, for 60 s, under steady winds and ones that follow a state's sign."""
+    x, v, kind = np.transpose(list(itertools.product(NEAR, NEAR, range(6))))
+    stride = max(
+        round(0.002 / dt), 1
+    )  # a slow plant is stepped more coarsely, so it gets some room
+    room = 1e-9 if stride == 1 else 0.02
+    for _ in range(round(60 / dt / stride)):
+        push = np.choose(
+            kind.astype(int), [1, -1, np.sign(v), -np.sign(v), np.sign(x), -np.sign(x)]
+        )
+        u = np.clip(matrix[0] * x + matrix[1] * v + matrix[2], -limit, limit)
+        x, v = x + stride * dt * v, v + stride * dt * (bend * np.sin(x) + u + wind * push)
+        states = np.column_stack([x, v])
+        if ((states < low - room) | (states > high + room)).any():
+            return True
+    return False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bend", "count"), [(0, 30), (0.5, 14)])
+def test_no_claim_is_contradicted_by_a_worst_case_simulation(bend, count):
+    rng, verdicts = np.random.default_rng(count), []
+    for _ in range(count):
+        text, matrix, model = random_case(rng, bend)
+        plant = plant_of(text)
+        verdict = decide(plant, law_for(plant, [matrix]), actuator_gains(0), 0, "cpu")
+        verdicts.append(type(verdict))
+        if isinstance(verdict, Proved | Sampled):
+            assert not fails_in_its_own_simulation(matrix, *model), (text, matrix)
+    assert verdicts.count(Sampled if bend else Proved) >= 4 and verdicts.count(Refuted) >= 4

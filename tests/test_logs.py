@@ -183,8 +183,15 @@ def test_a_number_that_cannot_be_read_is_not_taken_for_a_remark(cell):
 
 
 def test_a_matrix_is_matched_by_its_header(refused):
-    distill.export(write("m.csv", "bias,angular_velocity,angle\n3,2,1"), "m.npy", env="pendulum")
+    distill.export(write("m.csv", "bias,Angular Velocity,angle\n3,2,1"), "m.npy", env="pendulum")
     assert np.load("m.npy").tolist() == [[1, 2, 3]]
+    refused(
+        "export",
+        write("m.csv", "angle,angular_velocity,bias\n1,2,n/a"),
+        "--env",
+        "pendulum",
+        naming="n/a",
+    )
     for header in ("bias,w1,w2", "rate,angle,bias"):
         refused(
             "export", write("m.csv", f"{header}\n3,2,1"), "--env", "pendulum", naming="any order"

@@ -15,11 +15,11 @@ _UNIT = r"(\s*[(\[].*)?"
 _ACTION = re.compile(r"(\w+\.)?(u|act|actions?|control|command|cmd)[ _.]?\d*" + _UNIT, re.I)
 # The row's place, its outcome, or the state after it. A name may be a field of a struct or message.
 _BOOKKEEPING = re.compile(
-    r"(\w+\.)?(|%?time|t|times|time_?(stamp|step)s?|date|datetime|index|steps?|episode|ep|unnamed: \d+"
+    r"(?:|(?:\w+\.)?(%?time|t|times|time_?(stamp|step)s?|date|datetime|index|steps?|episode|ep"
     r"|(episode|frame|task|step|traj|trajectory)[ _](index|id|number)|__index_level_\d+__"
     r"|rew(ard)?s?|dones?|terminals?|terminated|terminations|truncated|truncations|timeouts?"
-    r"|(.*\.)?(header\..*|stamp(\.\w+)?)|infos?[./].*"
-    r"|(next|new)[ _.].*|.*[ _]next([ _.]?\d+)?)" + _UNIT,
+    r"|(.*\.)?(header\..*|stamp(\.\w+)?)|infos?[./].*|unnamed: \d+"
+    r"|(next|new)[ _.].*|.*[ _]next([ _.]?\d+)?))" + _UNIT,
     re.I,
 )
 

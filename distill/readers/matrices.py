@@ -45,7 +45,7 @@ def _in_order(table: Table, names: tuple[str, ...]) -> np.ndarray:
         return table.whole()
     places = [table.find(name) for name in names]
     states = [place for place in places if place is not None]
-    rest = [i for i in range(len(table.header)) if i not in states and i not in table.remarks]
+    rest = [i for i in range(len(table.header)) if i not in states]
     if len(states) == len(names) and len(rest) <= 1:
         return table.columns(states + rest)
     biases = [table.find(title) for title in _BIAS if title not in names]

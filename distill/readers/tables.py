@@ -53,8 +53,8 @@ class Table(NamedTuple):
         return self._replace(values=self.values[keep], lines=np.array(self.lines)[keep].tolist())
 
     def find(self, name: str) -> int | None:
-        """The column with this name; failing that, with it in any case or followed by a unit."""
-        for simplify in (str.strip, lambda text: re.split(r"[(\[]", text)[0].strip().lower()):
+        """The column with this name; failing that, in any case and spacing, or with a unit."""
+        for simplify in (str.strip, _plain_title):
             found = [
                 i for i, title in enumerate(self.header or ()) if simplify(title) == simplify(name)
             ]
@@ -66,6 +66,10 @@ class Table(NamedTuple):
 
     def whole(self) -> np.ndarray:
         return self.columns(range(self.values.shape[1]))
+
+
+def _plain_title(text: str) -> str:
+    return re.sub(r"[\s_]+", "_", re.split(r"[(\[]", text)[0].strip().lower())
 
 
 def to_number(text: str) -> float | None:

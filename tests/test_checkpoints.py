@@ -311,3 +311,54 @@ def test_a_script_that_keeps_a_state_is_refused_as_recurrent(refused):
 
     torch.jit.script(Filtered()).save("t.pt")
     refused("evaluate", ENV, "--teacher", "t.pt", "--trust", naming="recurrent")
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"config": {"obs_noise_mean": [0.0] * 3, "obs_noise_std": [0.01] * 3}},
+        {"obs_mean": None, "obs_std": None, "grad_norm": {"mean": 1.0, "std": 2.0}},
+        {"normalize_obs": False, "obs_rms": {"mean": [1.0] * 3, "var": [2.0] * 3}},
+    ],
+    ids=["noise", "empty", "switched off"],
+)
+@pytest.mark.filterwarnings("ignore:.*not applied")
+def test_what_only_looks_like_a_normaliser_or_a_librarys_layout_is_not_one(beside):
+    torch.save({"actor_state_dict": under("mlp", NET), **beside}, "t.pt")
+    gives(load_teacher("t.pt", ENV), to_limits(NET(X).tanh()))
+
+
+@pytest.mark.parametrize(
+    "names", ["obs_mu obs_sigma", "mean_obs std_obs", "state_means state_stds", "X_mean X_std"]
+)
+def test_other_spellings_of_statistics(names):
+    statistics = dict(zip(names.split(), (MEAN.numpy(), VAR.sqrt().numpy()), strict=True))
+    torch.save({"actor": NET.state_dict(), **statistics}, "t.pt")
+    gives(load_teacher("t.pt", ENV), to_limits(NET((X - MEAN) / VAR.sqrt()).tanh()))
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"obs_rms": ([0.0] * 3, [1.0] * 3)},
+        {"filter": {"mean": [0.0] * 3, "M2": [1.0] * 3}},
+        {"action_mean": [1.0, 2.0]},
+    ],
+    ids=str,
+)
+def test_statistics_that_are_not_applied_get_a_warning(beside):
+    torch.save({"actor": NET.state_dict(), **beside}, "t.pt")
+    with pytest.warns(distill.DistillWarning, match="not applied"):
+        load_teacher("t.pt", ENV)
+
+
+def test_a_lone_vector_of_weights_is_a_prelu_or_is_refused(refused):
+    net = nn.Sequential(NET[0], nn.PReLU(init=0.4), NET[4], nn.RMSNorm(2)).requires_grad_(False)
+    torch.save(net.state_dict(), "t.pt")
+    gives(load_teacher("t.pt", ENV, layers="0 1 2"), clipped(net[:3](X)))
+    refused("evaluate", ENV, "--teacher", "t.pt", "--layers", "0 1 2 3", naming="RMS norm")
+
+
+def test_the_suggested_layers_never_end_in_the_critic(refused):
+    torch.save(renamed(OTHER, "fc1", "fc2", "value_head") | under("action_head", OTHER[4]), "t.pt")
+    refused("evaluate", "Pendulum-v1", "--teacher", "t.pt", naming="fc2 relu action_head")

@@ -253,7 +253,7 @@ def fails_in_its_own_simulation(matrix, dt, wind, low, high, limit, bend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bend", "count"), [(0, 30), (0.5, 14)])
+@pytest.mark.parametrize(("bend", "count"), [(0, 30), (0.5, 20)])
 def test_no_claim_is_contradicted_by_a_worst_case_simulation(bend, count):
     rng, verdicts = np.random.default_rng(count), []
     for _ in range(count):

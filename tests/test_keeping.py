@@ -25,6 +25,7 @@ from tests.helpers import FIXTURES, QUICK, write
         "export c.json -o t.onnx",
         "export m.csv --env pendulum -o ./m.csv",
         "falsify p.toml --teacher t.onnx -o t.onnx",
+        "export m.csv --env mine:make -o mine.py",
         "train p.toml -o p.toml",
         "fit pendulum --config k.json -o k.json",
         "refine c.json --state 0,0 --config k.json -o k.json",
@@ -35,7 +36,7 @@ def test_no_output_replaces_an_input(command, refused):
     shutil.copy(FIXTURES / "teacher_format1.safetensors", "t.onnx")
     with pytest.warns(distill.DistillWarning, match="trained on"):
         distill.fit("p.toml", "t.onnx", output="c.json", episodes=2, eval_episodes=2, horizon=5)
-    for name, text in {"s.csv": "0,0", "m.csv": "1,2,3", "k.json": "{}"}.items():
+    for name, text in {"s.csv": "0,0", "m.csv": "1,2,3", "k.json": "{}", "mine.py": ""}.items():
         write(name, text)
     Path("link").symlink_to("c.json")
     before = {path: path.read_bytes() for path in Path().iterdir()}

@@ -196,3 +196,30 @@ def test_a_matrix_is_matched_by_its_header(refused):
         refused(
             "export", write("m.csv", f"{header}\n3,2,1"), "--env", "pendulum", naming="any order"
         )
+
+
+def test_columns_take_the_plants_order_or_are_refused(refused):
+    csv("log.csv", "angular_velocity,theta,u", X[:, ::-1], U)
+    refused("fit", "pendulum", "--data", "log.csv", naming="--features")
+    fitted = distill.fit("pendulum", data="log.csv", features=["theta", "angular_velocity"])
+    np.testing.assert_allclose(fitted.matrix, LAW, atol=1e-9)
+
+
+@pytest.mark.parametrize("header", ["0,1,2", "new_cases,dist_to_next,u", "vel.u,imu.t,elevator"])
+def test_titles_that_only_look_like_data_or_bookkeeping(header):
+    np.testing.assert_allclose(
+        distill.fit(data=csv("log.csv", header, X, U)).matrix, LAW, atol=1e-9
+    )
+
+
+def test_states_of_another_shape_are_not_passed_over(refused):
+    hdf5("log.h5", {"observations": X[:, None], "actions": U, "values": T})
+    refused("fit", "--data", "log.h5", naming="(60, 1, 2)")
+
+
+@pytest.mark.parametrize(
+    "text", [",angle,angular_velocity,b\n0,1,2,3", ",x1,x2,bias\ntorque,1,2,3"]
+)
+def test_a_matrix_with_the_index_that_pandas_writes(text):
+    distill.export(write("m.csv", text), "m.npy", env="pendulum")
+    assert np.load("m.npy").tolist() == [[1, 2, 3]]

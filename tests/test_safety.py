@@ -91,7 +91,7 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
                     + push * plant.dynamics.disturbance
                 )
                 assert plant.safe.holds(x).all()
-        elif doubt.fails and doubt.step < 100:
+        elif doubt.fails:
             result = distill.certify(law)
             failure = result.failure
             run = distill.evaluate(

@@ -111,7 +111,7 @@ def test_a_module_that_the_script_changed_is_not_searched_on_workers(monkeypatch
     monkeypatch.setattr(Point, "pull", -0.1)
     with pytest.warns(DistillWarning, match="behaves differently on a worker"):
         shared = fitted(workers=2, budget=3000)
-    assert np.array_equal(shared.matrix, unbroken(3000).matrix)
+    assert np.array_equal(shared.matrix, fitted(budget=3000).matrix)
 
 
 def stopping_at(step):

@@ -50,7 +50,7 @@ from distill.laws.controller import LinearController
 )
 @o.option(
     "--data FILE",
-    "Fit a CSV or NPZ log instead of episodes. ENV is then optional.",
+    "Fit a log (CSV, xlsx, Parquet, NPZ, HDF5 or MAT) instead of episodes. ENV is then optional.",
     o.FILE,
     "Logged data",
 )

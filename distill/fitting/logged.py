@@ -68,7 +68,9 @@ def fit_log(
     interface = named(interface, settings)
 
     held = torch.tensor(_held_out(len(states), context.rng), device=device)
-    free = free_columns(interface.state_names, settings)
+    by_column = set(settings.features or ()) - set(interface.state_names)
+    by_title = by_column and by_column <= set(log.state_names)  # the log's names, not the plant's
+    free = free_columns(log.state_names if by_title else interface.state_names, settings)
     imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free)
     if (lost := int(free.sum()) - len(imitation.coordinates(imitation.zero()).basis)) > 0:
         warn(

@@ -12,14 +12,14 @@ from distill.core.spaces import Interface, numbered
 from distill.readers.tables import Table
 
 _UNIT = r"(\s*[(\[].*)?"
-_ACTION = re.compile(r"(\w+\.)?(u|act|actions?|control|command|cmd)[ _.]?\d*" + _UNIT, re.I)
-# The row's place, its outcome, or the state after it. A name may be a field of a struct or message.
+_ACTION = re.compile(r"(u|act|actions?|control|command|cmd)[ _.]?\d*" + _UNIT, re.I)
+# The row's place, its outcome, or the observation after it.
 _BOOKKEEPING = re.compile(
-    r"(?:|(?:\w+\.)?(%?time|t|times|time_?(stamp|step)s?|date|datetime|index|steps?|episode|ep"
+    r"(|%?time|t|tout|times|time_?(stamp|step)s?|date|datetime|index|step|episode|unnamed: \d+"
     r"|(episode|frame|task|step|traj|trajectory)[ _](index|id|number)|__index_level_\d+__"
-    r"|rew(ard)?s?|dones?|terminals?|terminated|terminations|truncated|truncations|timeouts?"
-    r"|(.*\.)?(header\..*|stamp(\.\w+)?)|infos?[./].*|unnamed: \d+"
-    r"|(next|new)[ _.].*|.*[ _]next([ _.]?\d+)?))" + _UNIT,
+    r"|rewards?|dones?|terminals?|terminated|terminations|truncated|truncations|timeouts?"
+    r"|(.*\.)?(header\..*|stamp(\.\w+)?)|.*\.time|(next|new)[ _.](obs|state|reward|done).*)"
+    + _UNIT,
     re.I,
 )
 
@@ -40,20 +40,22 @@ class Choice(NamedTuple):
 
 
 def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
-    width, labelled = table.values.shape[1], choice.labelled
+    table, labelled = _without_numbered_header(table), choice.labelled
+    width = table.values.shape[1]
     titles = table.header or [str(number) for number in range(1, width + 1)]
     table = table._replace(header=titles) if choice.actions else table
-    usable = [i for i in range(width) if not _BOOKKEEPING.fullmatch(titles[i])]
+    plain = _without_shared_prefix(titles)
+    usable = [i for i in range(width) if not _is_bookkeeping(plain[i], plain)]
     usable = [i for i in usable if i not in table.remarks]
-    states = _all_found(table, env.state_names) if env else None
+    known = _all_found(table, env.state_names) if env else None
     picked = _all_found(table, choice.features) if choice.features else None
-    candidates = [i for i in usable if i not in (*(states or ()), *(picked or ()))]
-    actions = _action_columns(table, titles, candidates, env, choice)
-    states = states or [index for index in usable if index not in actions]
-    # Among good guesses, `features` only sets the other weights to zero.
-    sound = not table.faults.keys() & states and len(states) == (env.states if env else len(states))
-    if picked and not (sound and set(picked) <= set(states)):
+    candidates = [i for i in usable if i not in (*(known or ()), *(picked or ()))]
+    actions = _action_columns(table, plain, candidates, env, choice)
+    states = known or [index for index in usable if index not in actions]
+    if picked and not known and _overrules(picked, states, table, env):
         states = picked
+    if env and not known:
+        _check_positions(table, states, env)
     if not states:
         raise DistillError(f"{table.source} has no columns left for states, after the actions.")
     unused = [i for i in range(width) if i not in states + actions and titles[i]]
@@ -83,6 +85,55 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
     )
 
 
+def _without_numbered_header(table: Table) -> Table:
+    """pandas heads unnamed columns 0, 1, 2 and so on, and its index with nothing."""
+    first = table.values[0]
+    numbers = first[int(np.isnan(first[0])) :]
+    if table.header or len(numbers) < 2 or (numbers != np.arange(len(numbers))).any():
+        return table
+    header = [""] * (len(first) - len(numbers)) + [str(i + 1) for i in range(len(numbers))]
+    return table._replace(
+        header=header, values=table.values[1:], lines=table.lines and table.lines[1:]
+    )
+
+
+def _without_shared_prefix(titles: list[str]) -> list[str]:
+    """Such as a struct's name, or the `field.` of a ROS message."""
+    heads = {title.partition(".")[0] + "." for title in titles if title not in ("time", "%time")}
+    return [title.removeprefix(min(heads)) for title in titles] if len(heads) == 1 else titles
+
+
+def _is_bookkeeping(title: str, titles: list[str]) -> bool:
+    earlier = re.sub(r"^(next|new)[ _.]|[ _]next", "", title, flags=re.I)
+    return bool(_BOOKKEEPING.fullmatch(title)) or (earlier != title and earlier in titles)
+
+
+def _overrules(picked: list[int], guessed: list[int], table: Table, env: Interface | None) -> bool:
+    """Among a usable guess, `--features` only sets the other weights to zero."""
+    if env and (len(picked) == env.states or len(guessed) != env.states):
+        return True
+    return not set(picked) <= set(guessed) or bool(table.faults.keys() & set(guessed))
+
+
+def _check_positions(table: Table, states: list[int], env: Interface) -> None:
+    """Columns with other names than the states' go by position, unless a name speaks against it."""
+    if (
+        not table.header
+        or env.state_names == numbered("x", env.states)
+        or len(states) != env.states
+    ):
+        return
+    titles = ", ".join(table.header[index] for index in states)
+    if any(
+        table.find(name) not in (None, at) for name, at in zip(env.state_names, states, strict=True)
+    ):
+        raise DistillError(
+            f"{table.source} has the columns {titles}, and {env.name} has the states "
+            f"{', '.join(env.state_names)}. Name the columns in that order with --features."
+        )
+    note(f"Taking {titles} as {', '.join(env.state_names)}; --features gives another order.")
+
+
 def _all_found(table: Table, names: Sequence[str]) -> list[int] | None:
     found = [index for name in names if (index := table.find(name)) is not None]
     return found if len(found) == len(names) else None
@@ -97,9 +148,10 @@ def _action_columns(
 ) -> list[int]:
     """Those named; else the environment's; else those that look like actions; else the last."""
     if named := choice.actions:
+        header = table.header or titles
         for name in named:
             if table.find(name) is None:
-                hint = suggest(name, titles) or f" Its columns are {', '.join(titles[:20])}."
+                hint = suggest(name, header) or f" Its columns are {', '.join(header[:20])}."
                 raise DistillError(f"--actions: {table.source} has no column {name!r}.{hint}")
         return _all_found(table, named) or []
     known = _all_found(table, env.action_names) if env else None

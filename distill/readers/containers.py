@@ -1,5 +1,6 @@
 """Named arrays from NPZ, HDF5, MAT and Parquet files, within a limit on their unpacked size."""
 
+import re
 import struct
 import zipfile
 import zlib
@@ -121,3 +122,8 @@ def read_parquet(path: Path, limit: int) -> dict[str, np.ndarray]:
             values = column.flatten().to_numpy(zero_copy_only=False)
             found[name] = values.astype(float).reshape(len(column), -1)
     return found
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key that puts layer 10 after layer 9."""
+    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -15,14 +15,14 @@ from distill.core.schema import check_state_count
 from distill.core.spaces import Interface, numbered
 from distill.readers import containers
 from distill.readers.columns import Choice, Log, log_of
+from distill.readers.containers import natural
 from distill.readers.spreadsheets import read_workbook
 from distill.readers.tables import MAX_BYTES, MAX_COLUMNS, Table, read_table, real_array
 
 Arrays = dict[str, np.ndarray]
-# In order of preference.
 _STATES = ("states", "state", "observations", "observation", "observation.state", "obs", "x")
 _ACTIONS = ("actions", "action", "acts", "act", "u")
-_EPISODE = re.compile(r"(?:data/)?(?:episode|demo|traj|trajectory)_?(\d+)/(.*)")
+_NUMBERED = re.compile(r"([^0-9]*[0-9]+)/")
 
 
 def read_log(path: Path, env: Interface | None, choice: Choice) -> Log:
@@ -32,7 +32,8 @@ def read_log(path: Path, env: Interface | None, choice: Choice) -> Log:
     if isinstance(content, Table):
         log = log_of(content, env, choice)
     else:
-        log = _by_name(content, path, choice) or log_of(_as_table(content, path), env, choice)
+        named = None if _is_columns(content, path) else _by_name(content, path, choice)
+        log = named or log_of(_as_table(content, path), env, choice)
     check_state_count(log.states.shape[1], path)
     return log
 
@@ -60,7 +61,10 @@ def _read(path: Path) -> Table | Arrays:
 
 
 def _may_be_logged(name: str, dataset: Any) -> bool:
-    return dataset.ndim in (1, 2) and not re.search(r"(^|/)(infos?/|metadata/|#|next_obs)", name)
+    """Images are passed over, unless they stand where the states should."""
+    if re.search(r"(^|/)(infos?/|metadata/|#|next_obs)", name):
+        return False
+    return dataset.ndim in (1, 2) or name.rpartition("/")[2] in (*_STATES, *_ACTIONS)
 
 
 def _unsplit(arrays: Arrays) -> Arrays:
@@ -73,37 +77,43 @@ def _unsplit(arrays: Arrays) -> Arrays:
 
 def _joined(arrays: Arrays) -> Arrays:
     """One episode after another, each without a last state that has no action."""
-    episodes: dict[int, Arrays] = {}
-    for name, values in arrays.items():
-        if match := _EPISODE.fullmatch(name):
-            episodes.setdefault(int(match[1]), {})[match[2]] = values
+    # An episode is a group with its own actions, or else one with a number.
+    groups = {key.rpartition("/")[0] for key in arrays if key.rpartition("/")[2] in _ACTIONS}
+    groups = groups or {match[1] for key in arrays if (match := _NUMBERED.match(key))}
+    episodes: dict[str, Arrays] = {}
+    for key in sorted(arrays, key=natural):
+        parents = (key[:at] for at, letter in enumerate(key) if letter == "/")
+        if group := next((parent for parent in parents if parent in groups), None):
+            episodes.setdefault(group, {})[key[len(group) + 1 :]] = arrays[key]
     parts: dict[str, list[np.ndarray]] = {}
-    for _, episode in sorted(episodes.items()):
-        steps = len(episode[key]) if (key := _find(episode, _ACTIONS)) else -1
+    for episode in episodes.values():
+        steps = len(episode[found]) if (found := _find(episode, _ACTIONS)) else -1
         for name, values in episode.items():
             parts.setdefault(name, []).append(values[: -1 if len(values) == steps + 1 else None])
     joined = {name: np.concatenate(values) for name, values in parts.items()}
     if any(name.startswith("obs") for name in joined):
         joined.pop("states", None)  # the simulator's own, which the policy did not see
-    return joined or arrays
+    return joined or {key: arrays[key] for key in sorted(arrays, key=natural)}
 
 
 def _upright(variables: dict[str, Any]) -> Arrays:
-    """MATLAB's signals run along rows as often as down columns. Time is the longer axis."""
+    """MATLAB's signals run along rows as often as down columns. Time is the longer axis.
+
+    Simulink keeps a logged signal's numbers under `signals.values`.
+    """
     return {
-        name: values.T if values.shape[1] > len(values) else values
+        name.removesuffix(".signals.values"): values.T if values.shape[1] > len(values) else values
         for name, values in variables.items()
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and values.ndim == 2
     }
 
 
 def _find(arrays: Arrays, names: Sequence[str]) -> str | None:
-    """The array with one of these names, on its own or in a struct or a group."""
-    for name in names:
-        found = [key for key in arrays if re.fullmatch(rf"(\w+[./])?{re.escape(name)}", key, re.I)]
-        if len(found) == 1 or name in found:
-            return name if name in found else found[0]
-    return None
+    """The first array with one of these names, or else the only one in a struct or a group."""
+    wanted = [name.lower() for name in names]
+    inside = [key for key in arrays if re.sub(r"^\w+[./]", "", key).lower() in wanted]
+    fallback = inside[0] if len(inside) == 1 else None
+    return next((key for key in arrays if key.lower() in wanted), fallback)
 
 
 def _by_name(arrays: Arrays, path: Path, choice: Choice) -> Log | None:
@@ -112,7 +122,7 @@ def _by_name(arrays: Arrays, path: Path, choice: Choice) -> Log | None:
     if state_key is None or (action_key is None and choice.labelled):
         return None
     others = {_find(arrays, (name,)) for name in choice.features or ()} - {None}
-    if others or len(choice.actions or ()) > 1 or _is_one_signal(arrays, state_key):
+    if others or len(choice.actions or ()) > 1:
         return None
     keys = [state_key, action_key] if action_key and choice.labelled else [state_key]
     states, *rest = (real_array(_columns(arrays[key]), f"{path}: {key}") for key in keys)
@@ -131,9 +141,14 @@ def _by_name(arrays: Arrays, path: Path, choice: Choice) -> Log | None:
     return Log(states, rest[0] if rest else None, numbered("x", states.shape[1]), action_names)
 
 
-def _is_one_signal(arrays: Arrays, key: str) -> bool:
-    """A lone column `x` is a position beside the other states, and not all of them."""
-    return key.lower().endswith("x") and _columns(arrays[key]).shape[-1] == 1
+def _is_columns(arrays: Arrays, path: Path) -> bool:
+    """Outside an NPZ file, a lone column `x` or `state` is one signal among others."""
+    key = _find(arrays, _STATES)
+    return (
+        path.suffix.lower() != ".npz"
+        and key is not None
+        and _columns(arrays[key]).shape[1:] == (1,)
+    )
 
 
 def _columns(values: np.ndarray) -> np.ndarray:

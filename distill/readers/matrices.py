@@ -7,12 +7,12 @@ import numpy as np
 from distill.core.errors import DistillError, blame, warn
 from distill.core.files import MIB, require_file
 from distill.core.schema import MAX_STATES, check_state_count
-from distill.core.spaces import Interface
+from distill.core.spaces import Interface, numbered
 from distill.readers.tables import Table, read_table, real_array
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".mat")
 MAX_BYTES = 64 * MIB
-_BIAS = ("bias", "offset", "intercept", "const", "constant")
+_BIAS = ("bias", "offset", "intercept", "const", "constant", "b")
 
 
 def read_matrix(path: Path, interface: Interface) -> np.ndarray:
@@ -43,19 +43,25 @@ def _in_order(table: Table, names: tuple[str, ...]) -> np.ndarray:
     """Columns go by their titles where those are the states', and else by position."""
     if table.header is None:
         return table.whole()
+    titled = [
+        i for i, title in enumerate(table.header) if title or i
+    ]  # pandas's index has no title
     places = [table.find(name) for name in names]
     states = [place for place in places if place is not None]
-    rest = [i for i in range(len(table.header)) if i not in states]
+    rest = [i for i in titled if i not in states]
     if len(states) == len(names) and len(rest) <= 1:
         return table.columns(states + rest)
-    biases = [table.find(title) for title in _BIAS if title not in names]
-    misplaced = any(place not in (None, index) for index, place in enumerate(places))
-    if misplaced or any(place not in (None, len(names)) for place in biases):
+    biases = (table.find(title) for title in _BIAS if title not in names)
+    bias = next((place for place in biases if place is not None), None)
+    # Numbered states may be counted from 1.
+    named = places if names != numbered("x", len(names)) or places[0] is not None else []
+    misplaced = any(place not in (None, at) for place, at in zip(named, titled, strict=False))
+    if misplaced or (bias is not None and titled.index(bias) != len(names)):
         raise DistillError(
             f"{table.source} has the columns {', '.join(table.header[:20])}; "
             f"expected {', '.join(names[:20])} and bias, in any order."
         )
-    return table.whole()
+    return table.columns(titled)
 
 
 def _read_mat(path: Path) -> np.ndarray:

@@ -17,6 +17,7 @@ from distill.task.sources import (
     env_record,
     interface_of,
     need_plant,
+    protect_module,
     resolve_env,
     source_for,
 )
@@ -30,6 +31,7 @@ def open_controller(
     for record in (controller.env, controller.teacher):
         if isinstance(path := record.get("path"), str):
             protect(Path(path))
+    protect_module(controller.env.get("name"))
     return controller
 
 

@@ -39,10 +39,18 @@ def resolve_env(env: EnvLike, kwargs: dict[str, Any] | None = None) -> Source:
     elif name:
         plant = builtin_plant(name)
     else:
+        protect_module(text)
         return GymSource(text, kwargs or {})
     if kwargs:
         raise DistillError("--env-kwargs is for Gymnasium environments; edit the plant's file.")
     return plant
+
+
+def protect_module(env: object) -> None:
+    """The source of `module:factory` in the working folder is an input."""
+    module, colon, _ = str(env).partition(":")
+    if colon and module.replace(".", "_").isidentifier():
+        protect(Path(*module.split(".")).with_suffix(".py"))
 
 
 def interface_of(source: Source) -> Interface:

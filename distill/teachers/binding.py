@@ -33,6 +33,9 @@ def bind(
 ) -> Teacher:
     if options.squash not in (None, *SQUASHES):
         raise DistillError(f"--squash takes tanh, clip or rescale; got {options.squash!r}.")
+    ends_in_tanh = stored.unit_output or getattr(stored.network, "ends_in_tanh", False)
+    if options.squash == "tanh" and ends_in_tanh:
+        warn(f"{name} ends in tanh, and --squash tanh adds another. Did you mean --squash rescale?")
     if options.squash:
         doubts = tuple(doubt for doubt in stored.doubts if doubt != "squash")
         stored = replace(stored, squash=options.squash, doubts=doubts, unit_output=False)

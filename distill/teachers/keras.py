@@ -12,9 +12,9 @@ import numpy as np
 
 from distill.core.errors import DistillError
 from distill.core.spaces import Interface
-from distill.readers.containers import hdf5_arrays, open_hdf5
+from distill.readers.containers import hdf5_arrays, natural, open_hdf5
 from distill.teachers.keras_config import layers_of, network_of
-from distill.teachers.layers import Tensors, natural
+from distill.teachers.layers import Tensors
 from distill.teachers.network import tensor
 from distill.teachers.state_dict import read_state_dict
 from distill.teachers.teacher import Options, Stored

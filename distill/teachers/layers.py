@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from distill.core.errors import DistillError, suggest
+from distill.readers.containers import natural
 from distill.teachers.network import (
     Layer,
     Step,
@@ -19,12 +20,7 @@ from distill.teachers.network import (
 
 Tensors = dict[str, Tensor]
 _TORCH_EPSILON = 1e-5  # of its batch norm and layer norm, which a state dict does not keep
-_NOT_THE_ACTOR = re.compile(r"critic|target|_old|optim|value")
-
-
-def natural(name: str) -> list[str | int]:
-    """A sort key that puts layer 10 after layer 9."""
-    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+_NOT_THE_ACTOR = re.compile(r"critic|target|_old|optim|value|^(v|vf|V)[._]")
 
 
 def take_layers(tensors: Tensors, prefix: str = "") -> dict[str, Layer]:
@@ -97,6 +93,13 @@ def steps_of(name: str, group: Tensors) -> list[Step]:
         return [linear(weight, group.get("bias", weight.new_zeros(len(weight))))]
     if weight is not None and weight.ndim != 1:
         raise DistillError(f"--layers: {name} is no linear layer, batch norm or layer norm.")
+    if weight is not None and group.keys() == {"weight"}:
+        if len(weight) == 1:  # a PReLU
+            return [Step("leaky_relu", (weight.item(),))]
+        raise DistillError(
+            f"--layers: {name} has only a vector of weights, as a PReLU, an RMS norm and a layer "
+            "norm with no bias all do. Export the policy to ONNX."
+        )
     norm = Step("layer_norm", (epsilon,))
     if "running_var" in group:
         norm = standardising(group["running_mean"], group["running_var"], epsilon)
@@ -134,8 +137,8 @@ def _group_called(word: str, groups: dict[str, Tensors], root: str) -> str | Non
 
 def first_guess(tensors: Tensors, activation: str, outputs: int | None) -> str:
     """A `--layers` to start from: a chain of the linear layers, with each norm where it fits."""
-    groups = groups_of(tensors)
-    layers = take_layers(dict(tensors))
+    tensors = {key: tensor for key, tensor in tensors.items() if not _NOT_THE_ACTOR.search(key)}
+    groups, layers = groups_of(tensors), take_layers(dict(tensors))
     shapes = {name[:-1]: layers[name][0].shape for name in in_order(layers, ordered=True)}
     norms = {
         name: len(own.get("running_var", own.get("weight", ())))

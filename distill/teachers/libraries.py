@@ -22,7 +22,7 @@ class Layout:
     """The actor is the chain of linear layers under `root`, less the keys that match `ignored`."""
 
     library: str
-    root: str
+    root: str | None  # None to look for the actor by its name
     ignored: str
     activation: str  # the usual one
     squash: str
@@ -55,18 +55,20 @@ def cleanrl(leaves: Leaves) -> Layout | None:
         doubts = () if theirs else ("activation",)
         return Layout("CleanRL" * theirs, root, ignored, "relu", "tanh", doubts, actions=limits)
     if (root := _before(leaves, "actor_logstd")) is not None:
-        return Layout(
-            "CleanRL's PPO", f"{root}actor_mean.", "$^", "tanh", "clip", ("activation", "squash")
-        )
+        actor = f"{root}actor_mean." if _has(leaves, r"actor_mean\.0\.weight") else None
+        return Layout("CleanRL's PPO", actor, "$^", "tanh", "clip", ("activation", "squash"))
     return None
 
 
 def rsl_rl(leaves: Leaves) -> Layout | None:
     """Before version 4 one module holds actor and critic. A distilled run acts by its student."""
-    if (at := _before(leaves, r"mlp\.0\.weight")) in ("actor_state_dict.", "student_state_dict."):
+    from_runner, at = {"iter", "infos"} <= leaves.keys(), _before(leaves, r"mlp\.0\.weight")
+    if at in ("actor_state_dict.", "student_state_dict.") and (
+        from_runner or _has(leaves, r"distribution\..*|obs_normalizer\._mean")
+    ):
         root, owner, statistics = at, at, f"{at}obs_normalizer."
     elif (at := _before(leaves, r"(?:actor|student)\.0\.weight")) is not None and (
-        f"{at}std" in leaves or {"iter", "infos"} <= leaves.keys()
+        f"{at}std" in leaves or from_runner
     ):
         role = "actor" if f"{at}actor.0.weight" in leaves else "student"
         root, owner, statistics = f"{at}{role}.", at, f"{at}{role}_obs_normalizer."
@@ -89,9 +91,10 @@ def rsl_rl(leaves: Leaves) -> Layout | None:
         r"obs_normalizer|distribution|(log_)?std",
         "elu",
         "tanh" if limits else "clip",
+        doubts=("activation",) if from_runner else ("activation", "squash"),
         normalizer=normalizer,
         actions=limits,
-        means_first=not any(map(deviation.fullmatch, leaves)),
+        means_first=from_runner and not any(map(deviation.fullmatch, leaves)),
         activation_keys=("policy.activation", "actor.activation", "student.activation"),
     )
 
@@ -148,7 +151,7 @@ def tianshou(leaves: Leaves) -> Layout | None:
     if (at := _before(leaves, r"model\.model\.model\.0\.weight")) is not None and not _has(
         leaves, r"preprocess\..*"
     ):
-        return Layout("Tianshou", f"{at}model.", r"V\.", "relu", "clip")
+        return Layout("Tianshou", f"{at}model.", r"V\.", "relu", "tanh", ("activation", "squash"))
     root = _before(leaves, r"actor\.preprocess\.model\..*")
     root = _before(leaves, r"preprocess\.model\..*") if root is None else f"{root}actor."
     if root is None:
@@ -167,9 +170,9 @@ def tianshou(leaves: Leaves) -> Layout | None:
 
 def spinning_up(leaves: Leaves) -> Layout | None:
     if (at := _before(leaves, r"(?:mu|logits)_net\.0\.weight")) is not None and (
-        at.endswith("pi.") or f"{at}log_std" in leaves
+        f"{at}log_std" in leaves or _has(leaves, r"v\.v_net\..*")
     ):
-        return Layout("Spinning Up", at, "log_std", "tanh", "clip")
+        return Layout("Spinning Up", at, "log_std", "tanh", "clip", ("activation", "squash"))
     return None
 
 

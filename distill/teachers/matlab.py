@@ -1,5 +1,6 @@
 """MAT files as NNV and the ARCH competition keep networks: cell arrays W, b and act_fcns."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from distill.core.errors import DistillError
 from distill.readers.containers import read_mat
 from distill.teachers.network import HIDDEN, Network, Step, clamp, linear, need_activation
+from distill.teachers.normalization import warn_of_unused_statistics
 from distill.teachers.teacher import Options, Stored
 from distill.teachers.torch_files import MAX_BYTES
 
@@ -23,7 +25,13 @@ _OWN_NAMES = {
 
 
 def read_matlab(path: Path, options: Options) -> Stored:
-    variables = {key.rpartition(".")[2]: value for key, value in read_mat(path, MAX_BYTES).items()}
+    everything = read_mat(path, MAX_BYTES)
+    structs = [key[:-1] for key in everything if key.rpartition(".")[2] == "W"]
+    own = [name for name in structs if not re.search("target|critic|value", name)] or structs
+    if len(own) > 1:
+        raise DistillError(f"it holds several networks ({'W, '.join(own)}W). Save one on its own.")
+    prefix = own[0] if own else ""
+    variables = {key.removeprefix(prefix): value for key, value in everything.items()}
     if not {"W", "b"} <= variables.keys():
         raise DistillError(
             f"it holds {', '.join(variables) or 'nothing'}; expected cell arrays W and b, "
@@ -43,6 +51,8 @@ def read_matlab(path: Path, options: Options) -> Stored:
     for weight, bias, activation in zip(weights, biases, after, strict=True):
         steps += [linear(weight.reshape(len(weight), -1), bias), activation]
     network = Network(steps, options.activation or "relu")
+    if options.normalize is None:
+        warn_of_unused_statistics(everything, path.name, network.inputs)
     guessed = HIDDEN in [step for step in after if not step.constants] and not options.activation
     return Stored(
         network,

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from distill.core.errors import DistillError, blame
+from distill.core.errors import DistillError, blame, warn
 from distill.core.files import MIB, require_file
 from distill.core.progress import note
 from distill.teachers.pickles import Unpickler
@@ -16,9 +17,18 @@ from distill.teachers.torch_files import leaves
 
 FILE_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
 _USUAL_EPSILON = 1e-8
-_MEAN = re.compile(r"(.*?)(running_|_)?(mean|mu)")
-_OF_OBSERVATIONS = re.compile(r"obs|state(?!_dict)|input|norm|rms|scaler|running_mean_std|^(x_)?$")
-_OF_OTHERS = re.compile(r"ret(urn)?s?[._]|rew|val|critic|privileged|adv|target|action|optim")
+_MEAN = re.compile(r"(?<![a-z])(means?|mu)(?=_?$|_[a-z]+$)", re.I)
+_PARTS = {
+    "variance": ("var", "vars", "variance"),
+    "deviation": ("std", "stds", "stddev", "sigma", "scale"),
+    "epsilon": ("eps", "epsilon"),
+    "clip": ("clip", "clip_max", "clip_obs", "clip_range"),
+    "count": ("count",),
+}
+_OF_OBSERVATIONS = re.compile(r"obs|state(?!_dict)|input|norm|rms|scaler|(^|\.)(ob|s|x)_", re.I)
+_OF_OTHERS = re.compile(
+    r"ret(urn)?s?[._]|rew|val|critic|privileged|adv|target|optim|noise|init|goal|grad|loss|reset"
+)
 
 
 def normalizer_of(mean: Any, variance: Any, epsilon: float, clip: float = np.inf) -> Normalizer:
@@ -31,40 +41,76 @@ def normalizer_of(mean: Any, variance: Any, epsilon: float, clip: float = np.inf
 
 def stored_statistics(content: dict[str, Any]) -> tuple[Normalizer | None, list[str]]:
     """A mean with a variance or a deviation, named as those of observations are; and their keys."""
-    found = []
-    for key in content:
-        match = _MEAN.fullmatch(key)
-        stem = match[1] if match else "reward"
-        own = ".".join(stem.split(".")[-2:]) if stem.endswith(".") else stem.rpartition(".")[2]
-        a_layer = f"{stem}num_batches_tracked" in content or f"{stem}weight" in content
-        if _OF_OBSERVATIONS.search(own) and not _OF_OTHERS.search(f"{stem}.") and not a_layer:
-            parts = _parts_beside(content, stem)
-            if parts.keys() & {"var", "std"}:
-                found.append((key, parts))
-    if not found:
-        return None, []
+    found = [
+        (key, parts)
+        for key in _vectors_of_statistics(content)
+        if _OF_OBSERVATIONS.search(key) and "action" not in key
+        if (parts := _parts_beside(content, key)).keys() & {"variance", "deviation"}
+    ]
     if len(found) > 1:
         raise DistillError(
             f"it holds several statistics of observations ({', '.join(key for key, _ in found)}). "
             "Name the right ones with --normalize, or pass --no-normalize."
         )
+    switches = (on for key, on in content.items() if re.search(r"norm\w*_obs|obs_norm", key))
+    if not found or any(on is False for on in switches):
+        return None, []
     ((key, parts),) = found
-    values = {part: content[name] for part, name in parts.items() if content[name] is not None}
-    epsilon = float(values.get("eps", _USUAL_EPSILON))
+    values = {part: np.asarray(content[name], float) for part, name in parts.items()}
+    epsilon = float(values.get("epsilon", _USUAL_EPSILON))
     clip = float(values.get("clip", 0)) or np.inf
-    if "var" in values:
-        normalizer = normalizer_of(content[key], values["var"], epsilon, clip)
-    else:
-        normalizer = normalizer_of(
-            content[key], (np.asarray(values["std"]) + epsilon) ** 2, 0, clip
+    variance = (
+        values["variance"] + epsilon
+        if "variance" in values
+        else (values["deviation"] + epsilon) ** 2
+    )
+    return normalizer_of(content[key], variance, 0, clip), [key, *parts.values()]
+
+
+def warn_of_unused_statistics(content: dict[str, Any], name: str, inputs: int | None) -> None:
+    """For a teacher with no normaliser: what looks like one, or like a scaling of its actions."""
+    sizes = _vectors_of_statistics(content)
+    if unused := [key for key, size in sizes.items() if size == inputs or "action" in key]:
+        warn(
+            f"{name} holds {', '.join(unused[:4])}, which is not applied. If it normalises "
+            "observations, give a mean and a variance with --normalize, and else pass "
+            "--no-normalize. If it scales actions, give --action-scale and --action-offset."
         )
-    return normalizer, [key, *parts.values()]
 
 
-def _parts_beside(content: dict[str, Any], stem: str) -> dict[str, str]:
-    words = r"(?:running_|_)?(?:(var)(?:iance)?|(std)(?:dev)?|(eps)(?:ilon)?|(clip)\w*|(count))"
-    matches = (re.fullmatch(re.escape(stem) + words, key) for key in content)
-    return {match[match.lastindex or 0]: match[0] for match in matches if match}
+def _vectors_of_statistics(content: dict[str, Any]) -> dict[str, int]:
+    """The size of each mean, or tuple of moments, that is no layer's and no critic's."""
+    sizes = {}
+    for key, value in content.items():
+        group = "".join(key.rpartition(".")[:2])
+        a_layer = (
+            f"{group}num_batches_tracked" in content
+            or (f"{group}running_mean" == key
+            and f"{group}weight" in content)
+        )
+        if not a_layer and not _OF_OTHERS.search(key):
+            if isinstance(value, tuple) and value and re.search(r"rms|norm|stats", key):
+                value = value[0]
+            elif not _MEAN.search(key):
+                continue
+            with suppress(TypeError, ValueError, RuntimeError):
+                if (vector := np.asarray(value, float)).ndim:
+                    sizes[key] = vector.size
+    return sizes
+
+
+def _parts_beside(content: dict[str, Any], key: str) -> dict[str, str]:
+    """The keys that are this mean's with another word in its place."""
+    if (match := _MEAN.search(key)) is None:
+        return {}
+    before, after = key[: match.start()], key[match.end() :]
+    names = (
+        (part, name)
+        for part, words in _PARTS.items()
+        for word in words
+        for name in (before + word + after, before.removesuffix("running_") + word)
+    )
+    return {part: name for part, name in names if content.get(name) is not None}
 
 
 def find_normalizer(
@@ -95,7 +141,7 @@ def read_normalizer(path: Path) -> Normalizer | None:
         saved = Unpickler(file).load()
         if hasattr(saved, "norm_obs"):
             normalizer = from_vec_normalize(saved)
-        elif (normalizer := stored_statistics(leaves(saved))[0]) is None:
+        elif (normalizer := stored_statistics(leaves({"obs": saved}))[0]) is None:
             raise ValueError("it holds no mean and variance")
     return normalizer and normalizer._replace(path=path)
 

@@ -150,7 +150,9 @@ def _action_output(names: list[str], results: list[Any] | None, env: Interface |
         if results is not None and env is not None and env.actions.size:
             choice = env.actions.discrete and results[index].dtype.kind == "i"
             fits = choice or results[index].shape[1] == env.actions.size
-        other = bool(re.search(r"val|prob|std|entropy|^q\d?$|^vf?$|shape|version|memory", name))
+        other = bool(
+            re.search(r"val|prob|std|sigma|entropy|^q\d?$|^vf?$|shape|version|memory", name)
+        )
         return (
             not fits,
             other,

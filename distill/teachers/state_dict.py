@@ -19,13 +19,18 @@ from distill.teachers.layers import (
 )
 from distill.teachers.libraries import RECOGNISERS, Layout, Leaves
 from distill.teachers.network import Layer, Network, is_chain, linear
-from distill.teachers.normalization import find_normalizer, stored_statistics
+from distill.teachers.normalization import (
+    find_normalizer,
+    stored_statistics,
+    warn_of_unused_statistics,
+)
 from distill.teachers.surroundings import configured
 from distill.teachers.teacher import Options, Stored, concatenating
 from distill.teachers.torch_files import flatten, leaves, load_weights
 
 _ACTOR = re.compile(
-    r"(actor|policy|pi|model|agent|net)(_?(net|network|mean|state|dict))*|state_dict"
+    r"(actor|policy|pi|model|agent|net|online|eval|q)"
+    r"(_?(net|network|mean|state|dict|local|model|weights))*|state_dict"
 )
 _BESIDE_ACTOR = re.compile(r"critic|target|optim|value|sched|rng|log_?std|alpha|^(qf?|vf?)\d*(_|$)")
 _DEVIATION = r"(.*[._])?(log_?(std|sigma)|std|sigma)(_?(layer|linear|head|net|fc))?(\.|$)"
@@ -48,22 +53,25 @@ def read_state_dict(
         normalizer, statistics = _statistics(everything, options)
     plain = {key: tensor for key, tensor in tensors.items() if key not in statistics}
     root, beside = _find_actor(plain)
-    layout = layout or Layout("", root, _DEVIATION, "relu", "tanh", ("activation", "squash"))
+    layout = layout or Layout("", None, _DEVIATION, "relu", "tanh", ("activation", "squash"))
+    root = root if layout.root is None else layout.root
 
     if options.layers:
-        steps, used = spelt_out(options.layers, tensors, layout.root)
+        steps, used = spelt_out(options.layers, tensors, root)
         if options.activation:
             warn("--activation has no effect with --layers, which names each activation.")
         if any(key.rpartition(".")[0] in used for key in statistics):
             normalizer = None  # they are a step of the network already
         network = Network(steps)
-        stored = Stored(network, network.inputs, "clip")
+        stored = Stored(network, network.inputs, "clip", assumed=("squash",) * network.ends_in_tanh)
     else:
         refuse_leftovers({key: tensor for key, tensor in plain.items() if "weight_hh" in key})
-        stored = _by_layout(layout, _under(plain, layout.root), path, env, options, ordered)
+        stored = _by_layout(layout, _under(plain, root), path, env, options, ordered)
         stored = _with_critic(stored, _critics(beside, plain, path), ordered)
     if normalizer and options.normalize is None:
         note(f"{path.name}: normalising observations with the statistics stored in it.")
+    elif options.normalize is None and not statistics:
+        warn_of_unused_statistics(everything, path.name, stored.inputs)
     if "actor_logstd" in beside and normalizer is None:
         why = "CleanRL's PPO normalises observations but does not save the statistics"
         normalizer = find_normalizer([], options, why)
@@ -109,6 +117,9 @@ def _find_actor(tensors: Tensors) -> tuple[str, dict[str, Tensors]]:
         main = [name for name in groups if not _BESIDE_ACTOR.search(name)]
         # A lone scalar, such as the best return so far, is no part of a network.
         main = [name for name in main if set(groups[name]) != {""} or groups[name][""].ndim]
+        main = main or [
+            name for name in groups if re.fullmatch(r"q_net(work)?(_state_dict)?", name)
+        ]
         if len(main) != 1 or len(groups) == 1 or not _ACTOR.fullmatch(main[0]):
             return root, beside
         root, tensors = f"{root}{main[0]}.", groups.pop(main[0])

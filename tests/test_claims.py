@@ -1,7 +1,10 @@
 """No claim of safety that a simulation of its own, or a later command, would contradict."""
 
 import itertools
+import json
 import shlex
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +63,31 @@ def test_a_safe_law_is_found_under_a_far_bound():
     assert fitted.safety == "proved" and fitted([0.0]) >= -1e-9
 
 
+def test_rounding_at_a_far_equilibrium_hides_no_failure():
+    states = {
+        "x": ("0.999 * x + y + u", [0, 0], [0, np.inf]),
+        "y": ("0.999 * y + z", [-0.01, -0.01], None),
+        "z": ("0.999 * z + 1e6", [0, 0], None),
+    }
+    assert distill.certify(law_on(toml(**states), 0, 0, 0, 0)).failure["step"] == 1
+
+
+def test_a_state_that_float32_cannot_resolve_loses_the_claim():
+    box = [1e6 - 0.02, 1e6 + 0.02]
+    law = law_on(toml("dt = 0.01", x=("u", [1e6, 1e6], box, 0.05)), -4, 4e6)
+    with pytest.warns(DistillWarning, match="float32"):
+        distill.export(replace(law, safety="proved"), "c.h", precision="float")
+
+
 class TestDisturbances:
+    @pytest.mark.slow
+    def test_a_long_one_is_replayed_through_a_pipe(self, cli):
+        law_on(toml(x=("u - 0.999 * x", [0, 0], BOX, 0.00125)), 0, 0).save("c.json")
+        command = cli("certify", "c.json", status=1).out.splitlines()[-1]
+        command = command.replace("distill", f"{sys.executable} -m distill") + " --json"
+        printed = subprocess.run(command, shell=True, capture_output=True).stdout
+        assert len(command) < 1000 and json.loads(printed)["student"]["safe_rate"] == 0
+
     def test_a_steady_one_is_found_and_the_printed_command_replays_it(self, cli):
         law_on(WIND, -0.3, 0).save("c.json")
         result = distill.certify("c.json")
@@ -118,6 +145,37 @@ class TestTimeScales:
         plant = plant_of(toml("dt = 0.1", x=(dynamics, NEAR, BOX)))
         verdict = decide(plant, law_for(plant, [[0, 0]]), [1.0], 0, "cpu")
         assert not isinstance(verdict, Sampled) and "too slow" in verdict.reason
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize(
+        ("text", "matrix"),
+        [
+            (toml("dt = 0.01", 1, x=("u", NEAR, BOX, 1.003)), [-5, 0]),
+            (
+                toml("dt = 0.01", 1, x=("u + load", NEAR, BOX), load=("0.004", [0, 0], None)),
+                [-1, -1, 0],
+            ),
+            (
+                toml("dt = 0.01", x=("u + 1e-5 * t^2 * x", NEAR, BOX, 0.01), t=("1", [0, 0], None)),
+                [-1, 0, 0],
+            ),
+            (
+                toml(
+                    "dt = 0.01",
+                    x=("u + 0.003 * z + sin(x) / 99", NEAR, BOX),
+                    z=("1", [0, 0], [-1e12, 1e12]),
+                ),
+                [-1, 0, 0],
+            ),
+            (
+                toml("dt = 0.0001", x=("v", NEAR, BOX), v=("u - sin(x)", NEAR, None, 0.25)),
+                [0, -0.1, 0],
+            ),
+        ],
+        ids=["saturated", "ramp", "wear", "far bound", "slow resonance"],
+    )
+    def test_failures_that_start_late(self, text, matrix):
+        assert distill.certify(law_on(text, *matrix)).failure["step"] > 20_000
 
     def test_a_check_ends_with_the_first_failure(self):
         plant = plant_of(toml("dt = 0.1", x=("0.6 * sin(x) + u", NEAR, BOX)))

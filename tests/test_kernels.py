@@ -64,12 +64,16 @@ def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20):
     starts = Starts(plant.starts(seeds), seeds, np.linspace(0.9, 1.1, 37))
     laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, shape))
     ours, reference = (
-        Rollouts(plant, device, dtype, kernel=make(plant, dtype)).once(laws, starts, steps)
+        Rollouts(plant, device, dtype, kernel=make(plant, dtype, finals=True)).once(
+            laws, starts, steps
+        )
         for make in (make_kernel, TorchKernel)
     )
     tolerance = 1e-9 if dtype == torch.float64 else 2e-3
     assert torch.equal(ours.length, reference.length) and torch.equal(ours.left, reference.left)
     torch.testing.assert_close(ours.cost, reference.cost, rtol=tolerance, atol=tolerance)
+    finals = (outcome.final[~outcome.left] for outcome in (ours, reference))
+    torch.testing.assert_close(*finals, rtol=tolerance, atol=tolerance)
     margins = (outcome.margin.clamp(min=-10) for outcome in (ours, reference))
     torch.testing.assert_close(*margins, rtol=tolerance, atol=tolerance)
 

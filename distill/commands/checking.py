@@ -1,5 +1,6 @@
 """`distill evaluate`, `distill certify` and `distill falsify`."""
 
+import json
 import math
 import shlex
 import sys
@@ -12,11 +13,13 @@ import click
 import distill
 from distill.commands import console
 from distill.commands import options as o
+from distill.core.errors import blame
 from distill.core.files import write_atomically, writing
 from distill.evaluation import summaries
 from distill.evaluation.summaries import number
 
 _HARDWARE = "A real actuator and sensor"
+_LONGEST_FLAG = 4000  # characters; a longer disturbance goes through a pipe
 
 
 @click.command(cls=o.Command)
@@ -50,6 +53,9 @@ _HARDWARE = "A real actuator and sensor"
 @o.opening
 def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
     """Run a controller beside its teacher, or a teacher alone."""
+    if flags["disturbance"] == "-":
+        with blame("--disturbance - reads what `certify --json` printed, and found no failure"):
+            flags["disturbance"] = json.load(sys.stdin)["failure"]["disturbance"]
     result = distill.evaluate(subject, **o.keywords(flags))
     document = asdict(result)
     lines = summaries.figures(document)
@@ -115,7 +121,11 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
         replay += f" {console.state_flag(failure['state'])} --horizon {failure['step']}"
         replay += f" --gain {failure['gain']!r}" if failure["gain"] != 1 else ""
-        if pushed := failure["disturbance"]:
+        if len(pushed := failure["disturbance"] or "") > _LONGEST_FLAG:
+            again = console.repeated_flags(flags, "env", "margin", "seed")
+            replay = f"distill certify {shlex.quote(controller)}{again} --json | {replay}"
+            replay += " --disturbance -"
+        elif pushed:
             replay += " " + shlex.quote(f"--disturbance={pushed}")
         lines += ["", "Replay it with:", f"  {replay}"]
     console.show(as_json, asdict(result), lines)

@@ -35,6 +35,15 @@ class Dynamics:
         """The indices [d] of the states that w acts on."""
         return np.flatnonzero(self.disturbance)
 
+    def with_causes(self, chosen: np.ndarray) -> np.ndarray:
+        """The `chosen` states [n], and all that they depend on, however remotely."""
+        reads = self.slopes != 0
+        for row, node in self.nonlinear.items():
+            reads[row, list(node.variables())] = True
+        while not ((causes := reads[chosen].any(0)[: len(chosen)]) <= chosen).all():
+            chosen = chosen | causes
+        return chosen
+
     def __call__(self, x: Any, u: Any, w: Any = None, operations: Operations = NUMPY) -> Any:
         """`w` has one entry per disturbed state, and None stands for no disturbance."""
         both, extra = operations["join"](x, u), []

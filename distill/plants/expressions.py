@@ -37,6 +37,10 @@ class Node:
     args: tuple["Node", ...] = ()
     value: float = 0.0
 
+    def variables(self) -> set[int]:
+        own = {int(self.value)} if self.op == "var" else set()
+        return own.union(*(arg.variables() for arg in self.args))
+
     def compute(self, variables: Any, operations: Operations = NUMPY) -> Any:
         if self.op == "var":
             return variables[int(self.value)]

@@ -54,13 +54,16 @@ class SafeBox(Requirement):
         The unit is half the box. Where a side is far or absent, it is the room to the other.
         """
         room, size = np.abs(bounds - initial.mean(0)), np.abs(bounds)
-        slack = _ROUNDING * np.minimum(room, np.maximum(size, 1)) + 1e-14 * size
+        slack = (
+            _ROUNDING * np.minimum(np.where(room > 0, room, np.inf), np.maximum(size, 1))
+            + 1e-14 * size
+        )
         half, near, start = (bounds[1] - bounds[0]) / 2, room.min(0), np.abs(initial).max(0)
         unit = np.where(half <= _FAR * near, half, near)
         unit = np.where(
             np.isfinite(unit) & (unit > 0), unit, np.where(half > 0, half, 1).clip(0, 1)
         )
-        unit = np.where(start > 0, np.minimum(unit, _FAR**2 * start), unit)
+        unit = np.minimum(unit, _FAR**2 * np.where(start > 0, start, 1))
         return cls(names, bounds[0], bounds[1], unit, np.nan_to_num(slack, posinf=0))
 
     def faces(self, share: float = 1.0) -> np.ndarray:

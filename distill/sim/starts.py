@@ -28,7 +28,7 @@ class Starts:
 
     def noise_steps(self, steps: int) -> np.ndarray:
         """The steps of a run at which its disturbance may change. They are evenly spaced."""
-        return np.arange(0, steps, 1 if self.pushes is None else 1 << hold_bits(steps, _MOST_ROWS))
+        return np.arange(0, steps, 1 if self.pushes is None else hold_of(steps))
 
     def noise(self, plant: Plant, steps: int) -> np.ndarray:
         """The disturbance [T, S, d] from each of the `noise_steps` on."""
@@ -36,6 +36,11 @@ class Starts:
         if self.pushes is None:
             return plant.noise(self.seeds, at)
         return np.stack([push(at) for push in self.pushes], axis=1) * plant.noise_bound
+
+
+def hold_of(steps: int) -> int:
+    """For how many steps a run of this length holds each chosen disturbance."""
+    return 1 << hold_bits(steps, _MOST_ROWS)
 
 
 def hold_bits(steps: int, rows: int) -> int:

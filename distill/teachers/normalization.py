@@ -83,10 +83,8 @@ def _vectors_of_statistics(content: dict[str, Any]) -> dict[str, int]:
     sizes = {}
     for key, value in content.items():
         group = "".join(key.rpartition(".")[:2])
-        a_layer = (
-            f"{group}num_batches_tracked" in content
-            or (f"{group}running_mean" == key
-            and f"{group}weight" in content)
+        a_layer = f"{group}num_batches_tracked" in content or (
+            f"{group}running_mean" == key and f"{group}weight" in content
         )
         if not a_layer and not _OF_OTHERS.search(key):
             if isinstance(value, tuple) and value and re.search(r"rms|norm|stats", key):

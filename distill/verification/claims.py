@@ -17,6 +17,8 @@ from distill.verification.deciding import decide
 from distill.verification.proof import actuator_gains, is_proved
 from distill.verification.verdicts import Proved, Sampled
 
+_FINEST = 1e-3  # of a state's unit, which a number type must resolve
+
 
 def with_checked_claim(
     controller: LinearController, env: EnvLike | None, float32: bool = False
@@ -28,7 +30,7 @@ def with_checked_claim(
         warn(f"The controller is marked as {controller.safety}, but {fault}")
     elif rounded and names_a_plant(controller, env) and _lost_in(rounded, controller, env):
         warn(
-            "Its safety does not hold for the coefficients rounded to float32. "
+            "Its safety does not hold once its numbers are rounded to float32. "
             "Export in double precision, or fit again with a larger --margin."
         )
     else:
@@ -51,7 +53,11 @@ def _fault(controller: LinearController, env: EnvLike | None) -> str | None:
 def _lost_in(rounded: LinearController, exact: LinearController, env: EnvLike | None) -> bool:
     """A proof that the controller does not claim is worth a warning too."""
     claimed = exact.safety in ("proved", "sampled")
-    return (claimed or _holds(exact, env)) and not _holds(rounded, env)
+    plant = controlled_plant(exact, env, "A claim of safety")[1]
+    # A state far from zero, in a narrow box, is itself too coarse in float32.
+    resolution = np.abs(plant.initial).max(0) * np.finfo(np.float32).eps
+    coarse = (resolution > _FINEST * plant.safe.unit)[plant.safe.bounded].any()
+    return (claimed or _holds(exact, env)) and bool(coarse or not _holds(rounded, env))
 
 
 def _holds(controller: LinearController, env: EnvLike | None) -> bool:

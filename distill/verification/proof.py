@@ -16,6 +16,7 @@ from distill.verification.verdicts import Proved, Unknown
 from distill.verification.zonotopes import ZONOTOPES, Zonotope
 
 SLACK_SHARE = 0.5  # of what simulation allows, so that rounding cannot set the two apart
+_ROUNDING = 1e-15  # of a sum, as a share of the size of its terms
 MAX_STEPS = 1 << 20
 MAX_SATURATED_STEPS = 2048
 MAX_PARTS = 64  # of the initial box
@@ -56,19 +57,16 @@ def unchecked_growth(plant: Plant, law: Law) -> list[str]:
 
     One that overflows makes every action NaN, since 0 · inf is NaN.
     """
-    rest = np.flatnonzero(~_states_that_matter(plant, law))
+    rest = np.flatnonzero(~states_that_matter(plant, law))
     values, vectors = np.linalg.eig(plant.transition.A[np.ix_(rest, rest)])
     moved = vectors[:, np.abs(values) > 1 + MARGINAL].any(1)
     return [plant.interface.state_names[index] for index in rest[moved]]
 
 
-def _states_that_matter(plant: Plant, law: Law) -> np.ndarray:
+def states_that_matter(plant: Plant, law: Law) -> np.ndarray:
     """Those [n] that have a bound, or on which such a state or an action depends."""
-    (piece,), A = law.pieces, plant.transition.A
-    kept = plant.safe.bounded | piece.weights.any(0)
-    while not (A[kept].any(0) <= kept).all():
-        kept |= A[kept].any(0)
-    return kept
+    (piece,) = law.pieces
+    return plant.transition.with_causes(plant.safe.bounded | piece.weights.any(0))
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ class _Loop:
     def of(cls, plant: Plant, law: Law, gain: float) -> "_Loop":
         (piece,), safe = law.pieces, plant.safe
         transition, W = plant.transition.scaled(safe.unit), piece.weights * safe.unit
-        kept = _states_that_matter(plant, law)
+        kept = states_that_matter(plant, law)
         names = tuple(np.array(safe.names)[kept])
         low, high = (safe.faces(SLACK_SHARE) / safe.unit)[:, kept]
         smaller = replace(
@@ -112,7 +110,10 @@ class _Loop:
     def safe_under_any_action(self, states: Zonotope) -> bool:
         """Treat the action as one more disturbance."""
         (A, B, c, D), actions = self._open_loop, self.plant.interface.actions
-        if not actions.bounded or np.abs(np.linalg.eigvals(A)).max() >= 1:
+        if (
+            not (actions.bounded and np.isfinite(A).all())
+            or np.abs(np.linalg.eigvals(A)).max() >= 1
+        ):
             return False
         system = A, B @ actions.middle + c, np.hstack([D, B * actions.half_range])
         return _stays_within(*system, np.eye(len(A)), self.plant.safe.bounds, states) == Proved()
@@ -153,9 +154,14 @@ def _stays_within(
         pushes, drifts = np.abs(seen @ D).sum(-1), seen @ drift
         middle = seen @ (centre - rest) + drifted + drifts.cumsum(0) - drifts
         spread = np.abs(seen @ generators).sum(-1) + pushed + pushes.cumsum(0) - pushes
-        broken = ~((middle + spread <= high) & (middle - spread >= low))
+        # Where large terms cancel, their rounding must not hide a bound.
+        error = _ROUNDING * (np.abs(seen) @ np.abs(centre - rest) + spread + np.abs(rows @ rest))
+        past = np.maximum(middle + spread - high, low - middle + spread)
+        broken = ~(past + error <= 0)
         if broken.any():
             time, row = np.argwhere(broken)[0]
+            if row < n and past[time, row] < error[time, row]:
+                return Unknown(f"rounding could hide a failure at step {first + time}")
             what = "an action can saturate" if row >= n else "the worst case leaves the safe box"
             return Unknown(f"{what} at step {first + time}", int(first + time), bool(row >= n))
         pushed, drifted, power = pushed + pushes.sum(0), drifted + drifts.sum(0), power @ leap
@@ -165,6 +171,7 @@ def _stays_within(
         if stable and contraction < 1:
             left = (np.abs(power @ (centre - rest)) + np.abs(power @ generators).sum(1)).max()
             tail = peak * left + pushed + total * np.abs(power @ D).sum(1).max() / (1 - contraction)
+            tail += _ROUNDING * np.abs(rows @ rest)
             if ((tail <= high) & (-tail >= low)).all():
                 return Proved()
     why = "contracts too slowly" if stability(radius) == "stable" else f"is {stability(radius)}"

@@ -10,10 +10,11 @@ from distill.core.progress import progress
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.plants.requirements import is_met
-from distill.sim.kernels.rollouts import Rollouts
+from distill.sim.kernels.rollouts import Rollouts, select_kernel
 from distill.sim.starts import Starts
 from distill.verification.demands import demanding_starts, worst_starts
-from distill.verification.timescales import MOST_STEPS, steps_needed, usual_steps
+from distill.verification.proof import states_that_matter
+from distill.verification.timescales import is_spreading, most_steps, steps_needed, usual_steps
 
 _FIRST_STEPS, _GROWTH, _FEWEST_STARTS = 64, 8, 32
 
@@ -53,22 +54,39 @@ class Sampler:
         self, plant: Plant, gains: list[float], rng: np.random.Generator, device: str
     ) -> None:
         self._plant, self._gains, self._pool = plant, gains, demanding_starts(plant, gains, rng)
-        self.rollouts = Rollouts(plant, resolve_device(device), torch.float64)
+        on = resolve_device(device), torch.float64
+        self.rollouts = Rollouts(plant, *on, kernel=select_kernel(plant, *on, finals=True))
 
     def check(self, law: Law) -> Sample:
-        """Runs grow longer until one fails. Past the usual length they keep the worst starts."""
-        plant, law, usual = self._plant, law.numpy(), usual_steps(self._plant)
-        needed = steps_needed(plant, law, self._gains)
+        """Runs grow longer until one fails, or the loop has had its time and no longer spreads.
+
+        Past the usual length they keep only the worst starts.
+        """
+        plant, law = self._plant, law.numpy()
+        usual, most = usual_steps(plant), most_steps(plant)
+        needed, matters = steps_needed(plant, law, self._gains), states_that_matter(plant, law)
         worst = worst_starts(plant, law, self._gains, usual)
-        starts, steps, last = worst + self._pool, _FIRST_STEPS, int(min(needed, MOST_STEPS))
+        starts, steps, seen = worst + self._pool, _FIRST_STEPS, plant.initial
         while True:
-            progress("checking every start", steps, last)
+            progress("checking every start", steps, max(steps, int(min(needed, most))))
             outcome = self.rollouts.once(law[None], starts, steps)
-            margin, length = (field[0].cpu().numpy() for field in (outcome.margin, outcome.length))
-            sample = Sample(starts, steps, margin, length, steps >= int(needed))
-            if steps == last or sample.left.any():
+            _, margin, length, final = (field[0].cpu().numpy() for field in outcome)
+            if not is_met(margin).all():
+                return Sample(starts, steps, margin, length, long_enough=False)
+            # A state with no bound, such as a clock, may still be running when time is up.
+            watched = matters if steps < most else plant.safe.bounded
+            settled = (
+                steps >= needed and not (is_spreading(plant, seen, final, steps) & watched).any()
+            )
+            sample = Sample(starts, steps, margin, length, settled)
+            if settled or steps == most:
                 return sample
-            if steps >= usual:
-                kept = max(len(starts) // _GROWTH, _FEWEST_STARTS)
-                starts = worst + starts[sample.by_danger()[:kept]]
-            steps = min(_GROWTH * steps, usual if steps < usual else last)
+            seen = np.stack([np.minimum(seen[0], final.min(0)), np.maximum(seen[1], final.max(0))])
+            if steps < usual:
+                steps = min(_GROWTH * steps, usual)
+            else:
+                kept = sample.by_danger()[: max(len(starts) // _GROWTH, _FEWEST_STARTS)]
+                extremes = np.append(final.argmin(0)[matters], final.argmax(0)[matters])
+                steps = min(_GROWTH * steps, most)
+                worst = worst_starts(plant, law, self._gains, steps)
+                starts = worst + starts[np.union1d(kept, extremes)]

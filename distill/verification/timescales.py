@@ -7,6 +7,7 @@ from distill.plants.plant import Plant
 from distill.sim.linearisation import jacobians, operating_point, slope_of
 
 MOST_STEPS = 10_240_000
+_MOST_WORK = 500_000_000  # steps times coefficients
 _TIME_CONSTANTS = 20  # of the slowest mode, that a run covers
 _PROBES, _MOST_PROBED_STATES = 8, 64
 _DOUBLINGS = 40  # beyond 2⁴⁰ steps, rounding would move a loop that stands still
@@ -17,10 +18,28 @@ def usual_steps(plant: Plant) -> int:
     return max(20_000, plant.interface.horizon)
 
 
+def most_steps(plant: Plant) -> int:
+    """The longest run. It is shorter for a large plant, whose steps take longer."""
+    interface = plant.interface
+    size = np.count_nonzero(plant.transition.slopes) + interface.states * interface.actions.size
+    return int(np.clip(_MOST_WORK // size, usual_steps(plant), MOST_STEPS))
+
+
+def is_spreading(plant: Plant, seen: np.ndarray, final: np.ndarray, steps: int) -> np.ndarray:
+    """Which states [n] end a run clearly outside the box [2, n] of the shorter runs' states.
+
+    Toward a bound, that is fast enough to reach it within ten of the longest runs.
+    """
+    growth = np.stack([seen[0] - final.min(0), final.max(0) - seen[1]])
+    room = np.abs(plant.safe.faces() - seen) * steps / (10 * MOST_STEPS)
+    noticeable = np.minimum(room, 0.01 * (seen[1] - seen[0])) + 1e-12 * np.abs(seen)
+    return np.asarray((growth > noticeable).any(0))
+
+
 def steps_needed(plant: Plant, law: Law, gains: list[float]) -> float:
     """From the loop linearised at its operating point, and at some corners of the initial box.
 
-    It is above `MOST_STEPS` where no run could show whether the loop settles.
+    It is above `most_steps` where no run could show whether the loop settles.
     """
     corners, centre = plant.corners(_PROBES, np.random.default_rng(0)), operating_point(plant, law)
     probes = corners if plant.interface.states <= _MOST_PROBED_STATES else corners[:0]
@@ -31,7 +50,7 @@ def steps_needed(plant: Plant, law: Law, gains: list[float]) -> float:
             for corner in probes:
                 # A mode may stand still at one corner by chance, and be quick all around it.
                 settling, leaving = _local_times(plant, law, gain, corner, corner[None])
-                needed += [min(settling, MOST_STEPS), leaving]
+                needed += [min(settling, most_steps(plant)), leaving]
     return max(needed)
 
 

@@ -14,7 +14,7 @@ from distill.sim.kernels.emitter import Dialect, Emitter
 class ClosedLoop:
     """The code reads `states`, the law's `parameters`, `gain`, and each step's `noise`.
 
-    It leaves the results in `cost`, `margin` and `length`.
+    It leaves its results in the variables that `results` names.
     """
 
     states: list[str]
@@ -23,6 +23,9 @@ class ClosedLoop:
     constants: dict[str, float]
     before: list[str]
     step: list[str]
+
+    def results(self, finals: bool) -> list[str]:
+        return ["cost", "margin", "length", *(self.states if finals else [])]
 
 
 def closed_loop(plant: Plant, dialect: Dialect, dtype: str) -> ClosedLoop:

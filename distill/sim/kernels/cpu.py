@@ -37,7 +37,7 @@ from distill.sim.kernels import lanes as L
 
 
 @numba.njit(nogil=True, cache=True)
-def kernel(parameters, starts, gains, noise, steps, hold, costs, margins, lengths, first, last):
+def kernel(parameters, starts, gains, noise, steps, hold, results, first, last):
     count = len(gains)
     vectors = count // {lanes}
     for job in range(first, last):
@@ -47,14 +47,12 @@ def kernel(parameters, starts, gains, noise, steps, hold, costs, margins, length
 {before}
         for time in range(steps):
 {step}
-        L.store(costs, candidate * count + at, cost)
-        L.store(margins, candidate * count + at, margin)
-        L.store(lengths, candidate * count + at, length)
+{after}
 """
 
 
 class CpuKernel:
-    def __init__(self, plant: Plant, dtype: torch.dtype) -> None:
+    def __init__(self, plant: Plant, dtype: torch.dtype, finals: bool = False) -> None:
         n, m = plant.interface.states, plant.interface.actions.size
         # A small plant's step is one short chain of dependent operations. Several registers'
         # worth of starts fill its stalls; a large plant has no registers to spare.
@@ -77,15 +75,21 @@ class CpuKernel:
             f"{d} = L.load(noise, ((time >> hold) * {noisy} + {k}) * count + at, {lanes})"
             for k, d in enumerate(loop.noise)
         ]
+        self._results = loop.results(finals)
+        after = [
+            f"L.store(results, (candidate * {len(self._results)} + {i}) * count + at, {name})"
+            for i, name in enumerate(self._results)
+        ]
         source = _TEMPLATE.format(
             version=sha256(Path(__file__).with_name("lanes.py")),
             lanes=lanes,
             before=indent(before, 2),
             step=indent(noise + loop.step, 3),
+            after=indent(after, 2),
         )
         self.module = load_module(source)
         nothing = torch.zeros(0, dtype=dtype, device="cpu").numpy()
-        compile_checked(self.module, *[nothing] * 4, 0, 0, *[nothing] * 3, 0, 0)
+        compile_checked(self.module, *[nothing] * 4, 0, 0, nothing, 0, 0)
 
     def __call__(
         self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
@@ -93,18 +97,18 @@ class CpuKernel:
         parameters, count, spare = laws.parameters, len(gains), -len(gains) % self.lanes
         by_start = (pad(t, (0, spare)) if spare else t for t in (starts.T, gains, noise))
         inputs = [tensor.contiguous().view(-1).numpy() for tensor in (parameters, *by_start)]
-        results = parameters.new_empty(3, len(parameters), count + spare)
-        outputs = list(results.view(3, -1).numpy())
-        jobs, threads = results[0].numel() // self.lanes, torch.get_num_threads()
+        results = parameters.new_empty(len(parameters), len(self._results), count + spare)
+        outputs = results.view(-1).numpy()
+        jobs, threads = results[:, 0].numel() // self.lanes, torch.get_num_threads()
         cuts = np.linspace(0, jobs, min(jobs, threads) + 1).astype(int).tolist()
         hold = hold_bits(steps, len(noise))
         running = [
-            _pool(threads).submit(self.module.kernel, *inputs, steps, hold, *outputs, first, last)
+            _pool(threads).submit(self.module.kernel, *inputs, steps, hold, outputs, first, last)
             for first, last in itertools.pairwise(cuts)
         ]
         for job in running:
             job.result()
-        return results[..., :count]
+        return results[..., :count].transpose(0, 1)
 
 
 @cache

@@ -35,8 +35,7 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["steps", "hold", "count"])
 def kernel(
-    parameters, starts, gains, noise, costs, margins, lengths, steps, hold, count,
-    BLOCK: tl.constexpr
+    parameters, starts, gains, noise, results, steps, hold, count, BLOCK: tl.constexpr
 ):
     candidate = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -45,14 +44,12 @@ def kernel(
 {before}
     for time in range(steps):
 {step}
-    tl.store(costs + candidate * count + at, cost, mask=live)
-    tl.store(margins + candidate * count + at, margin, mask=live)
-    tl.store(lengths + candidate * count + at, length, mask=live)
+{after}
 """
 
 
 class CudaKernel:
-    def __init__(self, plant: Plant, dtype: torch.dtype) -> None:
+    def __init__(self, plant: Plant, dtype: torch.dtype, finals: bool = False) -> None:
         name = str(dtype).removeprefix("torch.")
         loop = closed_loop(plant, _DIALECT, name)
         size, noisy = len(loop.parameters), len(loop.noise)
@@ -75,7 +72,14 @@ class CudaKernel:
             f"{d} = tl.load(noise + ((time >> hold) * {noisy} + {k}) * count + at, live, 0)"
             for k, d in enumerate(loop.noise)
         ]
-        source = _TEMPLATE.format(before=indent(before, 1), step=indent(noise + loop.step, 2))
+        self._results = loop.results(finals)
+        after = [
+            f"tl.store(results + (candidate * {len(self._results)} + {i}) * count + at, {x}, live)"
+            for i, x in enumerate(self._results)
+        ]
+        source = _TEMPLATE.format(
+            before=indent(before, 1), step=indent(noise + loop.step, 2), after=indent(after, 1)
+        )
         self.module = load_module(source)
         folder = Path(inspect.getfile(self.module)).parent
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
@@ -85,12 +89,12 @@ class CudaKernel:
     ) -> Tensor:
         parameters, count = laws.parameters, len(gains)
         block = 32 if count <= 32 else 64 if count <= 64 else 128
-        results = parameters.new_empty(3, len(parameters), count)
+        results = parameters.new_empty(len(parameters), len(self._results), count)
         inputs = [
             t.contiguous() for t in (parameters, starts.T, gains, noise if noise.numel() else gains)
         ]
         hold = hold_bits(steps, len(noise))
         with torch.cuda.device(parameters.device) if parameters.is_cuda else nullcontext():
             launch = self.module.kernel[len(parameters), -(-count // block)]
-            launch(*inputs, *results, steps, hold, count, BLOCK=block, num_warps=block // 32)
-        return results
+            launch(*inputs, results, steps, hold, count, BLOCK=block, num_warps=block // 32)
+        return results.transpose(0, 1)

@@ -13,8 +13,8 @@ _STATES_PER_BATCH = 1 << 22
 
 
 class TorchKernel:
-    def __init__(self, plant: Plant, dtype: torch.dtype) -> None:
-        self._plant, self._dtype = plant, dtype
+    def __init__(self, plant: Plant, dtype: torch.dtype, finals: bool = False) -> None:
+        self._plant, self._dtype, self._finals = plant, dtype, finals
 
     def __call__(
         self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int
@@ -36,4 +36,4 @@ class TorchKernel:
             cost = cost + plant.step_cost(state, action, operations).where(alive, 0)
             length = length + alive
             margin = margin.minimum(plant.safe.margin(state, operations).nan_to_num(-largest))
-        return torch.stack([cost, margin, length])
+        return torch.stack([cost, margin, length, *(state.unbind(-1) if self._finals else ())])

@@ -18,37 +18,41 @@ from distill.sim.kernels.cuda import CudaKernel
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.starts import Starts
 
-# (P laws, starts [S, n], gains [S], noise [T, d, S], steps) → [3, P, S]; see `hold_bits`
+# (P laws, starts [S, n], gains [S], noise [T, d, S], steps) → [3, P, S]; see `hold_bits`.
+# With `finals`, the n states after the last step follow those three.
 Kernel = Callable[[Law, Tensor, Tensor, Tensor, int], Tensor]
 MAX_COEFFICIENTS = 1500  # straight-line code for more takes minutes to compile
 _NOISE_PER_BATCH = 1 << 23
 
 
 class Outcome(NamedTuple):
-    """Each field is [P, S], for candidates and starts."""
+    """The figures are [P, S], for candidates and starts."""
 
     cost: Tensor  # summed up to and with the step that leaves; without the plant's unsafe_cost
     margin: Tensor  # the least scaled room to a face at any step, had the episode gone on
     length: Tensor
+    final: Tensor  # [P, S, n], the last states; [P, S, 0] unless they were asked for
 
     @property
     def left(self) -> Tensor:
         return ~is_met(self.margin)
 
 
-def select_kernel(plant: Plant, device: torch.device, dtype: torch.dtype) -> Kernel:
+def select_kernel(
+    plant: Plant, device: torch.device, dtype: torch.dtype, finals: bool = False
+) -> Kernel:
     law = plant.interface.actions.size * (plant.interface.states + 1)
     if (
         law + np.count_nonzero(plant.transition.slopes) + np.count_nonzero(plant.transition.c)
         > MAX_COEFFICIENTS
     ):
-        return TorchKernel(plant, dtype)
+        return TorchKernel(plant, dtype, finals)
     if device.type == "cpu":
-        return CpuKernel(plant, dtype)
+        return CpuKernel(plant, dtype, finals)
     if device.type == "cuda" and importlib.util.find_spec("triton"):
-        return CudaKernel(plant, dtype)
+        return CudaKernel(plant, dtype, finals)
     note(f"There is no fused kernel for {device} here, so rollouts use the slower torch step.")
-    return TorchKernel(plant, dtype)
+    return TorchKernel(plant, dtype, finals)
 
 
 class Rollouts:
@@ -75,7 +79,8 @@ class Rollouts:
         def run(laws: Law) -> Outcome:
             self.steps_taken += len(laws) * len(states) * steps
             laws = laws.map(partial(torch.as_tensor, dtype=self.dtype, device=self.device))
-            return Outcome(*self._kernel(laws, states, gains, draws, steps))
+            results = self._kernel(laws, states, gains, draws, steps)
+            return Outcome(results[0], results[1], results[2], results[3:].permute(1, 2, 0))
 
         return run
 

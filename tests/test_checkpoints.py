@@ -362,3 +362,11 @@ def test_a_lone_vector_of_weights_is_a_prelu_or_is_refused(refused):
 def test_the_suggested_layers_never_end_in_the_critic(refused):
     torch.save(renamed(OTHER, "fc1", "fc2", "value_head") | under("action_head", OTHER[4]), "t.pt")
     refused("evaluate", "Pendulum-v1", "--teacher", "t.pt", naming="fc2 relu action_head")
+
+
+@pytest.mark.parametrize("first", ["", "running_mean_std "])
+def test_a_stored_normaliser_applies_once_under_layers(first):
+    torch.save({"model": GAMES}, "t.pt")
+    teacher = load_teacher("t.pt", ENV, layers=f"{first}actor_mlp.0 elu actor_mlp.2 elu mu")
+    near = MEAN + X * VAR.sqrt() / 2  # within the normaliser's clip
+    np.testing.assert_allclose(teacher(near), clipped(ELU(X / 2)), atol=1e-4)

@@ -8,7 +8,10 @@ import torch
 import distill
 from distill import LinearController
 from distill.fitting.safe.worst_case import WorstCase
+from distill.laws.controller import law_of
+from distill.verification.demands import worst_starts
 from distill.verification.proof import prove
+from distill.verification.replay import replay
 from distill.verification.verdicts import Proved
 from tests.helpers import (
     FIXTURES,
@@ -91,7 +94,7 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
                     + push * plant.dynamics.disturbance
                 )
                 assert plant.safe.holds(x).all()
-        elif doubt.fails:
+        elif replay(plant, law_of(law), worst_starts(plant, law_of(law), [1.0], 100), 100, 100):
             result = distill.certify(law)
             failure = result.failure
             run = distill.evaluate(

@@ -60,8 +60,8 @@ def read_state_dict(
         steps, used = spelt_out(options.layers, tensors, root)
         if options.activation:
             warn("--activation has no effect with --layers, which names each activation.")
-        if any(key.rpartition(".")[0] in used for key in statistics):
-            normalizer = None  # they are a step of the network already
+        if used and f"{used[0]}.weight" not in tensors:
+            normalizer = None  # the statistics are named as the first step already
         network = Network(steps)
         stored = Stored(network, network.inputs, "clip", assumed=("squash",) * network.ends_in_tanh)
     else:

@@ -52,6 +52,7 @@ def load_weights(source: Path | io.BytesIO) -> Any:
 def leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
     """Everything in nested dicts under one dotted key, less the prefixes of torch's wrappers."""
     tree = vars(tree) if isinstance(tree, Inert) else tree
+    tree = tree.detach() if isinstance(tree, Tensor) else tree
     if not isinstance(tree, dict):
         return {re.sub(r"(?<![^.])(?:(?:module|_orig_mod)\.)+", "", prefix[:-1]): tree}
     parts = (leaves(value, f"{prefix}{key}.") for key, value in tree.items())

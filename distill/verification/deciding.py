@@ -7,6 +7,7 @@ from distill.plants.plant import Plant
 from distill.verification.demands import worst_starts
 from distill.verification.proof import prove
 from distill.verification.replay import replay
+from distill.verification.timescales import usual_steps
 from distill.verification.verdicts import Proved, Sampled, Unknown, Verdict
 
 _MOST_REPLAYS = 8
@@ -21,10 +22,11 @@ def decide(plant: Plant, law: Law, gains: list[float], seed: int, device: str) -
     if not plant.safe.bounded.any():
         return Unknown(reason)
     for gain, doubt in doubts.items():
-        if doubt.fails:
+        if doubt.fails or (doubt.saturates and doubt.step < usual_steps(plant)):
             steps = doubt.step + 1000
-            starts = worst_starts(plant, law, [gain], steps)
-            return replay(plant, law, starts, steps, until=steps) or doubt
+            refuted = replay(plant, law, worst_starts(plant, law, [gain], steps), steps, steps)
+            if refuted or doubt.fails:
+                return refuted or doubt
 
     from distill.verification.sampling import Sampler
 

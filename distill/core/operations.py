@@ -36,6 +36,8 @@ def like(vector: Array, values: Array) -> Array:
 
 def affine(weights: Array, bias: Array, vector: Array, extra: Extra = ()) -> Array:
     """For arrays and tensors. A batch of maps [P, m, n] takes vectors [B, n] or [P, B, n]."""
+    if isinstance(vector, np.ndarray) and vector.ndim == 1 and not extra:
+        return weights.dot(vector) + bias  # a worker's step, where each call shows in its speed
     weights, bias = like(vector, weights), like(vector, bias)
     if bias.ndim > 1 and vector.ndim > 1:
         bias = bias[..., None, :]

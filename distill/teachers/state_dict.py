@@ -61,7 +61,7 @@ def read_state_dict(
         if options.activation:
             warn("--activation has no effect with --layers, which names each activation.")
         if used and f"{used[0]}.weight" not in tensors:
-            normalizer = None  # the statistics are named as the first step already
+            normalizer, statistics = None, used[:1]  # they are named as the first step already
         network = Network(steps)
         stored = Stored(network, network.inputs, "clip", assumed=("squash",) * network.ends_in_tanh)
     else:

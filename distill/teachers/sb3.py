@@ -16,6 +16,7 @@ from torch import Tensor
 
 from distill.core.errors import DistillError
 from distill.core.spaces import Actions
+from distill.readers.containers import check_unpacked
 from distill.teachers.layers import refuse_leftovers, take_chain
 from distill.teachers.network import Network, find_activation
 from distill.teachers.normalization import find_normalizer
@@ -49,8 +50,8 @@ _MODULES = {
 
 def read_sb3(path: Path, options: Options) -> Stored:
     with zipfile.ZipFile(path) as archive:
-        if sum(archive.getinfo(name).file_size for name in ("data", "policy.pth")) > MAX_BYTES:
-            raise DistillError("it unpacks to more than the limit of 2 GiB.")
+        size = sum(archive.getinfo(name).file_size for name in ("data", "policy.pth"))
+        check_unpacked(size, MAX_BYTES, "it")
         data = json.loads(archive.read("data"))
         tensors = flatten(load_weights(io.BytesIO(archive.read("policy.pth"))))
     kwargs = data.get("policy_kwargs") or {}

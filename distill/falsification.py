@@ -1,4 +1,4 @@
-"""`falsify`: find starts from which the network leaves the safe box, through linear proxies."""
+"""`falsify`: find starts from which the network fails, through linear proxies."""
 
 import time
 from dataclasses import asdict, dataclass
@@ -18,7 +18,8 @@ from distill.fitting.match.whitening import Samples
 from distill.laws.law import Law
 from distill.optimizers.cem import CEM
 from distill.plants.plant import Plant
-from distill.sim.tensors import torch_operations
+from distill.sim.episodes import Episodes
+from distill.sim.runs import Run
 from distill.task.guesses import check_guesses
 from distill.task.opening import config_for, open_task
 from distill.task.setup import split_setup
@@ -32,7 +33,7 @@ _LOCAL_WEIGHT, _SMALLEST_RADIUS = 0.95, 0.03
 
 @dataclass(frozen=True)
 class Falsification:
-    """Each violation has its `state`, `bound`, `step` and `reset_seed`, and replays on the network.
+    """Each violation has its `state`, `bound`, `step`, `time` and `reset_seed`, and replays.
 
     `teacher_rollouts` counts every episode of the network: for fitting, trying and confirming.
     """
@@ -66,8 +67,8 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     chosen = validate(_Options, rest, "falsify")
     source = resolve_env(env, setup.env_kwargs)
     plant = need_plant(source, "falsify")
-    if not plant.safe.bounded.any():
-        raise DistillError(f"{plant.name} has no safe bounds to break.")
+    if not plant.constrained:
+        raise DistillError(f"{plant.name} has no safe bounds or requirements to break.")
     task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
     check_guesses(task, chosen.budget)
     most = (
@@ -83,7 +84,7 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     found, seconds = list(map(asdict, hunt.found)), time.perf_counter() - began
     return Falsification(
         found,
-        plant.interface.state_names,
+        plant.state_names,
         *counts,
         task.horizon,
         seconds,
@@ -94,9 +95,9 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
 
 @dataclass
 class _Seeker:
-    """A local search for the least margin to one face, within a trust region in [-1, 1]ⁿ."""
+    """A local search for the least margin to one clause, within a trust region in [-1, 1]ⁿ."""
 
-    face: int
+    clause: int
     proxy: Law
     centre: np.ndarray
     radius: float
@@ -116,7 +117,7 @@ class _Hunt:
         return (self._most - self.teacher_rollouts - 1) * (len(self.found) < self._wanted)
 
     def run(self) -> None:
-        rng, n = self._context.rng, self._plant.interface.states
+        rng, n = self._context.rng, self._plant.states
         count = min(_FIRST_ROLLOUTS, self._left())
         first = self._try(rng.uniform(-1, 1, (count, n)), search_seeds(rng, count))
         runs = [run for _, run in first]
@@ -125,19 +126,15 @@ class _Hunt:
         )
         proxy = self._fit([self._usual])
         nearest = np.min([margins for margins, _ in first], axis=0)
-        faces = [
-            int(face)
-            for face in np.argsort(nearest)
-            if np.isfinite(self._plant.safe.bounds.flat[face])
-        ]
-        # First the whole box for each face; then local searches, which start anywhere.
-        seekers = [_Seeker(face, proxy, np.zeros(n), 2.0) for face in faces[:_SEEKERS]]
+        clauses = np.argsort(nearest).tolist()
+        # First the whole box for each clause; then local searches, which start anywhere.
+        seekers = [_Seeker(clause, proxy, np.zeros(n), 2.0) for clause in clauses[:_SEEKERS]]
         started = len(seekers)
         while self._left() > 0:
             seekers = self._round(seekers[: self._left()])
             while len(seekers) < _SEEKERS:
                 seekers.append(
-                    _Seeker(faces[started % len(faces)], proxy, rng.uniform(-1, 1, n), 0.3)
+                    _Seeker(clauses[started % len(clauses)], proxy, rng.uniform(-1, 1, n), 0.3)
                 )
                 started += 1
             progress("falsifying", self.teacher_rollouts, self._most, f"{len(self.found)} found")
@@ -152,9 +149,9 @@ class _Hunt:
         for seeker, unit, (margins, run) in zip(
             seekers, units, self._try(units, seeds), strict=True
         ):
-            if margins[seeker.face] < seeker.margin:
+            if margins[seeker.clause] < seeker.margin:
                 # The proxy led the right way: move there, and make it faithful there.
-                seeker.centre, seeker.margin = unit, margins[seeker.face]
+                seeker.centre, seeker.margin = unit, margins[seeker.clause]
                 seeker.radius = min(seeker.radius * 1.5, 1.0)
                 usual = self._usual._replace(weight=1 - _LOCAL_WEIGHT)
                 seeker.proxy = self._fit([run._replace(weight=_LOCAL_WEIGHT), usual])
@@ -188,34 +185,35 @@ class _Hunt:
         return units.cpu().numpy(), seeds[worst.cpu().numpy() % _POPULATION]
 
     def _proxy_margins(self, seekers: list[_Seeker], units: Tensor, seeds: np.ndarray) -> Tensor:
-        """The least margin [K, P] to each seeker's face, under its proxy."""
-        plant, n = self._plant, self._plant.interface.states
-        self.proxy_rollouts += units[..., 0].numel()
+        """The least margin [K, P] to each seeker's clause, under its proxy."""
+        plant, (count, size, n) = self._plant, units.shape
+        self.proxy_rollouts += count * size
         proxies = Law(torch.stack([s.proxy.parameters for s in seekers]), plant.interface.actions)
-        faces, operations = [s.face for s in seekers], torch_operations(units.device)
-        inward = units.new_tensor(np.vstack([np.eye(n), -np.eye(n)])[faces])[..., None]
-        state = units.new_tensor(plant.within_initial(units.cpu().numpy()))
-        least = torch.full_like(state[..., :1], torch.inf)
+        run = Run(plant, plant.within_initial(units.cpu().numpy()).reshape(-1, n), rough=True)
+        proxies, seeds = proxies.numpy(), np.tile(seeds, count)
         for step in range(self._task.horizon):
-            noise = units.new_tensor(plant.noise(seeds, step)) if len(plant.disturbed) else None
-            state, _ = plant.step(state, proxies.outputs(state), 1.0, noise, operations)
-            least = least.fmin(state @ inward)
-        return least[..., 0]
+            with np.errstate(all="ignore"):
+                outputs = proxies.outputs(run.observation.reshape(count, size, -1))
+            run.advance(outputs.reshape(count * size, -1), 1.0, plant.noise(seeds, step))
+        margins = np.hstack(run.tally.margins).reshape(count, size, -1)
+        return units.new_tensor(margins[np.arange(count), :, [s.clause for s in seekers]])
 
     def _try(self, units: np.ndarray, seeds: np.ndarray) -> list[tuple[np.ndarray, Samples]]:
-        """Run the network. Give each episode's least margin to each face, and its samples."""
+        """Run the network. Give each episode's least margin to each clause, and its samples."""
         states = self._plant.within_initial(units)
         episodes = self._task.run_teacher(seeds, states)
         self.teacher_rollouts += len(units)
-        for index in np.flatnonzero(episodes.terminated):
+        for index in np.flatnonzero(episodes.failed):
             self._confirm(states[index], int(seeds[index]))
         lengths, trace = episodes.lengths.tolist(), episodes.trace
         runs = map(Samples, trace.states.split(lengths), trace.outputs.split(lengths))
-        results = []
-        for run, final in zip(runs, episodes.final, strict=True):
-            visited = np.vstack([run.states[1:].cpu().numpy(), final])
-            results.append((self._plant.safe.face_margins(visited).min(0), run))
-        return results
+        return list(zip(self._margins(episodes), runs, strict=True))
+
+    def _margins(self, episodes: Episodes) -> np.ndarray:
+        if episodes.tally:
+            return np.hstack(episodes.tally.margins)
+        paths = (episodes.path(index)[1:] for index in range(len(episodes.seeds)))
+        return np.nan_to_num([self._plant.safe.margins(path).min(0) for path in paths], nan=-np.inf)
 
     def _confirm(self, state: np.ndarray, seed: int) -> None:
         """A network rounds differently alone than in a batch. Only what replays alone counts."""
@@ -225,6 +223,11 @@ class _Hunt:
         seed = seed if len(self._plant.disturbed) else 0
         alone = self._task.run_teacher(np.array([seed]), state[None], record=False)
         self.teacher_rollouts += 1
-        if alone.terminated[0]:
-            bound, step = self._plant.safe.broken(alone.final[0]), int(alone.lengths[0])
-            self.found.append(Violation(state.tolist(), bound, step, seed))
+        if not alone.failed[0]:
+            return
+        plant, last = self._plant, (alone.final_inner if alone.final_inner.size else alone.final)[0]
+        if alone.tally:
+            failure = alone.tally.failure(plant, 0, last), alone.tally.failed_at.item()
+        else:
+            failure = plant.safe.broken(last), alone.lengths.item()
+        self.found.append(Violation.of(plant, state, *failure, seed))

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import os
 import runpy
 import subprocess
@@ -27,6 +28,11 @@ QUICK = ("--episodes", 32, "--eval-episodes", 16)
 THIRD_PARTY = [
     *("biology", "cartpole", "cooling", "dcmotor", "lane_keeping", "magnetic_pointer"),
     *("oscillator", "pendulum", "quadcopter", "satellite", "self_driving", "suspension", "tape"),
+]
+VRL = [*THIRD_PARTY, "car_platoon_4", "car_platoon_8"]
+ARCH = [
+    *("acc", "airplane", "balancing", "docking", "double_pendulum_more", "nav", "quadrotor"),
+    *("single_pendulum", "tora", "unicycle"),
 ]
 
 
@@ -106,6 +112,12 @@ def judge(data, name, goal="match"):
         score["judge"].__globals__["LONG_RUN"] = 1
     verdict = score["judge"](name, score["read_matrix"](Path("controller.json")), goal, 0)
     assert verdict["met"], verdict
+
+
+def arch_judge(data, name):
+    """The names in ../shared/judge_requirements.py, and that network's output offset."""
+    offset = json.loads((data / "arch/index.json").read_text())[name]["offset"]
+    return runpy.run_path(str(data.parent / "judge_requirements.py")), offset
 
 
 def workers_of(process):

@@ -7,7 +7,7 @@ from distill.core.bundled import plant_names
 from distill.plants.file import builtin_plant
 from distill.sim.kernels.cuda import CudaKernel
 from tests.helpers import FIXTURES, linear_toml, write
-from tests.test_kernels import agree, random_plant
+from tests.test_kernels import agree, random_plant, watched_plant
 from tests.toy_envs import point
 
 SMALL = {"episodes": 8, "eval_episodes": 4}
@@ -71,7 +71,11 @@ def test_cuda_agrees_with_the_cpu():
 @needs_cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_triton_kernel_agrees_with_torch_on_a_gpu(dtype):
-    for plant in [*map(builtin_plant, plant_names()), *map(random_plant, range(8))]:
+    for plant in [
+        *map(builtin_plant, plant_names()),
+        *map(random_plant, range(8)),
+        *map(watched_plant, range(3)),
+    ]:
         agree(plant, CudaKernel, dtype, torch.device("cuda"))
 
 

@@ -10,7 +10,7 @@ import torch
 from distill.core.bundled import plant_names
 from distill.plants.disturbances import SquareWave
 from distill.plants.file import builtin_plant
-from distill.sim.environment import PlantEnvironment
+from distill.sim.environment import PlantEnvironment, environment_of
 from distill.sim.episodes import Driver, run_episodes
 from distill.sim.kernels.cache import load_module
 from distill.sim.kernels.cpu import CpuKernel
@@ -58,6 +58,28 @@ def random_plant(seed):
     return plant_of(text + "[actions.u]\nlimits = [-0.3, 0.5]\n[actions.v]\nlimits = [-inf, inf]\n")
 
 
+def watched_plant(seed):
+    """With every key of format 2. Odd seeds have linear equations, and seed 2 takes Euler steps."""
+    rng = np.random.default_rng(seed)
+    a, b, c = (random_expression(rng, 2) if seed % 2 == 0 else "b - 2 * a + u" for _ in range(3))
+    return plant_of(f"""
+        dt = 0.05
+        stepping = "{"euler" if seed == 2 else "continuous"}"
+        cost = "d + asin(tanh(a)) * acos(sin(b) / 2) + atan2(a, c) + sign(u) * sinh(b) * cosh(c)"
+        definitions = {{d = "{a}", e = "d - clip(b, -0.5, 0.5)"}}
+        states.a = {{dynamics = "d", initial = [-1, 1], safe = [-1.3, 1.3]}}
+        states.b = {{dynamics = "{b} - v", initial = [-1, 1], disturbance = 0.3}}
+        states.c = {{dynamics = "{c} + d", initial = [-1, 1], disturbance = 0.1}}
+        actions = {{u.limits = [-0.3, 0.5], v.limits = [-inf, inf]}}
+        observations = {{one = 1, bent = "atan(a * c)", mixed = "a - 2 * b", c = "c"}}
+        requirements = [
+            {{holds = "abs(c) <= 1.5 and not (0.2 <= b <= 0.3 and a > 0)"}},
+            {{holds = "e + u <= 1", during = [0.125, 0.25]}},
+            {{holds = "b <= 0.5 and c >= -0.7", by = 0.2}},
+        ]
+    """)
+
+
 def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20):
     """A count of starts that is no multiple of any vector width, each with its own gain."""
     seeds, shape = np.arange(37), (3, plant.interface.actions.size, plant.interface.states + 1)
@@ -71,10 +93,11 @@ def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20):
     )
     tolerance = 1e-9 if dtype == torch.float64 else 2e-3
     assert torch.equal(ours.length, reference.length) and torch.equal(ours.left, reference.left)
+    assert torch.equal(ours.lasted, reference.lasted)
     torch.testing.assert_close(ours.cost, reference.cost, rtol=tolerance, atol=tolerance)
     finals = (outcome.final[~outcome.left] for outcome in (ours, reference))
     torch.testing.assert_close(*finals, rtol=tolerance, atol=tolerance)
-    margins = (outcome.margin.clamp(min=-10) for outcome in (ours, reference))
+    margins = (outcome.margins.clamp(-10, 10) for outcome in (ours, reference))
     torch.testing.assert_close(*margins, rtol=tolerance, atol=tolerance)
 
 
@@ -90,8 +113,32 @@ def test_numba_agrees_with_torch_on_random_equations(seed):
     agree(random_plant(seed), CpuKernel, (torch.float64, torch.float32)[seed % 2])
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
+def test_numba_agrees_with_torch_on_plants_with_requirements(seed):
+    agree(watched_plant(seed), CpuKernel)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rollouts_judge_requirements_as_episodes_do(seed):
+    plant, seeds = watched_plant(seed), np.arange(200)
+    law = law_for(plant, np.random.default_rng(0).normal(0, 0.5, (2, 5)))
+    driver = Driver(lambda now: law.outputs(now.frames[:, 0]))
+    episodes = run_episodes(environment_of(plant, CPU), driver, seeds, 8)
+    rollouts = Rollouts(plant, CPU, torch.float64, TorchKernel(plant, torch.float64))
+    outcome = rollouts.once(law[None], Starts(plant.starts(seeds), seeds, np.ones(200)), 8)
+    assert 0.1 < episodes.failed.mean() < 0.9
+    # Episodes also look between the substeps, so they may see a few failures more, or sooner.
+    lasted = outcome.lasted[0].numpy().clip(min=1) - np.ceil(episodes.tally.failed_at).clip(1, 8)
+    missed = episodes.failed.astype(int) - outcome.failed[0].numpy()
+    assert lasted.min() == missed.min() == 0 and np.count_nonzero(lasted + missed) <= 3
+    assert outcome.length[0].tolist() == episodes.lengths.tolist()
+    safe = ~episodes.failed
+    np.testing.assert_allclose(-outcome.cost[0, safe], episodes.returns[safe], 1e-4, 1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("function", ["sin", "cos", "exp", "tanh"])
+@pytest.mark.parametrize("function", ["sin", "cos", "exp", "tanh", "atan", "sinh"])
 @pytest.mark.slow
 def test_series_are_as_good_as_the_number_type(function, dtype):
     plant = plant_of(linear_toml([[1]], [[0]], top=f'cost = "{function}(x0)"'))
@@ -102,7 +149,9 @@ def test_series_are_as_good_as_the_number_type(function, dtype):
     )[0, 0]
     near = 16 * torch.finfo(dtype).eps  # π and log 2 are rounded, and are taken off many times
     expected = getattr(torch, function)(x.double()).to(dtype)
-    torch.testing.assert_close(cost, expected, rtol=near, atol=0 if function == "exp" else near)
+    torch.testing.assert_close(
+        cost, expected, rtol=near, atol=0 if function in ("exp", "atan", "sinh") else near
+    )
 
 
 def test_kernels_give_the_returns_of_the_environment():
@@ -203,20 +252,26 @@ def test_triton_agrees_with_torch_in_its_interpreter():
     code = """
 from tests.test_kernels import *
 from distill.sim.kernels.cuda import CudaKernel
-plants = [*map(builtin_plant, plant_names()), *map(random_plant, range(6))]
+plants = [*map(builtin_plant, plant_names()), *map(watched_plant, range(3))]
+plants += map(random_plant, range(6))
 for plant in plants:
     agree(plant, CudaKernel, steps=6)
 agree(plants[-1], CudaKernel, torch.float32)
 print(len(plants))
 """
     assert (
-        python(code, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}) == "21\n"
+        python(code, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}) == "25\n"
     )
 
 
 @pytest.mark.parametrize(
     ("plant", "kind"),
-    [(builtin_plant("cartpole"), "fp32"), (random_plant(0), "fp32"), (random_plant(1), "fp64")],
+    [
+        (builtin_plant("cartpole"), "fp32"),
+        (random_plant(0), "fp32"),
+        (random_plant(1), "fp64"),
+        (watched_plant(0), "fp64"),
+    ],
 )
 @pytest.mark.slow
 def test_triton_compiles_for_sm_90_with_the_state_in_registers(plant, kind):
@@ -235,4 +290,4 @@ def test_triton_compiles_for_sm_90_with_the_state_in_registers(plant, kind):
     source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": 128})
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 4})
     assert compiled.asm["cubin"] and ".target sm_90" in compiled.asm["ptx"]
-    assert compiled.asm["ptx"].count("st.global") == 3
+    assert compiled.asm["ptx"].count("st.global") == (8 if plant.requirements else 3)

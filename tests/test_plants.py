@@ -21,7 +21,7 @@ from distill.sim.environment import PlantEnvironment
 from distill.sim.episodes import Driver, run_episodes
 from distill.sim.tensors import torch_operations
 from distill.task.sources import resolve_env
-from tests.helpers import FIXTURES, linear_toml, plant_of, write
+from tests.helpers import FIXTURES, VRL, linear_toml, plant_of, write
 
 CPU = torch.device("cpu")
 PENDULUM = (FIXTURES / "plant_format1.toml").read_text()
@@ -42,7 +42,7 @@ def test_a_step_by_hand():
     assert not step.terminated and not step.truncated
 
 
-@pytest.mark.parametrize("name", plant_names())
+@pytest.mark.parametrize("name", VRL)
 def test_built_in_plants_have_the_published_figures(name, data):
     spec, plant = json.loads((data / "plants.json").read_text())[name], builtin_plant(name)
     rng = np.random.default_rng(0)
@@ -64,7 +64,7 @@ def test_built_in_plants_have_the_published_figures(name, data):
         spec["safe_high"],
     ]
     np.testing.assert_allclose(
-        plant.transition.disturbance, np.multiply(spec.get("disturbance", 0), spec["dt"] or 1)
+        plant.transition.D.sum(1), np.multiply(spec.get("disturbance", 0), spec["dt"] or 1)
     )
     assert plant.interface.horizon == spec["horizon"]
 
@@ -122,6 +122,10 @@ def test_a_plant_that_diverges_gives_finite_figures():
     [
         ("-x^2", -4), ("2^-1", 0.5), ("2^3^2", 512), ("x - y - 1", -2), ("x / y / 2", 1 / 3),
         ("x**2 * y", 12), ("min(x, y, 1) + max(x, y)", 4), ("1e-1 + .5 + 2.", 2.6),
+        ("clip(y, 0, x) + clip(-y, -1, 1) + sign(-x) + sign(0)", 0),
+        ("atan2(-x, -x)", -0.75 * math.pi),
+        ("asin(1 / x) + acos(1 / x) + atan(1)", 0.75 * math.pi),
+        ("cosh(x) - sinh(x)", math.exp(-2)),
         ("lambda * −x", -10), ("sqrt(abs(-x * 8)) + log(exp(y)) + tan(0) + tanh(0)", 7),
     ],
 )  # fmt: skip
@@ -132,7 +136,8 @@ def test_expressions_follow_the_usual_precedence(text, value):
 @pytest.mark.parametrize(
     "text",
     ["__import__('os')", "x.real", "x[0]", "x if y else 1", "2x", "x y", "", "(x", "x,y", "1/0",
-     "9^9^9^9", "1e999", "sin(x, y)", "min(x)", "x % 2", "'a'", "x²"],
+     "9^9^9^9", "1e999", "sin(x, y)", "min(x)", "clip(x, 1)", "atan2(x)", "x <= 1",
+     "x % 2", "'a'", "x²"],
 )  # fmt: skip
 def test_what_is_not_arithmetic_is_refused(text):
     with pytest.raises(DistillError):
@@ -166,6 +171,7 @@ def test_any_text_parses_to_something_computable_or_is_refused(parts):
         ("abs(x) / (2 + y^2)", (0, 2 / 2)),
         ("exp(x) * sin(y) + tanh(x)", (-math.e + math.tanh(-2), math.e + math.tanh(1))),
         ("max(x, y)^2", (0, 4)),
+        ("cosh(x) + sign(y) + acos(y / 2)", (1 - 1 + math.pi / 3, math.cosh(2) + 1 + math.pi)),
         ("(x + 3)^-2 + (x + 3)^y", (1 / 16 + 1 / 16, 1 + 4)),
     ],
 )
@@ -190,7 +196,7 @@ def test_files_saved_on_windows(encoding, tmp_path):
         ("g * sin(angle)", "g * sin(angel)", ["states.rate.dynamics", "'angel'", "'angle'"]),
         ("[-15, 15]", "[15, -15]", ["actions.torque.limits", "above"]),
         ("[-0.35, 0.35]", "[-0.9, 0.35]", ["states.angle", "within safe"]),
-        ("format = 1", "format = 2", ["format 2"]),
+        ("format = 1", "format = 3", ["format 3"]),
         ("dt = 0.01", "dt = 0,01", ["TOML", "line"]),
         ("dt = 0.01", "dt = -1", ["dt", "greater than 0"]),
         ("g = 10.0", "angle = 1", ["'angle'", "more than one"]),

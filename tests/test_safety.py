@@ -91,7 +91,7 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
                 x = (
                     x @ plant.dynamics.A.T
                     + law(x) @ plant.dynamics.B.T
-                    + push * plant.dynamics.disturbance
+                    + push * plant.dynamics.D.sum(1)
                 )
                 assert plant.safe.holds(x).all()
         elif replay(plant, law_of(law), worst_starts(plant, law_of(law), [1.0], 100), 100, 100):
@@ -121,7 +121,7 @@ def never_saturates_or_leaves(plant, matrix):
         middle = np.append(centre, W @ centre + b)
         if (np.abs(middle) + np.abs(seen).sum(1) + pushed > room).any():
             return False
-        centre, seen, pushed = M @ centre + f.B @ b, seen @ M, pushed + np.abs(seen) @ f.disturbance
+        centre, seen, pushed = M @ centre + f.B @ b, seen @ M, pushed + np.abs(seen @ f.D).sum(1)
     return True
 
 

@@ -17,6 +17,7 @@ from distill.core.errors import blame
 from distill.core.files import write_atomically, writing
 from distill.evaluation import summaries
 from distill.evaluation.summaries import number
+from distill.verification.verdicts import when
 
 _HARDWARE = "A real actuator and sensor"
 _LONGEST_FLAG = 4000  # characters; a longer disturbance goes through a pipe
@@ -119,7 +120,7 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
     lines = [f"{result.verdict.capitalize()}: {result.reason}.", "", *summaries.table(rows)]
     if failure := result.failure:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
-        replay += f" {console.state_flag(failure['state'])} --horizon {failure['step']}"
+        replay += f" {console.state_flag(failure['state'])} --horizon {failure['horizon']}"
         replay += f" --gain {failure['gain']!r}" if failure["gain"] != 1 else ""
         if len(pushed := failure["disturbance"] or "") > _LONGEST_FLAG:
             again = console.repeated_flags(flags, "env", "margin", "seed")
@@ -146,7 +147,7 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
 @o.config
 @o.opening
 def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
-    """Find starts from which the network leaves the safe box.
+    """Find starts from which the network leaves the safe box or breaks a requirement.
 
     Exits with 1 where it finds one.
     """
@@ -162,7 +163,7 @@ def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
     ]
     rows = [
         [
-            f"breaks {v['bound']} at step {v['step']}",
+            f"breaks {v['bound']} {when(v['step'], v['time'])}",
             console.state_flag(v["state"]) + console.repeated_flags(v, "reset_seed"),
         ]
         for v in found

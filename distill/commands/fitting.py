@@ -15,6 +15,7 @@ from distill.core.progress import note
 from distill.evaluation import summaries
 from distill.evaluation.figures import Refinement, read
 from distill.laws.controller import LinearController
+from distill.task.sources import plant_for
 
 
 @click.command(cls=o.Command)
@@ -82,7 +83,7 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
         controller = distill.fit(output=output, **chosen)
     lines = [*summaries.control_law(controller), "", *summaries.figures(controller.metrics)]
     _finish(controller, output, as_json, lines)
-    if worse := summaries.shortfall(controller):
+    if worse := summaries.shortfall(controller, plant_for(controller)):
         warn(worse)
     if report is not None:
         shared = ("env", "device", "workers", "env_kwargs", "trust", "seed", "horizon")
@@ -132,7 +133,10 @@ def _finish(
     controller: LinearController, output: Path, as_json: bool | None, lines: list[str]
 ) -> None:
     metrics = controller.metrics
-    remarks = [summaries.safety(controller), summaries.resting_point(controller)]
+    remarks = [
+        summaries.safety(controller, plant_for(controller)),
+        summaries.resting_point(controller),
+    ]
     if controller.safety == "unsafe":
         remarks.append("Try a smaller --margin or initial box, wider limits, or more --features.")
     steps = f"{metrics['env_steps']:,} environment steps, " if metrics["env_steps"] else ""

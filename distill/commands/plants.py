@@ -29,7 +29,7 @@ def envs(name: str | None, as_json: bool | None) -> None:
     listed = {
         plant.name: {
             "description": plant.description,
-            "states": plant.interface.state_names,
+            "states": plant.state_names,
             "actions": plant.interface.action_names,
             "linear": plant.linear,
             "dt": plant.interface.dt,
@@ -40,7 +40,7 @@ def envs(name: str | None, as_json: bool | None) -> None:
     rows = [
         [
             p.name,
-            str(p.interface.states),
+            str(p.states),
             str(p.interface.actions.size),
             "yes" if p.linear else "no",
             p.description,

@@ -3,16 +3,22 @@
 Each of those is described once, and runs with whichever table it is given: arrays, tensors,
 intervals, zonotopes, or lines of kernel code. A table holds the operations that its uses need.
 
-On scalars: `const`, `add`, `mul`, `inv` (1 / x), `pow`, `min`, `max` and those in `UNARY`.
+On scalars: `const`, `add`, `mul`, `inv` (1 / x), `pow`, `min`, `max`, `atan2` and those in `UNARY`;
+for rollouts also `if_ge(a, b, then, otherwise)`, and `lesser` and `greater`, which are `min` and
+`max` for where NaN is dealt with elsewhere.
 
 On vectors:
 
     entries(v)                 the scalars of v
     join(v, w)                 v followed by w
     scale(k, v)                k v
+    shift(v, k, w)             v + k w, for k above zero
     affine(W, b, v, extra)     W v + b, and for each (rows, values) of `extra`, values on those rows
     clip(v, low, high)
     room(v, low, high, unit)   the least of (v − low) / unit and (high − v) / unit
+
+`repeat(count, body, carried)` applies `body(*carried)` to its own results, which are a tuple of
+scalars and vectors. Kernel code makes a loop of it.
 """
 
 import operator
@@ -24,7 +30,10 @@ import numpy as np
 Operations = Mapping[str, Callable[..., Any]]
 Extra = Sequence[tuple[Any, Any]]  # one row with a scalar, or an array of rows with a vector
 Array = Any  # a numpy array or a torch tensor
-UNARY = ("sin", "cos", "tan", "tanh", "exp", "log", "sqrt", "abs")
+UNARY = (
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+    *("exp", "log", "sqrt", "abs", "sign"),
+)
 
 
 def like(vector: Array, values: Array) -> Array:
@@ -41,7 +50,11 @@ def affine(weights: Array, bias: Array, vector: Array, extra: Extra = ()) -> Arr
     weights, bias = like(vector, weights), like(vector, bias)
     if bias.ndim > 1 and vector.ndim > 1:
         bias = bias[..., None, :]
-    result = vector @ weights.swapaxes(-1, -2) + bias
+    if isinstance(vector, np.ndarray) and vector.ndim == weights.ndim == 2 and np.isfortran(vector):
+        result = (weights @ vector.T).T  # each entry's values stay together, which is far faster
+        result += bias
+    else:
+        result = vector @ weights.swapaxes(-1, -2) + bias
     for rows, values in extra:
         result[..., rows] += values
     return result
@@ -54,6 +67,16 @@ def clip(vector: Array, low: Array, high: Array) -> Array:
     return vector.clamp(like(vector, low), like(vector, high))
 
 
+def shift(vector: Array, factor: Any, other: Array) -> Array:
+    return factor * other + vector
+
+
+def repeat(count: int, body: Callable[..., tuple[Any, ...]], carried: tuple[Any, ...]) -> Any:
+    for _ in range(count):
+        carried = body(*carried)
+    return carried
+
+
 # Vectors lie along the last axis of an array.
 NUMPY: Operations = {
     "const": np.float64,
@@ -63,10 +86,12 @@ NUMPY: Operations = {
     "pow": np.power,
     "min": np.minimum,
     "max": np.maximum,
-    **{name: getattr(np, name) for name in UNARY},
-    "entries": lambda v: list(np.moveaxis(v, -1, 0)),
+    **{name: getattr(np, name) for name in ("atan2", *UNARY)},
+    "entries": lambda v: [v[..., index] for index in range(v.shape[-1])],
     "join": lambda v, w: np.concatenate([v, w], axis=-1),
     "scale": operator.mul,
+    "shift": shift,
+    "repeat": repeat,
     "affine": affine,
     "clip": clip,
     "room": lambda v, low, high, unit: (np.minimum(v - low, high - v) / unit).min(-1),

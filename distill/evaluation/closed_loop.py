@@ -1,6 +1,7 @@
 """A law and its teacher in closed loop, on the same episodes."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,9 @@ from distill.core.progress import progress
 from distill.evaluation.distance import measure_distance
 from distill.evaluation.figures import Evaluation, Performance, RestingPoint
 from distill.laws.law import Law
+from distill.plants.plant import Plant
 from distill.sim.episodes import Episodes, Hardware
+from distill.sim.runs import Tally
 from distill.task.task import Task
 
 
@@ -28,9 +31,21 @@ def performance(task: Task, episodes: Episodes) -> Performance:
         float(returns.std(ddof=1) / np.sqrt(count)) if count > 1 else None,
         float(returns.min()),
         float(episodes.lengths.mean()),
-        float(1 - episodes.terminated.mean()) if task.safe_box else None,
+        float(1 - episodes.failed.mean()) if task.plant else None,
         worst,
+        _requirements(task.plant, episodes.tally) if task.plant and episodes.tally else [],
     )
+
+
+def _requirements(plant: Plant, tally: Tally) -> list[dict[str, Any]]:
+    return [
+        {
+            "requirement": each.text,
+            "met": float(np.isinf(tally.broken_at[:, index]).mean()),
+            "least_margin": float(each.own_margin(tally.margins[index]).min()),
+        }
+        for index, each in enumerate(plant.requirements, 1)
+    ]
 
 
 def run_both(
@@ -62,9 +77,11 @@ def run_both(
 
 
 def resting_point(task: Task, law: Law) -> RestingPoint | None:
-    loop, safe = task.closed_loop(law), task.safe_box
-    if loop is None or safe is None:
+    loop, plant = task.closed_loop(law), task.plant
+    if loop is None or plant is None:
         return None
+    names = list(plant.state_names) if plant.observations else None
     if (rest := loop.equilibrium) is None:
-        return RestingPoint(None, None, loop.spectral_radius())
-    return RestingPoint(rest.tolist(), bool(safe.holds(rest)), loop.spectral_radius())
+        return RestingPoint(None, None, loop.spectral_radius(), names)
+    safe = plant.may_rest(rest, law.numpy()(plant.observe(rest)))
+    return RestingPoint(rest.tolist(), bool(safe), loop.spectral_radius(), names)

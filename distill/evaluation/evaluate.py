@@ -82,10 +82,9 @@ def evaluate(
         law = None if controller is None else law_of(controller)
         result, runs = run_both(task, law, seeds, states, hardware, trajectories is not None)
     if trajectories is not None:
-        shown = runs[-1]
-        trace = [column.cpu().numpy() for column in shown.trace]
         interface = replace(task.interface, state_names=names.state_names)
-        write_trajectories(Path(trajectories), interface, trace, shown.final)
+        inner = task.plant.state_names if task.plant else ()
+        write_trajectories(Path(trajectories), interface, runs[-1], inner)
     return result
 
 

@@ -6,7 +6,7 @@ in files and printed as JSON. Its `history` is a list of points.
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import TypeAdapter, ValidationError
@@ -19,9 +19,10 @@ Figure = Literal["distance", "violation", "return"]
 
 @dataclass(frozen=True)
 class Performance:
-    """One policy over some episodes. `safe_rate` is None where there is no safe box.
+    """One policy over some episodes. `safe_rate` is None where there is no plant.
 
     `worst` lists the lowest returns, each with its `reset_seed`, `return` and `length`.
+    `requirements` gives for each `requirement` of a plant the share `met`, and the `least_margin`.
     """
 
     return_mean: float
@@ -31,6 +32,7 @@ class Performance:
     length_mean: float
     safe_rate: float | None
     worst: list[dict[str, Any]]
+    requirements: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class RestingPoint:
     equilibrium: list[float] | None
     equilibrium_is_safe: bool | None
     spectral_radius: float
+    equilibrium_names: list[str] | None = None  # where the states are not what is observed
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ class Standing:
     return_mean: float
     return_stderr: float | None
     safe_rate: float | None
+    requirements: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from distill.evaluation.figures import (
     read,
 )
 from distill.laws.controller import LinearController, kept_settings
+from distill.plants.plant import Plant
 from distill.sim.linearisation import stability
 
 _MOST_TERMS = 160  # coefficients that are worth reading as a formula
@@ -99,7 +100,24 @@ def performances(episodes: int, **policies: Performance | None) -> list[str]:
     count = f"{episodes:,} episode{'s' * (episodes > 1)}"
     header = [count, "return ± s.e.", "worst", "length", "safe"]
     rows = [[who, *_performance(run)] for who, run in policies.items() if run]
-    return table([header[: len(rows[0])], *rows])
+    met = _requirements({who: run.requirements for who, run in policies.items() if run})
+    return table([header[: len(rows[0])], *rows]) + met
+
+
+def _requirements(policies: dict[str, list[dict[str, Any]]]) -> list[str]:
+    lines = []
+    for entries in zip(*policies.values(), strict=False):
+        rows = [
+            [
+                f"  {who}",
+                f"met in {share(entry['met'])}",
+                f"least margin {number(entry['least_margin'])}",
+            ]
+            for who, entry in zip(policies, entries, strict=True)
+        ]
+        title = printable(entries[0]["requirement"])
+        lines += ["", *textwrap.wrap(title, 96, break_on_hyphens=False), *table(rows)]
+    return lines
 
 
 def _performance(run: Performance) -> list[str]:
@@ -120,7 +138,8 @@ def before_and_after(refinement: Refinement) -> list[str]:
     ]
     if rates := [share(side.safe_rate) for side in sides if side.safe_rate is not None]:
         rows.append(["safe", *rates])
-    return table(rows)
+    met = {"before": sides[0].requirements, "after": sides[1].requirements}
+    return table(rows) + _requirements(met)
 
 
 def share(value: float) -> str:
@@ -128,15 +147,20 @@ def share(value: float) -> str:
     return f"{min(value, 0.999) if value < 1 else value:.1%}"
 
 
-def safety(controller: LinearController) -> str:
-    tolerance = kept_settings(controller).margin
+def safety(controller: LinearController, plant: Plant | None) -> str:
+    if plant is None or controller.safety == "unchecked":
+        return ""
+    tolerance, dt = kept_settings(controller).margin, plant.interface.dt
     gains = f", at actuator gains of 1 and 1 ± {tolerance:g}" if tolerance else ""
-    model = f"\nThat is about Euler steps of {controller.dt:g} s." if controller.dt else ""
+    model = f"\nThat is about Euler steps of {dt:g} s." if dt and not plant.continuous else ""
+    failed, holds = "left the safe box", "stays in the safe box"
+    if plant.requirements:
+        failed = f"{failed} or " * bool(plant.safe.bounded.any()) + "broke a requirement"
+        holds = f"{holds} and " * bool(plant.safe.bounded.any()) + "meets every requirement"
     return {
         "proved": f"Safety: proved for all time from the whole initial box{gains}.{model}",
-        "sampled": f"Safety: sampled, not proved. No start tried left the safe box{gains}.{model}",
-        "unsafe": f"Safety: UNSAFE. No controller was found that stays in the safe box{gains}.",
-        "unchecked": "",
+        "sampled": f"Safety: sampled, not proved. No start tried {failed}{gains}.{model}",
+        "unsafe": f"Safety: UNSAFE. No controller was found that {holds}{gains}.",
     }[controller.safety]
 
 
@@ -149,8 +173,11 @@ def resting_point(controller: LinearController) -> str:
     if (kind := stability(rest.spectral_radius)) != "stable":
         radius = number(rest.spectral_radius, 10)
         return f"It need not come to rest: its equilibrium is {kind} (spectral radius {radius})."
-    where = assignments(controller.state_names, [round(value, 12) for value in rest.equilibrium])
-    outside = "" if rest.equilibrium_is_safe else ", outside the safe box"
+    where = assignments(
+        rest.equilibrium_names or controller.state_names,
+        [round(value, 12) for value in rest.equilibrium],
+    )
+    outside = "" if rest.equilibrium_is_safe else ", which is not safe"
     return textwrap.fill(f"Comes to rest at {where}{outside}.", 96, subsequent_indent="    ")
 
 
@@ -159,7 +186,7 @@ def is_less_safe(rate: float | None, than: float | None) -> bool:
     return rate is not None and than is not None and rate < than - 0.005
 
 
-def shortfall(controller: LinearController) -> str | None:
+def shortfall(controller: LinearController, plant: Plant | None) -> str | None:
     """Where a fitted controller does clearly worse than its teacher: how, and what to try."""
     run, goal = read(Evaluation, controller.metrics), kept_settings(controller).goal
     if not (run and run.teacher and run.student) or controller.safety == "unsafe":
@@ -176,11 +203,12 @@ def shortfall(controller: LinearController) -> str | None:
                 f"It is safe in {share(ours.safe_rate)} of episodes, "
                 f"and its teacher in {share(theirs.safe_rate)}. Try --goal safe."
             )
-    rest = read(RestingPoint, controller.metrics) if goal != "safe" else None
+    lasts = not (plant and plant.requirements) or plant.endless
+    rest = read(RestingPoint, controller.metrics) if goal != "safe" and lasts else None
     unstable = rest and stability(rest.spectral_radius) == "unstable"
     if rest and rest.equilibrium and (unstable or not rest.equilibrium_is_safe):
         return (
-            "The loop has no stable resting point in the safe box, so longer runs may fail. "
+            "The loop has no stable resting point that is safe, so longer runs may fail. "
             "Try --goal safe."
         )
     gap = theirs.return_mean - ours.return_mean

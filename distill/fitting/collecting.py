@@ -13,6 +13,7 @@ from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
 from distill.fitting.data import Data, Focus
 from distill.fitting.goals import Goal, Return
+from distill.fitting.match.anchor import anchor_along
 from distill.fitting.match.critic_labels import critic_samples
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
@@ -41,10 +42,11 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     free = free_columns(interface.state_names, settings)
     episodes = _demonstrate(task, goal)
     samples = Samples(episodes.trace.states, episodes.trace.outputs)
-    plain = imitation = Imitation([samples], interface.actions, free)
+    anchor = anchor_along(teacher, episodes.trace)
+    plain = imitation = Imitation([samples], interface.actions, free, anchor)
     if settings.labels == "critic":
         samples = critic_samples(teacher, episodes.trace, goal.context)
-        imitation = Imitation([samples], interface.actions, free)
+        imitation = Imitation([samples], interface.actions, free, anchor)
     return Data(interface, episodes, plain, imitation)
 
 
@@ -68,7 +70,10 @@ def collect_around(
         Samples(local.trace.states, local.trace.outputs, weight),
         Samples(visited, actions.clip(law.outputs(visited)), 1 - weight),
     ]
-    imitation = Imitation(parts, actions, free_columns(given.state_names, settings))
+    # What neither set of states decides stays as it was given.
+    anchor = anchor_along(task.need_teacher(), usual.trace)
+    anchor = anchor and replace(anchor, weights=law.pieces[0].weights)
+    imitation = Imitation(parts, actions, free_columns(given.state_names, settings), anchor)
     interface = replace(
         task.interface, state_names=given.state_names, action_names=given.action_names, dt=given.dt
     )
@@ -103,14 +108,15 @@ def _with_neighbours(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The given seeds and starts first, then others within `radius` of each state's spread."""
     states = task.starts(seeds) if states is None else states
-    if states is None or states.shape[1] != task.interface.states:
+    if states is None or (not task.plant and states.shape[1] != task.interface.states):
         raise DistillError(
             "--radius needs --state, on an environment that observes its whole state."
         )
-    spread = usual.trace.states.std(0, correction=0).cpu().numpy()
+    visited = usual.trace.inner if usual.final_inner.size else usual.trace.states
+    spread = visited.std(0, correction=0).cpu().numpy()
     around = states.repeat(max(_NEIGHBOURS // len(states), 1), axis=0)
     around = around + radius * spread * context.rng.uniform(-1, 1, around.shape)
-    if safe := task.safe_box:
+    if safe := task.plant and task.plant.safe:
         around = around.clip(
             np.minimum(safe.low, states.min(0)), np.maximum(safe.high, states.max(0))
         )

@@ -16,7 +16,7 @@ from distill.fitting.returns.gym_fit import ReturnSearch
 from distill.fitting.returns.gym_refine import refine_return
 from distill.fitting.returns.plant import maximise_return
 from distill.fitting.returns.resuming import LongSearch
-from distill.fitting.safe.search import SafeSearch
+from distill.fitting.safe.search import closest_safe
 from distill.laws.law import Law
 from distill.task.sources import need_plant
 from distill.task.task import GymTask, PlantTask, Task
@@ -64,9 +64,9 @@ class Safe(Goal[PlantTask]):
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
         plant, found = task.source, Found(law)
-        if plant.safe.bounded.any():
-            search = SafeSearch(plant, data.imitation, self.settings, self.context)
-            found = search.run(law, known_safe=data.focus.given if data.focus else None)
+        if plant.constrained:
+            given = data.focus.given if data.focus else None
+            found = closest_safe(plant, data.imitation, self.settings, self.context, law, given)
         warn_of_caveats(plant, found.law.numpy(), safe=found.safety != "unsafe")
         return found
 

@@ -16,6 +16,7 @@ from distill.evaluation.distance import measure_distance
 from distill.evaluation.figures import HeldOut, TeacherName, Work, Yardstick, to_metrics
 from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
+from distill.fitting.match.anchor import anchor_at
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.fitting.request import Request
@@ -28,6 +29,7 @@ from distill.task.teachers import open_teacher
 from distill.teachers import teacher as teachers
 
 _BLOCKS, _HELD_OUT = 100, 0.2
+_TIED, _FAR, _NEXT_TO_NOTHING = 2e-3, 10, 0.05
 
 
 def fit_log(
@@ -52,7 +54,7 @@ def fit_log(
         raise DistillError(f"{path} has {len(log.states)} rows; at least 5 are needed.")
     states, interface = torch.tensor(log.states, device=device), _interface(path, log, known)
     record: dict[str, Any] = {}
-    name = None
+    name, anchor = None, None
     if teacher is None:
         targets = _logged_targets(path, log, interface.actions, states)
     else:
@@ -65,19 +67,22 @@ def fit_log(
             interface = replace(interface, actions=opened.actions, action_names=names)
         targets = opened.scores(states) if opened.actions.discrete else opened(states)
         record, name = teachers.record(opened), TeacherName(opened.name)
+        anchor = anchor_at(opened, states)
     interface = named(interface, settings)
 
     held = torch.tensor(_held_out(len(states), context.rng), device=device)
     by_column = set(settings.features or ()) - set(interface.state_names)
     by_title = by_column and by_column <= set(log.state_names)  # the log's names, not the plant's
     free = free_columns(log.state_names if by_title else interface.state_names, settings)
-    imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free)
-    if (lost := int(free.sum()) - len(imitation.coordinates(imitation.zero()).basis)) > 0:
-        warn(
-            f"The log leaves {lost} of the coefficients' directions open: "
-            "states are constant or tied together."
-        )
+    imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free, anchor)
     law = imitation.solve(imitation.zero(), settings, context)
+    if (anchor is None or settings.optimizer == "lstsq") and (loose := _loose(imitation)).any():
+        names = ", ".join(np.array(interface.state_names)[loose])
+        warn(
+            f"The log does not pin down the coefficients of {names}: "
+            "those states are constant, barely move, or are tied together. Log more varied data, "
+            "leave some out with --features, or give a --teacher to ask."
+        )
     ours, plain = (
         measure_distance(own, states[held], targets[held])
         for own in (law, imitation.least_squares(imitation.zero()))
@@ -93,6 +98,26 @@ def fit_log(
             ours, Yardstick(plain.policy_distance), rows, Work(str(device), 0), name
         ),
         history=context.history(),
+    )
+
+
+def _loose(imitation: Imitation) -> np.ndarray:
+    """The free states [n] that hardly move on their own; or whose least-squares gain is far above
+    the others', and yet explains next to nothing."""
+    moments, free = imitation.moments, imitation.free.cpu().numpy()
+    second, mean = moments.state_covariance.cpu().numpy(), moments.state_mean.cpu().numpy()
+    second = second if free[-1] else second + np.outer(mean, mean)
+    size = np.sqrt(second.diagonal())
+    used = free[:-1] & (size > 1e-13 * np.abs(mean))
+    correlation = second[used][:, used] / np.outer(size[used], size[used])
+    own = np.zeros(len(size))  # the share of each one's spread that the others do not predict
+    own[used] = np.linalg.inv(correlation + 1e-12 * np.eye(used.sum())).diagonal() ** -0.5
+    law = imitation.least_squares(imitation.zero())
+    gains = law.pieces[0].weights.norm(dim=0).cpu().numpy()
+    idle = (gains * own * size) ** 2 < _NEXT_TO_NOTHING * imitation.loss(law)
+    return np.asarray(
+        free[:-1]
+        & ((own < _TIED) | idle & (gains > _FAR * gains[~idle].max(initial=0)) & ~idle.all())
     )
 
 

@@ -51,6 +51,7 @@ def measure_change(
             return_mean=overall.return_mean,
             return_stderr=overall.return_stderr,
             safe_rate=overall.safe_rate,
+            requirements=overall.requirements,
         )
 
     change = Refinement(standing(before), standing(found.law))

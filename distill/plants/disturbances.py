@@ -45,7 +45,7 @@ class Schedule:
         return self.shares[np.searchsorted(self.steps, steps, "right") - 1]
 
     def text(self, plant: Plant, until: int) -> str:
-        values = self.shares[self.steps < until] * plant.dynamics.disturbance[plant.disturbed]
+        values = self.shares[self.steps < until] * plant.dynamics.noise_bound
         rows = zip(self.steps, values.tolist(), strict=False)
         return ";".join(f"{step}:" * bool(step) + ",".join(map(repr, row)) for step, row in rows)
 
@@ -65,4 +65,4 @@ class Schedule:
         in_order = steps[0] == 0 and (np.diff(steps) > 0).all()
         if not (in_order and values.shape[1] == len(names) and np.isfinite(values).all()):
             raise DistillError(f"{form}.")
-        return cls(steps, values / plant.dynamics.disturbance[plant.disturbed])
+        return cls(steps, values / plant.dynamics.noise_bound)

@@ -1,26 +1,25 @@
 """The right-hand side of a plant's equations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from distill.core.operations import NUMPY, Operations
-from distill.plants.expressions import Node, combine, const
+from distill.plants.expressions import combine, const
+from distill.plants.formulas import Formula
 
 
 @dataclass(frozen=True, eq=False)
-class Dynamics:
-    """f(x, u, w) = A x + B u + c + nonlinear(x, u) + w, with |w| ≤ `disturbance`.
+class Dynamics(Formula):
+    """f(x, u, w) = A x + B u + c + nonlinear(x, u) + E w, with |w| ≤ `noise_bound`.
 
-    It is a rate of change or a next state, as its owner says.
+    It is a rate of change or a next state, as its owner says. `slopes` is [A | B].
     """
 
-    slopes: np.ndarray  # [A | B], [n, n + m]
-    c: np.ndarray  # [n]
-    nonlinear: dict[int, Node]  # by state
-    disturbance: np.ndarray  # [n]
+    E: np.ndarray  # [n, d]
+    noise_bound: np.ndarray  # [d]
 
     @property
     def A(self) -> np.ndarray:
@@ -30,57 +29,66 @@ class Dynamics:
     def B(self) -> np.ndarray:
         return self.slopes[:, len(self.c) :]
 
+    @property
+    def D(self) -> np.ndarray:
+        """E for disturbances within ±1."""
+        return self.E * self.noise_bound
+
     @cached_property
     def disturbed(self) -> np.ndarray:
-        """The indices [d] of the states that w acts on."""
-        return np.flatnonzero(self.disturbance)
+        """The indices of the states that w acts on."""
+        return np.flatnonzero(self.E.any(1))
+
+    @cached_property
+    def _mixing(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The map from w to those states, or None where each has its own entry as it is."""
+        rows = self.E[self.disturbed]
+        return None if np.array_equal(rows, np.eye(len(rows))) else (rows, np.zeros(len(rows)))
 
     def with_causes(self, chosen: np.ndarray) -> np.ndarray:
         """The `chosen` states [n], and all that they depend on, however remotely."""
-        reads = self.slopes != 0
-        for row, node in self.nonlinear.items():
-            reads[row, list(node.variables())] = True
+        reads = self.reads()
         while not ((causes := reads[chosen].any(0)[: len(chosen)]) <= chosen).all():
             chosen = chosen | causes
         return chosen
 
     def __call__(self, x: Any, u: Any, w: Any = None, operations: Operations = NUMPY) -> Any:
-        """`w` has one entry per disturbed state, and None stands for no disturbance."""
-        both, extra = operations["join"](x, u), []
-        if self.nonlinear:
-            variables = operations["entries"](both)
-            extra = [(i, node.compute(variables, operations)) for i, node in self.nonlinear.items()]
-        pushes = [(self.disturbed, w)] if w is not None and len(self.disturbed) else []
-        return operations["affine"](self.slopes, self.c, both, [*extra, *pushes])
+        """None stands for no disturbance."""
+        pushes = []
+        if w is not None and len(self.disturbed):
+            pushes = [
+                (self.disturbed, operations["affine"](*self._mixing, w) if self._mixing else w)
+            ]
+        return self.compute(operations["join"](x, u), operations, pushes)
 
     def euler(self, dt: float) -> "Dynamics":
-        """The next state x + dt · f, where f is a rate."""
-        return Dynamics(
-            dt * self.slopes + np.eye(*self.slopes.shape),
-            dt * self.c,
-            {i: combine("mul", const(dt), node) for i, node in self.nonlinear.items()},
-            dt * self.disturbance,
+        """The next state x + dt · f, where f is a rate. Its w is dt times this one's."""
+        return replace(
+            self,
+            slopes=dt * self.slopes + np.eye(*self.slopes.shape),
+            c=dt * self.c,
+            nonlinear={i: combine("mul", const(dt), node) for i, node in self.nonlinear.items()},
+            noise_bound=dt * self.noise_bound,
         )
 
     def held(self, dt: float) -> "Dynamics":
-        """The exact next state, where f is a linear rate and the action is held for `dt`.
-
-        A held disturbance spreads to other states, so here it is left out.
-        """
+        """The exact next state, where f is a linear rate, and u and w are held for `dt`."""
         from scipy.linalg import expm  # slow to import
 
-        n, width = self.slopes.shape
-        rates = np.zeros((width + 1, width + 1))
-        rates[:n] = np.column_stack([self.slopes, self.c])
-        step = expm(dt * rates)[:n]
-        return Dynamics(step[:, :-1], step[:, -1], {}, np.zeros(n))
+        (n, width), rates = self.slopes.shape, np.column_stack([self.slopes, self.c, self.E])
+        # A large input column would otherwise set the scaling, and cost the rest its accuracy.
+        sizes = np.append(np.ones(n), np.abs(dt * rates[:, n:]).max(0).clip(min=1))
+        with np.errstate(all="ignore"):
+            square = np.pad(dt * rates / sizes, ((0, len(sizes) - n), (0, 0)))
+            step = expm(square)[:n] * sizes if np.isfinite(square).all() else np.nan * rates
+        return replace(self, slopes=step[:, :width], c=step[:, width], E=step[:, width + 1 :])
 
     def scaled(self, unit: np.ndarray) -> "Dynamics":
         """The linear part, for states measured in `unit` [n]."""
         slopes = np.hstack([self.A / unit[:, None] * unit, self.B / unit[:, None]])
-        return Dynamics(slopes, self.c / unit, {}, self.disturbance / unit)
+        return replace(self, slopes=slopes, c=self.c / unit, nonlinear={}, E=self.E / unit[:, None])
 
     def only(self, kept: np.ndarray) -> "Dynamics":
         """The linear part on the states that are `kept` [n], which must not depend on the rest."""
         slopes = np.hstack([self.A[kept][:, kept], self.B[kept]])
-        return Dynamics(slopes, self.c[kept], {}, self.disturbance[kept])
+        return replace(self, slopes=slopes, c=self.c[kept], nonlinear={}, E=self.E[kept])

@@ -22,14 +22,18 @@ from distill.core.operations import NUMPY, UNARY, Operations
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 100
-FUNCTIONS = (*UNARY, "min", "max")
-_TOKEN = re.compile(r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[^\W\d]\w*|\*\*|\S")
+# The arguments that each takes. None stands for two or more.
+FUNCTIONS = dict.fromkeys(UNARY, 1) | {"atan2": 2, "clip": 3, "min": None, "max": None}
+_COUNTS = {1: "one argument", 2: "two arguments", 3: "three arguments"}
+_NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_TOKEN = re.compile(_NUMBER + r"|[^\W\d]\w*|\*\*|[<>=!]=|\S")
 
 
 @dataclass(frozen=True)
 class Node:
-    """`const` (a number), `var` (an index into states then actions), or an operation on `args`.
+    """`const` (a number), `var`, or an operation on `args`.
 
+    A `var` is an index into the states, then the actions, then the definitions.
     `add`, `mul`, `min` and `max` take any number of arguments; `inv` is 1 / x.
     """
 
@@ -40,6 +44,14 @@ class Node:
     def variables(self) -> set[int]:
         own = {int(self.value)} if self.op == "var" else set()
         return own.union(*(arg.variables() for arg in self.args))
+
+    def uses(self, op: str) -> bool:
+        return self.op == op or any(arg.uses(op) for arg in self.args)
+
+    @property
+    def size(self) -> int:
+        """How many operations it takes."""
+        return sum(arg.size for arg in self.args) + max(len(self.args) - 1, bool(self.args))
 
     def compute(self, variables: Any, operations: Operations = NUMPY) -> Any:
         if self.op == "var":
@@ -61,7 +73,7 @@ def var(index: int) -> Node:
 
 def combine(op: str, *args: Node) -> Node:
     """Build a node, folding constants."""
-    if len(args) == 1 and op in ("add", "mul"):
+    if len(args) == 1 and op in ("add", "mul", "min", "max"):
         return args[0]
     node = Node(op, args)
     if all(arg.op == "const" for arg in args):
@@ -73,16 +85,23 @@ def combine(op: str, *args: Node) -> Node:
     return node
 
 
-def split_affine(node: Node, width: int) -> tuple[np.ndarray, list[Node]]:
-    """Write a tree as `row · (variables, 1) + Σ rest`, with `row` of size `width + 1`."""
+def split_affine(
+    node: Node, width: int, defined: Mapping[int, np.ndarray] | None = None
+) -> tuple[np.ndarray, list[Node]]:
+    """Write a tree as `row · (variables, 1) + Σ rest`, with `row` of size `width + 1`.
+
+    `defined` holds the rows of the definitions that have no rest.
+    """
     row, rest = np.zeros(width + 1), []
 
     def collect(part: Node, factor: float) -> None:
         moving = [arg for arg in part.args if arg.op != "const"]
         if part.op == "const":
             row[-1] += factor * part.value
-        elif part.op == "var":
+        elif part.op == "var" and part.value < width:
             row[int(part.value)] += factor
+        elif part.op == "var" and defined and part.value in defined:
+            row[:] += factor * defined[int(part.value)]
         elif part.op == "add":
             for arg in part.args:
                 collect(arg, factor)
@@ -103,18 +122,25 @@ def split_affine(node: Node, width: int) -> tuple[np.ndarray, list[Node]]:
 
 def parse(text: str, names: Mapping[str, Node]) -> Node:
     """Parse an expression in which each of `names` stands for its node."""
-    if len(text) > MAX_LENGTH:
-        raise DistillError(f"{len(text):,} characters long; the limit is {MAX_LENGTH:,}")
-    parser = _Parser(_TOKEN.findall(text.replace("−", "-")), names)
+    parser = Parser(text, names)
     node = parser.sum(0)
     if parser.peek():
         parser.fail("an operator")
     return node
 
 
-class _Parser:
-    def __init__(self, tokens: list[str], names: Mapping[str, Node]) -> None:
-        self.tokens, self.names = tokens[::-1], names
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise DistillError(f"nested too deeply; the limit is {MAX_DEPTH} levels")
+
+
+class Parser:
+    """`tokens` are those still to be read, with the next one last."""
+
+    def __init__(self, text: str, names: Mapping[str, Node]) -> None:
+        if len(text) > MAX_LENGTH:
+            raise DistillError(f"{len(text):,} characters long; the limit is {MAX_LENGTH:,}")
+        self.tokens, self.names = _TOKEN.findall(text.replace("−", "-"))[::-1], names
 
     def peek(self) -> str:
         return self.tokens[-1] if self.tokens else ""
@@ -141,8 +167,7 @@ class _Parser:
         return combine("mul", *factors)
 
     def signed(self, depth: int) -> Node:
-        if depth > MAX_DEPTH:
-            raise DistillError(f"nested too deeply; the limit is {MAX_DEPTH} levels")
+        check_depth(depth)
         if sign := self.take("+", "-"):
             operand = self.signed(depth + 1)
             return operand if sign == "+" else combine("mul", const(-1), operand)
@@ -171,9 +196,13 @@ class _Parser:
         args = [self.sum(depth)]
         while self.take(","):
             args.append(self.sum(depth))
-        if (name in UNARY) != (len(args) == 1):
-            expected = "one argument" if name in UNARY else "two or more arguments"
-            raise DistillError(f"{name} takes {expected}")
+        count = FUNCTIONS[name]
+        if len(args) != (count or max(len(args), 2)):
+            raise DistillError(
+                f"{name} takes {_COUNTS[count] if count else 'two or more arguments'}"
+            )
+        if name == "clip":
+            name, args = "min", [combine("max", *args[:2]), args[2]]
         return self.close(combine(name, *args))
 
     def close(self, node: Node) -> Node:

@@ -2,77 +2,30 @@
 
 import math
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field
 
 from distill.core import bundled
 from distill.core.errors import DistillError, blame
 from distill.core.files import read_text
-from distill.core.schema import (
-    MAX_STATES,
-    Finite,
-    Horizon,
-    NonNegative,
-    Positive,
-    Schema,
-    check_format,
-    check_state_count,
-    validate,
-)
+from distill.core.schema import MAX_HORIZON, check_format, check_state_count, validate
 from distill.core.spaces import Actions, Interface
+from distill.plants.conditions import parse_condition
 from distill.plants.dynamics import Dynamics
-from distill.plants.expressions import Node, combine, const, parse, split_affine, var
-from distill.plants.plant import Plant
-from distill.plants.requirements import SafeBox
+from distill.plants.expressions import Node, combine, const, parse, var
+from distill.plants.formulas import Definitions, Formula
+from distill.plants.plant import Plant, check_horizon, last_step, trial_points
+from distill.plants.requirements import Condition, SafeBox, Window
+from distill.plants.schema import FORMAT, Entry, PlantFile
+from distill.plants.stepping import RungeKutta
 
-FORMAT = 1
 UNBOUNDED = (-math.inf, math.inf)
-
-
-def _ordered(bounds: list[float]) -> list[float]:
-    if len(bounds) != 2 or any(map(math.isnan, bounds)):
-        raise ValueError(f"expected two numbers, [low, high]; got {bounds[:5]}.")
-    if bounds[0] > bounds[1] or bounds[0] == math.inf or bounds[1] == -math.inf:
-        raise ValueError(f"low ({bounds[0]:g}) is above high ({bounds[1]:g}), or out of reach.")
-    return bounds
-
-
-def _as_text(value: Any) -> Any:
-    return repr(value) if type(value) in (int, float) else value
-
-
-Bounds = Annotated[list[float], AfterValidator(_ordered)]
-Expression = Annotated[str, BeforeValidator(_as_text)]
-
-
-class _State(Schema):
-    dynamics: Expression | None = None
-    initial: Annotated[list[Finite], AfterValidator(_ordered)]
-    safe: Bounds | None = None
-    disturbance: NonNegative = 0.0
-
-
-class _Action(Schema):
-    limits: Bounds
-
-
-class _File(Schema):
-    format: int = FORMAT
-    description: str = ""
-    dt: Positive | None = None
-    horizon: Horizon = 200
-    cost: Expression | None = None
-    unsafe_cost: NonNegative | None = None
-    A: list[list[Finite]] | None = None
-    B: list[list[Finite]] | None = None
-    parameters: dict[str, Finite] = Field(default_factory=dict)
-    states: dict[str, _State] = Field(min_length=1)
-    actions: dict[str, _Action] = Field(min_length=1, max_length=MAX_STATES)
+DEFAULT_HORIZON = 200
 
 
 def load_plant(path: Path) -> Plant:
@@ -91,74 +44,171 @@ def parse_plant(text: str, name: str, source: str) -> Plant:
     check_format(data.get("format", FORMAT), FORMAT, source)
     if isinstance(data.get("states"), dict):
         check_state_count(len(data["states"]), source)
-    file = validate(_File, data, source)
+    file = validate(PlantFile, data, source)
     try:
         return _build(file, name, text)
     except DistillError as error:
         raise DistillError(f"{source}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
 
 
-def _build(file: _File, name: str, text: str) -> Plant:
-    states = file.states.values()
-    n, m = len(file.states), len(file.actions)
-    names = _names(file)
-    rows, rest = _from_matrices(file) if file.A or file.B else _from_equations(file, names)
-    nonlinear = {index: combine("add", *terms) for index, terms in enumerate(rest) if terms}
-    disturbance = np.array([state.disturbance for state in states])
+def _build(file: PlantFile, name: str, text: str) -> Plant:
+    states, scope = file.states.values(), _Scope(file)
     for key, state in file.states.items():
         low, high = state.safe or UNBOUNDED
         if state.initial[0] < low or state.initial[1] > high:
             raise DistillError(f"states.{key}: initial should lie within safe")
-    if file.cost is None:
-        cost = combine("add", *(combine("pow", var(i), const(2)) for i in range(n + m)))
-    else:
-        cost = _parse(file.cost, names, "cost")
-    limits = Actions.box(*np.transpose([action.limits for action in file.actions.values()]))
-    interface = Interface(
-        name, tuple(file.states), tuple(file.actions), limits, file.dt, file.horizon
-    )
-    dynamics = Dynamics(rows[:, :-1], rows[:, -1], nonlinear, disturbance)
     initial = np.transpose([state.initial for state in states])
     bounds = np.transpose([state.safe or UNBOUNDED for state in states])
-    safe = SafeBox.around(initial, interface.state_names, bounds)
+    limits = Actions.box(*np.transpose([action.limits for action in file.actions.values()]))
+    seen = tuple(file.observations or file.states)
+    interface = Interface(name, seen, tuple(file.actions), limits, file.dt)
+    trials = np.hstack(trial_points(initial, interface)) if file.requirements else np.zeros(0)
+    requirements = tuple(
+        _requirement(file, scope, entry, f"requirements.{index}", trials)
+        for index, entry in enumerate(file.requirements)
+    )
+    squares = (combine("pow", var(i), const(2)) for i in range(scope.definitions.first))
     plant = Plant(
-        interface, file.description, text, dynamics, initial, safe, cost, file.unsafe_cost
+        replace(interface, horizon=_horizon(file, last_step(requirements))),
+        file.description,
+        text,
+        _dynamics(file, scope),
+        initial,
+        SafeBox.around(initial, tuple(file.states), bounds),
+        combine("add", *squares) if file.cost is None else scope.parse(file.cost, "cost"),
+        file.unsafe_cost,
+        file.stepping == "continuous",
+        file.substeps,
+        _observations(file, scope),
+        requirements,
     )
     with np.errstate(over="ignore"):
-        if not np.isfinite(np.append(plant.transition.slopes, plant.transition.c)).all():
-            raise DistillError("dt times a coefficient overflows")
+        f = plant.dynamics if isinstance(plant.stepping, RungeKutta) else plant.transition
+    if not np.isfinite(np.append(f.slopes, f.c)).all():
+        raise DistillError("dt times a coefficient overflows")
     return plant
 
 
-def _names(file: _File) -> dict[str, Node]:
-    variables = [(name, var(i)) for i, name in enumerate([*file.states, *file.actions])]
-    names: dict[str, Node] = {}
-    for name, node in [*variables, *((k, const(v)) for k, v in file.parameters.items())]:
-        if name in names:
-            raise DistillError(f"{name!r} names more than one state, action or parameter")
-        names[name] = node
-    return {"pi": const(math.pi)} | names
-
-
-def _parse(text: str, names: dict[str, Node], key: str) -> Node:
+@contextmanager
+def _under(key: str) -> Iterator[None]:
     try:
-        return parse(text, names)
+        yield
     except DistillError as error:
         raise DistillError(f"{key}: {error}") from None
 
 
-def _from_equations(file: _File, names: dict[str, Node]) -> tuple[np.ndarray, list[list[Node]]]:
-    parts = []
-    for name, state in file.states.items():
-        key = f"states.{name}.dynamics"
-        if state.dynamics is None:
-            raise DistillError(f"{key} is missing. Give every state one, or give matrices A and B")
-        node = _parse(state.dynamics, names, key)
-        parts.append(split_affine(node, len(file.states) + len(file.actions)))
-    return np.array([row for row, _ in parts]), [rest for _, rest in parts]
+class _Scope:
+    """The names that a file's expressions may use."""
+
+    def __init__(self, file: PlantFile) -> None:
+        variables = [*file.states, *file.actions]
+        self.names, self.definitions = {"pi": const(math.pi)}, Definitions(len(variables))
+        known: set[str] = set()
+        for name in (*variables, *file.parameters, *file.definitions):
+            if name in known:
+                kinds = "state, action, parameter or definition"
+                raise DistillError(f"{name!r} names more than one {kinds}")
+            known.add(name)
+        self.names |= {name: var(index) for index, name in enumerate(variables)}
+        self.names |= {name: const(value) for name, value in file.parameters.items()}
+        # Until its turn, a definition stands for a variable below zero, which gives its use away.
+        order = list(file.definitions)
+        self.names |= {name: var(-1 - index) for index, name in enumerate(order)}
+        for name, text in file.definitions.items():
+            with _under(f"definitions.{name}"):
+                node = parse(text, self.names)
+                if early := [order[-1 - index] for index in node.variables() if index < 0]:
+                    what = "itself" if name in early else f"{early[0]!r}, which is defined below it"
+                    raise DistillError(f"refers to {what}; a definition sees only those above it")
+                self.names[name] = self.definitions.add(node)
+
+    def parse(self, text: str, key: str) -> Node:
+        with _under(key):
+            return parse(text, self.names)
+
+    def formula(self, nodes: dict[str, Node], width: int) -> Formula:
+        """Of the first `width` variables, with one row for each key."""
+        rows, nonlinear = [], {}
+        for index, (key, node) in enumerate(nodes.items()):
+            with _under(key):
+                row, rest = self.definitions.split(node)
+            rows.append(row)
+            if rest:
+                nonlinear[index] = combine("add", *rest)
+        matrix = np.array(rows)
+        return Formula(matrix[:, :width], matrix[:, -1], nonlinear, self.definitions)
 
 
-def _from_matrices(file: _File) -> tuple[np.ndarray, list[list[Node]]]:
+def _dynamics(file: PlantFile, scope: _Scope) -> Dynamics:
+    if file.A or file.B:
+        f = Formula(_from_matrices(file), np.zeros(len(file.states)), {}, scope.definitions)
+    else:
+        nodes = {}
+        for name, state in file.states.items():
+            key = f"states.{name}.dynamics"
+            if state.dynamics is None:
+                raise DistillError(
+                    f"{key} is missing. Give every state one, or give matrices A and B"
+                )
+            nodes[key] = scope.parse(state.dynamics, key)
+        f = scope.formula(nodes, scope.definitions.first)
+    noise = np.array([state.disturbance for state in file.states.values()])
+    return Dynamics(**vars(f), E=np.eye(len(noise))[:, noise > 0], noise_bound=noise[noise > 0])
+
+
+def _observations(file: PlantFile, scope: _Scope) -> Formula | None:
+    if file.observations is None:
+        return None
+    nodes, n = {}, len(file.states)
+    for name, text in file.observations.items():
+        key = f"observations.{name}"
+        nodes[key] = scope.parse(text, key)
+        reads = scope.definitions.reads(nodes[key])
+        for index, action in enumerate(file.actions, n):
+            if index in reads:
+                raise DistillError(
+                    f"{key}: uses the action {action!r}, which is chosen after observing. "
+                    "To observe the last action, keep it in a state"
+                )
+        if name in file.actions:
+            raise DistillError(f"{key}: {name!r} is also the name of an action")
+    return scope.formula(nodes, n)
+
+
+def _requirement(
+    file: PlantFile, scope: _Scope, entry: Entry, key: str, trials: np.ndarray
+) -> Condition:
+    with _under(f"{key}.holds"):
+        clauses = parse_condition(entry.holds, scope.names)
+    unit = " s" if file.dt else " steps"
+    first, last = entry.during or (0, math.inf if entry.by is None else entry.by)
+    key += ".during" if entry.by is None else ".by"
+    window = Window(_in_steps(first, file.dt, key), _in_steps(last, file.dt, key))
+    when = f" during [{first:g}, {last:g}]{unit}" * (window != Window())
+    if entry.by is not None:
+        window, when = Window(0, math.floor(window.last), some=True), f" by {last:g}{unit}"
+    elif file.stepping != "continuous":
+        window = Window(math.ceil(window.first), float(np.floor(window.last)))
+        if window.first > window.last:
+            raise DistillError(f"{key}: no sample lies in it, and only samples are checked")
+    text = " ".join(entry.holds.split()) + when
+    return Condition.around(trials, text, clauses, scope.definitions, window)
+
+
+def _in_steps(time: float, dt: float | None, key: str) -> float:
+    """0.3 / 0.1 is 3, whatever rounding says."""
+    steps = time / (dt or 1)
+    if steps > MAX_HORIZON and time < math.inf:
+        raise DistillError(f"{key}: {time:g} is {steps:,.0f} steps; the limit is {MAX_HORIZON:,}")
+    return float(np.round(steps)) if np.isclose(steps, np.round(steps), 1e-12, 1e-12) else steps
+
+
+def _horizon(file: PlantFile, needed: int) -> int:
+    check_horizon(file.horizon or needed, needed, "horizon")
+    return file.horizon or needed or DEFAULT_HORIZON
+
+
+def _from_matrices(file: PlantFile) -> np.ndarray:
     n, m = len(file.states), len(file.actions)
     for name, state in file.states.items():
         if state.dynamics is not None:
@@ -169,4 +219,4 @@ def _from_matrices(file: _File) -> tuple[np.ndarray, list[list[Node]]]:
         for number, row in enumerate(matrix, 1):
             if len(row) != width:
                 raise DistillError(f"{key}: row {number} has {len(row)} entries; expected {width}")
-    return np.hstack([np.array(file.A), np.array(file.B), np.zeros((n, 1))]), []
+    return np.hstack([np.array(file.A), np.array(file.B)])

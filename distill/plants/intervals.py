@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from distill.core.operations import Extra, Operations
+from distill.core.operations import Extra, Operations, repeat, shift
 
 Interval = tuple[float, float]
 EVERYTHING = (-math.inf, math.inf)
@@ -42,7 +42,13 @@ def _tangent(a: Interval) -> Interval:
     return _rising(np.tan)(a) if _absolute(a)[1] < math.pi / 2 else EVERYTHING
 
 
-def _affine(weights: np.ndarray, bias: np.ndarray, box: np.ndarray, extra: Extra) -> np.ndarray:
+def _arcsine(a: Interval) -> Interval:
+    return _rising(lambda x: np.asin(min(x, 1)), -1)(a)
+
+
+def _affine(
+    weights: np.ndarray, bias: np.ndarray, box: np.ndarray, extra: Extra = ()
+) -> np.ndarray:
     box = box.clip(-1e150, 1e150)  # so that a zero weight on an endless side gives zero
     centre, radius = weights @ box.mean(0) + bias, np.abs(weights) @ (box[1] - box[0]) / 2
     image = np.stack([centre - radius, centre + radius])
@@ -62,7 +68,11 @@ INTERVALS: Operations = {
     "sin": lambda a: (-1.0, 1.0),
     "cos": lambda a: (-1.0, 1.0),
     "tan": _tangent,
-    "tanh": _rising(np.tanh),
+    "asin": _arcsine,
+    "acos": lambda a: tuple(math.pi / 2 - end for end in reversed(_arcsine(a))),
+    "atan2": lambda y, x: (-math.pi, math.pi),
+    "cosh": lambda a: _rising(np.cosh)(_absolute(a)),
+    **{name: _rising(getattr(np, name)) for name in ("atan", "sinh", "tanh", "sign")},
     "exp": _rising(np.exp),
     "log": _rising(np.log, 0),
     "sqrt": _rising(np.sqrt, 0),
@@ -70,4 +80,6 @@ INTERVALS: Operations = {
     "entries": lambda box: box.T.tolist(),
     "join": lambda a, b: np.hstack([a, b]),
     "affine": _affine,
+    "shift": shift,
+    "repeat": repeat,
 }

@@ -1,6 +1,8 @@
 """A plant, parsed once. Episodes, kernels and proofs all run this one description."""
 
 import itertools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,20 +10,27 @@ from typing import Any
 import numpy as np
 
 from distill.core import seeds as randomness
+from distill.core.errors import DistillError
 from distill.core.operations import NUMPY, Operations
 from distill.core.spaces import Interface
 from distill.plants.dynamics import Dynamics
 from distill.plants.expressions import Node
+from distill.plants.formulas import Formula
 from distill.plants.intervals import INTERVALS
-from distill.plants.requirements import SafeBox
+from distill.plants.requirements import Condition, SafeBox, is_met
+from distill.plants.stepping import Exact, Jumps, RungeKutta, Stepping
 
 MAX_UNSAFE_COST = 1e15
 _MAX_HULL_STEPS = 10_000
+_TRIAL_STATES = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Plant:
-    """With a `dt`, `dynamics` is the rate of change, and without one it is the next state."""
+    """With a `dt`, `dynamics` is the rate of change, and without one it is the next state.
+
+    `interface` is what a controller sees, so its states are the plant's observations.
+    """
 
     interface: Interface
     description: str
@@ -31,6 +40,10 @@ class Plant:
     safe: SafeBox
     cost: Node
     stated_unsafe_cost: float | None = None
+    continuous: bool = False
+    stated_substeps: int | None = None
+    observations: Formula | None = None  # None where they are the states
+    requirements: tuple[Condition, ...] = ()
     path: str | None = None  # of its file, absolute
 
     @property
@@ -38,18 +51,89 @@ class Plant:
         return self.interface.name
 
     @property
+    def state_names(self) -> tuple[str, ...]:
+        return self.safe.names
+
+    @property
+    def states(self) -> int:
+        return len(self.state_names)
+
+    @property
     def linear(self) -> bool:
-        return not self.dynamics.nonlinear
+        return not (self.dynamics.nonlinear or (self.observations and self.observations.nonlinear))
+
+    @property
+    def timed(self) -> bool:
+        """Whether there is more to check than the safe box at each sample."""
+        return self.continuous or bool(self.requirements)
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.requirements or self.safe.bounded.any())
+
+    @property
+    def last_step(self) -> int:
+        """The steps that cover every finite time that a requirement names."""
+        return last_step(self.requirements)
+
+    def check_horizon(self, horizon: int) -> None:
+        check_horizon(horizon, self.last_step, "--horizon")
+
+    @property
+    def endless(self) -> bool:
+        """Whether something must hold for ever."""
+        return bool(self.safe.bounded.any() or self.lasting)
+
+    @property
+    def lasting(self) -> list[Condition]:
+        return [each for each in self.requirements if each.window.last == np.inf]
+
+    @property
+    def watched(self) -> np.ndarray:
+        """Which states [n] have a safe bound, or are read by a requirement."""
+        read = set().union(*(each.reads() for each in self.requirements))
+        return self.safe.bounded | np.isin(np.arange(self.states), list(read))
+
+    def may_rest(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        """Whether states [..., n] meet all that must hold for ever."""
+        met = [is_met(each.margins(state, action)).all(-1) for each in self.lasting]
+        return np.asarray(np.all([self.safe.holds(state), *met], axis=0))
 
     @property
     def disturbed(self) -> np.ndarray:
         return self.dynamics.disturbed
 
     @cached_property
+    def stepping(self) -> Stepping:
+        f, dt, stated = self.dynamics, self.interface.dt, self.stated_substeps
+        if not (dt and self.continuous):
+            return Jumps(f.euler(dt) if dt else f)
+        if not f.nonlinear:
+            return Exact.of(f, dt, stated)
+        if stated:
+            return RungeKutta(f, dt, stated, stated)
+        return RungeKutta.of(f, dt, *trial_points(self.initial, self.interface), self.state_names)
+
+    @property
     def transition(self) -> Dynamics:
-        """From one sample to the next."""
-        dt = self.interface.dt
-        return self.dynamics.euler(dt) if dt else self.dynamics
+        """From one sample to the next, where a formula says that."""
+        assert isinstance(self.stepping, Jumps | Exact)
+        return self.stepping.transition
+
+    @cached_property
+    def step_size(self) -> int:
+        """The operations that a substep and its checks take."""
+        f = self.dynamics if isinstance(self.stepping, RungeKutta) else self.transition
+        clauses = [node for each in self.requirements for node in each.clauses]
+        seen = self.observations.size if self.observations else 0
+        return f.size + seen + f.definitions.size(clauses)
+
+    def observe(self, state: Any, operations: Operations = NUMPY) -> Any:
+        return self.observations.compute(state, operations) if self.observations else state
+
+    def act(self, outputs: Any, gain: Any = 1.0, operations: Operations = NUMPY) -> Any:
+        """The action [..., m]: a policy's outputs clipped, times the actuator's gain."""
+        return operations["scale"](gain, self.interface.actions.clip(outputs, operations))
 
     def step(
         self,
@@ -59,20 +143,22 @@ class Plant:
         noise: Any = None,
         operations: Operations = NUMPY,
     ) -> tuple[Any, Any]:
-        """The next state [..., n], and the action [..., m]: `outputs` clipped, times `gain`."""
-        action = operations["scale"](gain, self.interface.actions.clip(outputs, operations))
-        return self.transition(state, action, noise, operations), action
+        """The next state [..., n], and the action."""
+        action = self.act(outputs, gain, operations)
+        return self.stepping(state, action, noise, operations), action
+
+    def values(self, state: Any, action: Any, operations: Operations = NUMPY) -> Any:
+        """What the names in its expressions stand for."""
+        entries = operations["entries"]
+        return self.dynamics.definitions.values([*entries(state), *entries(action)], operations)
 
     def step_cost(self, state: Any, action: Any, operations: Operations = NUMPY) -> Any:
         """The cost of a step, from the state that it ends in. It may be one constant for all."""
-        entries = operations["entries"]
-        return self.cost.compute([*entries(state), *entries(action)], operations)
+        return self.cost.compute(self.values(state, action, operations), operations)
 
     def starts(self, seeds: np.ndarray) -> np.ndarray:
         """The starting state [B, n] of each reset seed."""
-        return self.within_initial(
-            randomness.uniform(seeds, randomness.START, 0, self.interface.states)
-        )
+        return self.within_initial(randomness.uniform(seeds, randomness.START, 0, self.states))
 
     def within_initial(self, unit: np.ndarray) -> np.ndarray:
         """Map [-1, 1] onto the initial box, with its faces hit exactly."""
@@ -93,11 +179,11 @@ class Plant:
 
     @property
     def noise_bound(self) -> np.ndarray:
-        """The most [len(disturbed)] that one step's disturbance adds."""
-        return self.transition.disturbance[self.disturbed]
+        """The largest `noise` [len(disturbed)] that `step` is given."""
+        return (self.dynamics if self.continuous else self.transition).noise_bound
 
     def unsafe_cost(self, horizon: int) -> float:
-        """The cost of leaving the safe box: by default, more than a safe episode can cost."""
+        """The cost of a failure: by default, more than a safe episode can cost."""
         if self.stated_unsafe_cost is not None:
             return self.stated_unsafe_cost
         with np.errstate(all="ignore"):
@@ -109,11 +195,33 @@ class Plant:
     def _safe_hull(self, horizon: int) -> np.ndarray:
         """A box [2, n] around every state of an episode that stays safe."""
         actions, safe = self.interface.actions, self.safe.bounds
-        if np.isfinite(safe).all() or not actions.bounded or horizon > _MAX_HULL_STEPS:
+        work = horizon * (4 * self.stepping.substeps if self.continuous and not self.linear else 1)
+        if np.isfinite(safe).all() or not actions.bounded or work > _MAX_HULL_STEPS:
             return safe
         box = hull = self.initial
         noise = np.outer([-1, 1], self.noise_bound)
         for _ in range(horizon):
-            box = self.transition(box, actions.limits, noise, INTERVALS).clip(*safe)
+            box = self.stepping(box, actions.limits, noise, INTERVALS).clip(*safe)
             hull = np.stack([np.minimum(hull[0], box[0]), np.maximum(hull[1], box[1])])
         return hull
+
+
+def last_step(requirements: Iterable[Condition]) -> int:
+    times = (time for each in requirements for time in each.window[:2] if time < math.inf)
+    return math.ceil(max(times, default=0))
+
+
+def check_horizon(horizon: int, needed: int, key: str) -> None:
+    if horizon < needed:
+        raise DistillError(
+            f"{key}: {horizon:,} steps is shorter than the {needed:,} that the requirements need. "
+            "Raise it, or leave it out."
+        )
+
+
+def trial_points(initial: np.ndarray, interface: Interface) -> tuple[np.ndarray, np.ndarray]:
+    """Starts, and actions within the limits or else within ±1, from which scales are judged."""
+    actions, seeds = interface.actions, np.arange(_TRIAL_STATES)
+    unit = randomness.uniform(seeds, randomness.START, 0, initial.shape[1] + actions.size)
+    x, u = np.split((1.5 * unit).clip(-1, 1), [initial.shape[1]], axis=1)  # some on the faces
+    return initial.mean(0) + x * np.ptp(initial, axis=0) / 2, actions.clip(actions.from_unit(u))

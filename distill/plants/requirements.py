@@ -1,13 +1,17 @@
 """What a plant's states must do."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distill.core.operations import NUMPY, Array, Operations
+from distill.plants.conditions import Clause
+from distill.plants.expressions import Node
+from distill.plants.formulas import Definitions
 
 _ROUNDING = 1e-10  # the share of a bound's own scale by which a state may pass it
 _FAR = 100  # a bound this many times further than what matters does not set a state's unit
@@ -18,20 +22,35 @@ def is_met(margin: Array) -> Array:
     return margin >= 0
 
 
+class Window(NamedTuple):
+    """When a requirement applies, in steps: at every instant, or else at `some` sample."""
+
+    first: float = 0.0
+    last: float = math.inf
+    some: bool = False
+
+    def within(self, step: int) -> tuple[float, float] | None:
+        """Its part of the period that starts at that step, as shares of the period.
+
+        A sample belongs to the period that ends there, and the start to the first period.
+        """
+        if self.first > step + 1 or (step and self.last <= step):
+            return None
+        return max(self.first - step, 0), min(self.last - step, 1)
+
+
 class Requirement(ABC):
-    """A condition on the state, which applies after every step."""
+    """Some clauses that must all hold within a window."""
+
+    window = Window()
 
     @abstractmethod
-    def margin(self, state: Any, operations: Operations = NUMPY) -> Any:
-        """At least zero where it holds, and larger the further it is from failing."""
+    def margins(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """For each clause [..., K]: at least zero where it holds, and about 1 far from failing."""
 
     @abstractmethod
-    def broken(self, state: np.ndarray) -> str:
-        """What a failing state [n] breaks, such as `angle <= 0.5`."""
-
-    def holds(self, state: Array, operations: Operations = NUMPY) -> Array:
-        with np.errstate(all="ignore"):
-            return is_met(self.margin(state, operations))
+    def clause_name(self, index: int) -> str:
+        """What is broken where that clause fails."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,15 +106,85 @@ class SafeBox(Requirement):
     def margin(self, state: Any, operations: Operations = NUMPY) -> Any:
         return operations["room"](state, *self._faces, self.unit)
 
-    def face_margins(self, states: np.ndarray) -> np.ndarray:
-        """The margins [..., 2n] to the low and then the high faces; -inf once not finite."""
+    def holds(self, state: Array, operations: Operations = NUMPY) -> Array:
         with np.errstate(all="ignore"):
-            room = np.concatenate([states - self._faces[0], self._faces[1] - states], -1)
-        finite = np.isfinite(states).all(-1, keepdims=True)
-        return np.where(finite, room / np.tile(self.unit, 2), -np.inf)
+            return is_met(self.margin(state, operations))
+
+    @cached_property
+    def _clauses(self) -> tuple[np.ndarray, ...]:
+        """The side (0 is low) and the state of each face that there is."""
+        return np.nonzero(np.isfinite(self.bounds))
+
+    def margins(self, states: np.ndarray, actions: np.ndarray | None = None) -> np.ndarray:
+        side, index = self._clauses
+        with np.errstate(all="ignore"):
+            room = states[..., index] - self.faces()[side, index]
+            return room / np.where(side, -self.unit[index], self.unit[index])
+
+    def clause_name(self, index: int) -> str:
+        side, state = (column[index] for column in self._clauses)
+        return f"{self.names[state]} {('>=', '<=')[side]} {self.bounds[side, state]:.10g}"
 
     def broken(self, state: np.ndarray) -> str:
+        """What a failing state [n] breaks, such as `angle <= 0.5`."""
         if not np.isfinite(state).all():
             return f"{self.names[np.argmin(np.isfinite(state))]} is finite"
-        side, index = divmod(int(self.face_margins(state).argmin()), len(state))
-        return f"{self.names[index]} {('>=', '<=')[side]} {self.bounds[side, index]:.10g}"
+        return self.clause_name(int(self.margins(state).argmin()))
+
+
+@dataclass(frozen=True, eq=False)
+class Condition(Requirement):
+    """An entry of `[[requirements]]`. A clause's margin is its own over its `unit`, plus slack."""
+
+    text: str  # with its window
+    clauses: tuple[Node, ...]
+    definitions: Definitions
+    unit: np.ndarray  # [K]
+    slack: np.ndarray  # [K], so that rounding cannot fail a state on the edge
+    window: Window
+
+    @classmethod
+    def around(
+        cls,
+        starts: np.ndarray,
+        text: str,
+        clauses: list[Clause],
+        definitions: Definitions,
+        window: Window,
+    ) -> "Condition":
+        """A unit is the size of the clause's constants, or its margin at the `starts` if less.
+
+        Those are [B, n + m], with their actions.
+        """
+        nodes, sizes = tuple(c.margin for c in clauses), np.array([c.size for c in clauses])
+        values = definitions.values(list(starts.T))
+        with np.errstate(all="ignore"):
+            seen = np.array([np.fmax.reduce(np.abs(node.compute(values)), None) for node in nodes])
+        stated = np.where(np.isfinite(sizes), sizes, 0)
+        unit = np.minimum(sizes, np.where(seen > stated / _FAR**2, seen, np.inf))
+        unit = np.where(np.isfinite(unit), unit, 1)
+        return cls(text, nodes, definitions, unit, _ROUNDING + 1e-14 * stated / unit, window)
+
+    def clause_margins(self, values: Any, operations: Operations = NUMPY) -> list[Any]:
+        """Given `Definitions.values`."""
+        add, times, const = (operations[name] for name in ("add", "mul", "const"))
+        return [
+            add(times(node.compute(values, operations), const(1 / unit)), const(slack))
+            for node, unit, slack in zip(self.clauses, self.unit, self.slack, strict=True)
+        ]
+
+    def margins(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        entries = NUMPY["entries"]
+        with np.errstate(all="ignore"):
+            each = self.clause_margins(self.definitions.values(entries(states) + entries(actions)))
+        return np.stack([np.broadcast_to(margin, states.shape[:-1]) for margin in each], -1)
+
+    def own_margin(self, margins: np.ndarray) -> np.ndarray:
+        """From the clauses' [..., K], the margin [...] in the units that it is written in."""
+        return ((margins - self.slack) * self.unit).min(-1)
+
+    def clause_name(self, index: int) -> str:
+        return self.text
+
+    def reads(self) -> set[int]:
+        return set().union(*map(self.definitions.reads, self.clauses))

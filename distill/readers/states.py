@@ -11,6 +11,8 @@ import numpy as np
 from distill.core.errors import DistillError, blame, suggest
 from distill.readers.tables import read_table, real_array, to_number
 
+STATE_PREFIX = "state."  # of a state's column, where an observation has the same name
+
 
 def parse_states(given: Any, names: Sequence[str]) -> np.ndarray:
     """States [B, n] from text, a CSV or NPY file, a mapping by name, or an array."""
@@ -84,7 +86,8 @@ def _from_file(path: Path, names: Sequence[str]) -> np.ndarray:
     table = read_table(path)
     if table.header is None:
         return table.whole()
-    found = [table.find(name) for name in names]
+    marked = (STATE_PREFIX * (table.find(STATE_PREFIX + name) is not None) + name for name in names)
+    found = list(map(table.find, marked))
     if None not in found:
         return table.columns([index for index in found if index is not None])
     if len(table.header) != len(names) or any(at not in (None, i) for i, at in enumerate(found)):

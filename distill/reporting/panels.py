@@ -5,12 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
 from distill.evaluation.figures import Point, Yardstick
 from distill.laws.controller import LinearController
-from distill.plants.requirements import SafeBox
 from distill.sim.linearisation import stability
 
 WIDTH = 10.0
@@ -30,17 +27,17 @@ def as_text(name: str) -> str:
     return name.replace("$", r"\$")
 
 
-def _short(name: str) -> str:
+def shortened(name: str) -> str:
     return as_text(name if len(name) <= 20 else name[:19] + "…")
 
 
-def _shape(count: int) -> tuple[int, int]:
+def grid_shape(count: int) -> tuple[int, int]:
     columns = count if count <= 4 else 3 if count <= 6 else 4 if count <= 16 else 5
     return math.ceil(count / columns), columns
 
 
-def _grid(figure: Any, count: int, **options: Any) -> list[Any]:
-    axes = list(figure.subplots(*_shape(count), squeeze=False, **options).flat)
+def grid(figure: Any, count: int, **options: Any) -> list[Any]:
+    axes = list(figure.subplots(*grid_shape(count), squeeze=False, **options).flat)
     for spare in axes[count:]:
         spare.remove()
     return axes[:count]
@@ -49,7 +46,7 @@ def _grid(figure: Any, count: int, **options: Any) -> list[Any]:
 def convergence(history: list[Point], yardstick: Yardstick | None) -> Panel | None:
     titles = {
         "distance": "distance to the teacher",
-        "violation": "excess past the safe box",
+        "violation": "violation of safety",
         "return": "return",
     }
     curves = {key: own for key in titles if (own := [p for p in history if p.figure == key])}
@@ -57,14 +54,14 @@ def convergence(history: list[Point], yardstick: Yardstick | None) -> Panel | No
         return None
 
     def draw(figure: Any) -> None:
-        for axes, (key, points) in zip(_grid(figure, len(curves)), curves.items(), strict=True):
+        for axes, (key, points) in zip(grid(figure, len(curves)), curves.items(), strict=True):
             by_steps = all(point.steps is not None for point in points)
             for stage in dict.fromkeys(point.stage for point in points):
                 own = [point for point in points if point.stage == stage]
                 x = [point.steps if by_steps else point.generation for point in own]
                 marker = "o" if len(own) < 30 else None
                 axes.plot(
-                    x, [point.value for point in own], marker=marker, ms=4, label=_short(stage)
+                    x, [point.value for point in own], marker=marker, ms=4, label=shortened(stage)
                 )
             if key == "distance" and yardstick:
                 level = yardstick.least_squares_distance
@@ -102,13 +99,13 @@ def actions(controller: LinearController, theirs: np.ndarray, ours: np.ndarray) 
 
     def draw(figure: Any) -> None:
         rows = np.random.default_rng(0).permutation(len(ours))[:3000]
-        for index, axes in enumerate(_grid(figure, len(names))):
+        for index, axes in enumerate(grid(figure, len(names))):
             x, y = theirs[rows, index], ours[rows, index]
             axes.plot(x, y, ".", ms=3, alpha=0.3, color=STUDENT, mew=0, rasterized=True)
             ends = [min(x.min(), y.min()), max(x.max(), y.max())]
             axes.plot(ends, ends, color=GUIDE, lw=1, ls="--")
             axes.set(
-                title=_short(names[index]), xlabel="teacher", ylabel="controller", box_aspect=1
+                title=shortened(names[index]), xlabel="teacher", ylabel="controller", box_aspect=1
             )
             axes.locator_params(nbins=4)
 
@@ -117,56 +114,14 @@ def actions(controller: LinearController, theirs: np.ndarray, ours: np.ndarray) 
         return Panel("Actions", caption, 3.2, draw_choices)
     return Panel(
         "Actions",
-        caption + _cut(controller.action_names, MOST_ACTIONS),
-        0.5 + 2.7 * _shape(len(names))[0],
+        caption + cut_note(controller.action_names, MOST_ACTIONS),
+        0.5 + 2.7 * grid_shape(len(names))[0],
         draw,
     )
 
 
-def _cut(names: Sequence[str], most: int) -> str:
+def cut_note(names: Sequence[str], most: int) -> str:
     return f" The first {most} of {len(names)} are shown." if len(names) > most else ""
-
-
-def trajectories(
-    controller: LinearController, runs: dict[str, list[np.ndarray]], safe: SafeBox | None
-) -> Panel:
-    """`runs` holds episodes [T, n] under "teacher" and "controller"."""
-    names, colours = (
-        controller.state_names[:MOST_STATES],
-        {"teacher": TEACHER, "controller": STUDENT},
-    )
-
-    def draw(figure: Any) -> None:
-        for index, axes in enumerate(_grid(figure, len(names))):
-            for who, episodes in runs.items():
-                for states in episodes:
-                    time = np.arange(len(states)) * (controller.dt or 1)
-                    axes.plot(time, states[:, index], color=colours[who], lw=0.9, alpha=0.75)
-            if safe is not None:
-                _shade_unsafe(axes, *safe.bounds[:, index])
-            axes.set_title(_short(names[index]))
-            axes.locator_params(nbins=4)
-            axes.margins(x=0)
-        handles: list[Any] = [Line2D([], [], color=colours[who], label=who) for who in runs]
-        handles += [Patch(color=UNSAFE, label="outside the safe box")] * (safe is not None)
-        figure.legend(
-            handles=handles, loc="outside lower center", ncols=len(handles), frameon=False
-        )
-
-    caption = f"From the same starts, over time in {'seconds' if controller.dt else 'steps'}."
-    caption += _cut(controller.state_names, MOST_STATES)
-    rows = _shape(len(names))[0]
-    return Panel("Trajectories", caption, 1.2 + 1.6 * rows + 0.2 * (rows == 1), draw)
-
-
-def _shade_unsafe(axes: Any, low: float, high: float) -> None:
-    shown = [*axes.get_ylim(), *(bound for bound in (low, high) if np.isfinite(bound))]
-    room = 0.08 * (max(shown) - min(shown))
-    bottom, top = min(shown) - room, max(shown) + room
-    for span in ((bottom, low), (high, top)):
-        if np.isfinite(span).all():
-            axes.axhspan(*span, color=UNSAFE, lw=0, zorder=0)
-    axes.set_ylim(bottom, top)
 
 
 def coefficients(controller: LinearController, spread: np.ndarray | None) -> Panel:
@@ -191,11 +146,11 @@ def coefficients(controller: LinearController, spread: np.ndarray | None) -> Pan
                 color=colour,
                 size=6.5 if len(columns) > 12 else 9,
             )
-        labels = [_short(controller.state_names[column]) for column in columns]
+        labels = [shortened(controller.state_names[column]) for column in columns]
         axes.set_xticks(
             range(len(columns)), labels, rotation=45 * wide, ha="right" if wide else "center"
         )
-        axes.set_yticks(range(len(scaled)), map(_short, controller.action_names[:MOST_ACTIONS]))
+        axes.set_yticks(range(len(scaled)), map(shortened, controller.action_names[:MOST_ACTIONS]))
         figure.colorbar(image, ax=axes, aspect=4 + 2 * len(scaled), pad=0.01)
 
     caption = "Each weight times its state's standard deviation: how far it moves the action."

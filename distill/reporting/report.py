@@ -15,7 +15,9 @@ from distill.evaluation.closed_loop import run_both
 from distill.evaluation.figures import HeldOut, Yardstick, read, read_history, to_metrics
 from distill.laws.controller import LinearController, law_of
 from distill.reporting import pages, panels
+from distill.reporting.trajectories import Course, requirements, trajectories
 from distill.sim.episodes import Episodes
+from distill.sim.flow import between_samples
 from distill.task.controllers import open_controller
 from distill.task.guesses import check_guesses
 from distill.task.opening import reopen_task
@@ -25,6 +27,7 @@ from distill.task.task import Task
 from distill.verification.claims import with_checked_claim
 
 FORMATS = (".html", ".png", ".svg", ".pdf")
+_FINELY_DRAWN = 1000  # steps, beyond which the samples alone fill a plot
 
 
 class _Options(Schema):
@@ -82,7 +85,7 @@ def report(
                 *summaries.control_law(opened),
                 "",
                 *summaries.figures(figures),
-                summaries.safety(opened),
+                summaries.safety(opened, task.plant if task else None),
             ]
             write_atomically(path, pages.to_html(title, "\n".join(lines).strip("\n"), drawn))
         else:
@@ -103,16 +106,25 @@ def _closed_loop(
     # The controller's worst episode is always among those drawn.
     picks = {int(runs[-1].returns.argmin()), *range(min(task.sizes.plotting, len(runs[0].seeds)))}
     named = zip(("teacher", "controller")[-len(runs) :], runs, strict=True)
-    episodes = {who: [_states_of(run, index) for index in sorted(picks)] for who, run in named}
-    drawn.append(panels.trajectories(controller, episodes, task.safe_box))
+    episodes = {who: [_course(task, run, index) for index in sorted(picks)] for who, run in named}
+    plant = task.plant
+    names = plant.state_names if plant and plant.observations else controller.state_names
+    drawn.append(trajectories(names, task.interface.dt, episodes, plant))
+    if plant and plant.requirements:
+        drawn.append(requirements(plant, episodes))
     drawn.append(panels.coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
     if (loop := task.closed_loop(law_of(controller))) and loop.equilibrium is not None:
         drawn.append(panels.eigenvalues(loop.eigenvalues(), loop.eigenvalues(gain=0)))
     return drawn
 
 
-def _states_of(run: Episodes, index: int) -> np.ndarray:
-    states = np.vstack(
-        [run.trace.states[run.trace.episode == index].cpu().numpy(), run.final[index]]
-    )
-    return np.where(np.abs(states) < 1e100, states, np.nan)
+def _course(task: Task, run: Episodes, index: int) -> Course:
+    states, plant = run.path(index), task.plant
+    outputs = run.trace.outputs[run.trace.episode == index].cpu().numpy()
+    actions, steps = task.interface.actions.clip(outputs), len(outputs)
+    if plant and plant.continuous and steps < _FINELY_DRAWN:
+        noise = plant.noise(run.seeds[index : index + 1], np.arange(steps))[:, 0]
+        states = np.vstack([between_samples(plant, states[:-1], actions, noise), states[-1]])
+    actions = np.vstack([actions.repeat((len(states) - 1) // steps, 0), actions[-1]])
+    times = np.linspace(0, steps * (task.interface.dt or 1), len(states))
+    return Course(times, np.where(np.abs(states) < 1e100, states, np.nan), actions)

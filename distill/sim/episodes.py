@@ -14,6 +14,7 @@ from distill.core.errors import DistillError
 from distill.core.spaces import Interface
 from distill.plants.disturbances import Push
 from distill.sim.environment import Environment
+from distill.sim.runs import Tally
 
 _MOST_RECORDED = 2 << 30  # bytes; putting them in order takes as much again
 
@@ -46,11 +47,12 @@ class Hardware:
 class Trace(NamedTuple):
     """Every step taken, episode by episode and in order of time."""
 
-    states: Tensor  # [N, n], before the step
+    states: Tensor  # [N, n], as observed before the step
     outputs: Tensor  # [N, m]
     rewards: Tensor  # [N]
     step: Tensor  # [N]
     episode: Tensor  # [N]
+    inner: Tensor  # a plant's own states where those are not what is observed, and else [N, 0]
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,21 @@ class Episodes:
     lengths: np.ndarray
     terminated: np.ndarray
     final: np.ndarray  # [B, n], the last observation
+    final_inner: np.ndarray  # as in `Trace`
+    tally: Tally | None  # where the environment keeps one
     recorded: Trace | None
+
+    @property
+    def failed(self) -> np.ndarray:
+        """Which of a plant's episodes [B] left the safe box or broke a requirement."""
+        return self.terminated if self.tally is None else self.tally.failed_at < np.inf
+
+    def path(self, index: int) -> np.ndarray:
+        """One episode's states [T + 1, ·]: the plant's own, or else the observations."""
+        trace, inner = self.trace, bool(self.final_inner.size)
+        rows = slice(int(self.lengths[:index].sum()), int(self.lengths[: index + 1].sum()))
+        before = (trace.inner if inner else trace.states)[rows].cpu().numpy()
+        return np.vstack([before, (self.final_inner if inner else self.final)[index]])
 
     @property
     def trace(self) -> Trace:
@@ -111,11 +127,14 @@ def _run(
     terminated = torch.zeros(count, dtype=torch.bool, device=device)
     final = returns.new_zeros(count, env.interface.states)
     steps: list[Trace] = []
-    recorded = 0
+    recorded, final_inner, tally = 0, np.zeros((count, 0)), None
     for first in range(0, count, env.batch):
         part = slice(first, min(first + env.batch, count))
         episode = torch.arange(part.start, part.stop, device=device)
         state = env.reset(seeds[part], horizon, None if states is None else states[part])
+        if env.run and not first:
+            final_inner = np.zeros((count, _inner(env, state).shape[1]))
+            tally = Tally.start(env.run.plant, count)
         frames = state[:, None].expand(-1, driver.depth, -1)
         in_flight = [state.new_zeros(len(state), env.interface.actions.size)] * hardware.delay
         for time in range(horizon):
@@ -123,18 +142,22 @@ def _run(
             frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
             clock = torch.full_like(episode, time)
             in_flight.append(driver.outputs(Moment(frames, clock, episode)))
-            outputs = in_flight.pop(0)
+            outputs, inner = in_flight.pop(0), _inner(env, state)
             step = env.step(outputs, hardware.gain, hardware.push)
             if record:
-                steps.append(Trace(state, outputs, step.reward, clock, episode))
+                steps.append(Trace(state, outputs, step.reward, clock, episode, inner))
                 recorded += len(episode)
-                check_recording(env.interface, recorded / count, count)
+                check_recording(env.interface, recorded / count, count, inner.shape[1])
             returns.index_add_(0, episode, step.reward)
             state, done = step.observation, step.terminated | step.truncated
             if done.any():
                 ended, on = episode[done], ~done
                 lengths[ended], terminated[ended] = time + 1, step.terminated[done]
                 final[ended] = state[done]
+                if env.run and tally:
+                    rows, mask = ended.cpu().numpy(), done.cpu().numpy()
+                    final_inner[rows] = _inner(env, state)[done].cpu().numpy()
+                    tally[rows] = env.run.tally[mask]
                 if not on.any():
                     break
                 env.keep(on)
@@ -144,12 +167,18 @@ def _run(
             check_recording(env.interface, recorded / part.stop, count)
     results = (values.cpu().numpy() for values in (returns, lengths, terminated, final))
     trace = _in_episode_order(steps, lengths) if record else None
-    return Episodes(seeds, *results, trace)  # type: ignore[call-arg,arg-type]
+    return Episodes(seeds, *results, final_inner, tally, trace)  # type: ignore[call-arg,arg-type]
 
 
-def check_recording(env: Interface, mean_length: float, episodes: int) -> None:
+def _inner(env: Environment, observed: Tensor) -> Tensor:
+    if env.run and env.run.plant.observations:
+        return observed.new_tensor(env.run.state)
+    return observed[:, :0]
+
+
+def check_recording(env: Interface, mean_length: float, episodes: int, inner: int = 0) -> None:
     """Refuse to keep more steps than the limit."""
-    each = 8 * mean_length * (env.states + env.actions.size + 3)
+    each = 8 * mean_length * (env.states + inner + env.actions.size + 3)
     if each * episodes > _MOST_RECORDED:
         raise DistillError(
             f"Keeping the steps of {episodes:,} episodes of {env.name} would pass the limit of "

@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from distill.laws.law import Law
-from distill.plants.dynamics import Dynamics
+from distill.core.operations import like
+from distill.laws.law import Law, Piece
 from distill.plants.plant import Plant
 
 Stability = Literal["stable", "marginal", "unstable"]
@@ -26,7 +26,7 @@ class Linearisation:
     equilibrium: np.ndarray | None
     A: np.ndarray
     B: np.ndarray
-    K: np.ndarray  # the weights, with zero rows for actions that saturate there
+    K: np.ndarray  # ∂u/∂x, with zero rows for actions that saturate there
 
     def eigenvalues(self, gain: float = 1.0) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -43,20 +43,29 @@ def linearise(plant: Plant, law: Law) -> Linearisation:
         rest = _equilibrium(plant, law, middle, clipped=False)
         if rest is not None and not _unsaturated(plant, law, rest).all():
             rest = _equilibrium(plant, law, rest, clipped=True)
-        at, (piece,) = middle if rest is None else rest, law.pieces
-        K = piece.weights if rest is None else slope_of(plant, law, rest)
-        action = plant.interface.actions.clip(law.outputs(at))
-        return Linearisation(rest, *jacobians(plant, at, action), K)
+        at = middle if rest is None else rest
+        tangent = tangent_under(plant, law, at)
+        K = feedback(tangent, law).weights if rest is None else slope_of(tangent, law, rest)
+        return Linearisation(rest, *jacobians(tangent), K)
 
 
-def slope_of(plant: Plant, law: Law, state: np.ndarray) -> np.ndarray:
-    """∂u/∂x [m, n]: the weights, with zero rows for the actions that saturate there."""
-    (piece,) = law.pieces
-    return piece.weights * _unsaturated(plant, law, state)[:, None]
+def feedback(plant: Plant, law: Law) -> Piece:
+    """The law's outputs as a map of the states, where the observations are linear in those."""
+    (piece,), seen = law.pieces, plant.observations
+    if seen is None:
+        return piece
+    C, d = like(piece.bias, seen.slopes), like(piece.bias, seen.c)
+    return Piece(piece.weights @ C, piece.weights @ d + piece.bias)
+
+
+def slope_of(tangent: Plant, law: Law, state: np.ndarray) -> np.ndarray:
+    """∂u/∂x [m, n], with zero rows for the actions that saturate there."""
+    return feedback(tangent, law).weights * _unsaturated(tangent, law, state)[:, None]
 
 
 def _unsaturated(plant: Plant, law: Law, state: np.ndarray) -> np.ndarray:
-    return plant.interface.actions.clip(law.outputs(state)) == law.outputs(state)
+    outputs = law.outputs(plant.observe(state))
+    return plant.act(outputs) == outputs
 
 
 def operating_point(plant: Plant, law: Law) -> np.ndarray:
@@ -69,34 +78,37 @@ def tangent_plant(plant: Plant, state: np.ndarray, action: np.ndarray) -> Plant:
     """The linear plant that agrees with this one to first order there."""
     if plant.linear:
         return plant
+    scale, seen = np.append(plant.safe.unit, np.ones(len(action))), plant.observations
+    return replace(
+        plant,
+        dynamics=plant.dynamics.tangent(np.append(state, action), scale),
+        observations=seen and seen.tangent(state, plant.safe.unit),
+        stated_substeps=plant.stepping.substeps,
+    )
+
+
+def tangent_under(plant: Plant, law: Law, state: np.ndarray, gain: float = 1.0) -> Plant:
+    """At the action that the law gives there."""
     with np.errstate(all="ignore"):
-        slopes, f = np.hstack(jacobians(plant, state, action)), plant.transition
-        offset = np.nan_to_num(f(state, action) - slopes @ np.append(state, action))
-    tangent = Dynamics(slopes, offset, {}, f.disturbance)
-    return replace(plant, interface=replace(plant.interface, dt=None), dynamics=tangent)
+        return tangent_plant(plant, state, plant.act(law.outputs(plant.observe(state)), gain))
 
 
-def jacobians(plant: Plant, state: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """∂x'/∂x and ∂x'/∂u: exact for the linear part, by central differences for the rest."""
-    n, both, slopes = len(state), np.append(state, action), plant.transition.slopes.copy()
-    steps = 1e-6 * (np.abs(both) + np.append(plant.safe.unit, np.ones(len(action))))
-    up, down = both[:, None] + np.diag(steps), both[:, None] - np.diag(steps)
-    for row, node in plant.transition.nonlinear.items():
-        slopes[row] += np.nan_to_num((node.compute(up) - node.compute(down)) / (2 * steps))
-    return slopes[:, :n], slopes[:, n:]
+def jacobians(tangent: Plant) -> tuple[np.ndarray, np.ndarray]:
+    """∂x'/∂x and ∂x'/∂u, from one sample to the next."""
+    return np.nan_to_num(tangent.transition.A), np.nan_to_num(tangent.transition.B)
 
 
 def _equilibrium(plant: Plant, law: Law, x: np.ndarray, clipped: bool) -> np.ndarray | None:
     """Newton's method on x' = x. An integrator gives a whole line of equilibria, so each step is
     the shortest one, which leaves such a state where it starts."""
-    (piece,) = law.pieces
     for attempt in range(50):
-        wanted = law.outputs(x)
-        action = plant.interface.actions.clip(wanted) if clipped else wanted
-        residual = plant.transition(x, action) - x
-        A, B = jacobians(plant, x, action)
-        slope = np.eye(len(x)) - A - (B * (action == wanted)) @ piece.weights
-        if not (np.isfinite(residual).all() and np.isfinite(slope).all()):
+        wanted = law.outputs(plant.observe(x))
+        action = plant.act(wanted) if clipped else wanted
+        tangent = tangent_plant(plant, x, action)
+        (A, B), residual = jacobians(tangent), tangent.transition(x, action) - x
+        slope = np.eye(len(x)) - A - (B * (action == wanted)) @ feedback(tangent, law).weights
+        finite = residual, slope, plant.dynamics(x, action)
+        if not all(np.isfinite(part).all() for part in finite):
             break
         if attempt and (np.abs(residual) <= 1e-13 * (plant.safe.unit + np.abs(x))).all():
             return x

@@ -32,14 +32,20 @@ def torch_operations(device: torch.device, dtype: torch.dtype = torch.float64) -
         return (torch.minimum(vector - upload(low), upload(high) - vector) / upload(unit)).amin(-1)
 
     return {
-        **{name: getattr(torch, name) for name in ("add", "mul", "pow", *UNARY)},
+        **{name: getattr(torch, name) for name in ("add", "mul", "pow", "atan2", *UNARY)},
         "const": cache(lambda value: torch.tensor(value, dtype=dtype, device=device)),
         "inv": torch.reciprocal,
         "min": torch.minimum,
         "max": torch.maximum,
-        "entries": lambda vector: vector.unbind(-1),
+        "lesser": torch.fmin,
+        "greater": torch.fmax,
+        "sign": lambda x: x.where(x.isnan(), x.sign()),
+        "if_ge": lambda a, b, then, otherwise: torch.where(a >= b, then, otherwise),
+        "entries": lambda vector: list(vector.unbind(-1)),
         "join": lambda first, second: torch.cat([first, second], dim=-1),
         "scale": operator.mul,
+        "shift": arrays.shift,
+        "repeat": arrays.repeat,
         "affine": affine,
         "clip": lambda vector, low, high: vector.clamp(upload(low), upload(high)),
         "room": room,

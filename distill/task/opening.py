@@ -7,7 +7,7 @@ from distill.core.config import Config, load_config
 from distill.core.devices import resolve_device
 from distill.laws.controller import LinearController, kept_settings
 from distill.plants.plant import Plant
-from distill.sim.environment import PlantEnvironment
+from distill.sim.environment import environment_of
 from distill.sim.gym.environment import GymEnvironment
 from distill.task.setup import Setup
 from distill.task.sources import EnvLike, Source, is_builtin, source_for
@@ -35,7 +35,8 @@ def open_task(
     )
     task: Task
     if isinstance(source, Plant):
-        task = PlantTask(source, PlantEnvironment(source, device))
+        source.check_horizon(horizon or source.interface.horizon)
+        task = PlantTask(source, environment_of(source, device))
     else:
         source = source if stored else as_trained(source, teacher)
         env = GymEnvironment(source, device, setup.workers)

@@ -101,6 +101,11 @@ def names_a_plant(controller: LinearController, env: EnvLike | None) -> bool:
     return isinstance(resolve_env(env), Plant)
 
 
+def plant_for(controller: LinearController, env: EnvLike | None = None) -> Plant | None:
+    source = source_for(controller, env, None, False) if names_a_plant(controller, env) else None
+    return source if isinstance(source, Plant) else None
+
+
 def need_plant(source: Source, purpose: str) -> Plant:
     if not isinstance(source, Plant):
         raise DistillError(

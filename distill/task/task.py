@@ -12,8 +12,7 @@ from torch import Tensor
 from distill.core.errors import DistillError, warn
 from distill.core.spaces import Interface
 from distill.laws.law import Law
-from distill.plants.plant import Plant
-from distill.plants.requirements import SafeBox
+from distill.plants.plant import Plant, trial_points
 from distill.readers.states import parse_states
 from distill.sim.environment import Environment
 from distill.sim.episodes import Driver, Episodes, Hardware, moments_of, run_episodes
@@ -76,12 +75,13 @@ class Task(ABC):
     # What only a model can tell. These are the answers without one.
 
     @property
-    def safe_box(self) -> SafeBox | None:
-        """Where there is one, an episode terminates only by leaving it."""
+    def plant(self) -> Plant | None:
+        """Where there is one, an episode terminates only by leaving its safe box."""
         return None
 
     @property
     def initial_widths(self) -> np.ndarray:
+        """Of the first observations."""
         return np.zeros(self.interface.states)
 
     @property
@@ -169,35 +169,40 @@ class PlantTask(Task):
     @property
     def sizes(self) -> Sizes:
         """Rare transients carry most of a fit's error, so it gets thousands, where they fit."""
-        most = max(_MOST_NUMBERS // (self.horizon * (self.interface.states + 4)), 1)
+        width = self.interface.states + self.source.states * bool(self.source.observations)
+        most = max(_MOST_NUMBERS // (self.horizon * (width + 4)), 1)
         return Sizes(
             fitting=min(2048, most), evaluating=min(1000, most), trying=16, plotting=5,
             warm_up=64, validating=1024, per_round=32, per_candidate=16, update_factor=1,
         )  # fmt: skip
 
     def parse_starts(self, given: Any, state_names: Sequence[str]) -> np.ndarray:
-        states, safe = parse_states(given, state_names), self.source.safe
+        plant, safe = self.source, self.source.safe
+        states = parse_states(given, plant.state_names if plant.observations else state_names)
         if len(outside := states[~safe.holds(states)]):
             warn(f"The state is outside the safe box: it breaks {safe.broken(outside[0])}.")
         return states
 
     @property
-    def safe_box(self) -> SafeBox:
-        return self.source.safe
+    def plant(self) -> Plant:
+        return self.source
 
     @property
     def initial_widths(self) -> np.ndarray:
-        return np.ptp(self.source.initial, axis=0)
+        plant = self.source
+        if not plant.observations:
+            return np.ptp(plant.initial, axis=0)
+        return np.ptp(plant.observe(trial_points(plant.initial, plant.interface)[0]), axis=0)
 
     @property
     def rests_at_origin(self) -> bool:
         plant = self.source
-        state, action = np.zeros(self.interface.states), np.zeros(self.interface.actions.size)
+        state, action = np.zeros(plant.states), np.zeros(self.interface.actions.size)
         with np.errstate(all="ignore"):
             free = plant.step_cost(state, action) == 0
-            return bool(
-                free and plant.safe.holds(state) and not plant.transition(state, action).any()
-            )
+            moves = plant.dynamics(state, action).any() or plant.observe(state).any()
+            met = all(each.margins(state, action).min() >= 0 for each in plant.requirements)
+            return bool(free and met and plant.safe.holds(state) and not moves)
 
     def starts(self, seeds: np.ndarray) -> np.ndarray:
         return self.source.starts(seeds)

@@ -29,7 +29,7 @@ def train_ddpg(
     horizon = settings.max_episode_len or task.interface.horizon
     hidden = [64, 64] if settings.actor_structure is None else settings.actor_structure
     actor, warm_up = scale_actor(task, hidden, horizon, rng, generator)
-    replay = _Replay(actor, warm_up, settings, has_unsafe_cost=task.safe_box is not None)
+    replay = _Replay(actor, warm_up, settings, has_unsafe_cost=task.plant is not None)
     replay.add(warm_up)
     learner = _Learner(actor, settings, generator, task.device)
     batch, done = task.sizes.per_round, 0

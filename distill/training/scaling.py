@@ -27,7 +27,7 @@ def scale_actor(
         return run_episodes(task.env, Driver(outputs), seeds, horizon, record=True)
 
     authority, episodes = 1.0, wander(1.0)
-    if task.safe_box:  # shrink random actions until they no longer swamp what it does by itself
+    if task.plant:  # shrink random actions until they no longer swamp what it does by itself
         idle = wander(0.0)
         while authority > 1e-20 and _swamps(episodes, idle):
             authority /= 2
@@ -43,10 +43,14 @@ def scale_actor(
 
 
 def ordinary_rewards(episodes: Episodes) -> Tensor:
-    """The rewards of all steps but those that terminated an episode, or zero if there are none."""
+    """The rewards of all steps but those that terminated or failed, or zero if there are none."""
     rewards = episodes.trace.rewards
     keep = np.ones(len(rewards), bool)
     keep[np.cumsum(episodes.lengths)[episodes.terminated] - 1] = False
+    if episodes.tally:
+        episode, requirement = np.nonzero(episodes.tally.broken_at < np.inf)
+        steps = np.ceil(episodes.tally.broken_at[episode, requirement]).clip(min=1).astype(int)
+        keep[(np.cumsum(episodes.lengths) - episodes.lengths)[episode] + steps - 1] = False
     return rewards[torch.tensor(keep, device=rewards.device)] if keep.any() else rewards[:1] * 0
 
 

@@ -19,7 +19,7 @@ from distill.verification.caveats import warn_of_caveats
 from distill.verification.deciding import decide
 from distill.verification.proof import actuator_gains
 from distill.verification.stability import delay_margin, gain_margin
-from distill.verification.verdicts import Proved, Refuted, Sampled, Unknown, Verdict
+from distill.verification.verdicts import Proved, Refuted, Sampled, Unknown, Verdict, when
 
 VerdictName = Literal["proved", "refuted", "unknown"]
 
@@ -28,10 +28,10 @@ VerdictName = Literal["proved", "refuted", "unknown"]
 class Certificate:
     """The verdict, and the closed loop linearised at its equilibrium.
 
-    `counterexample` is a starting state, and `failure` says how it fails: `bound`, `step`,
-    `reset_seed`, `gain` and `disturbance`. Eigenvalues are [real, imaginary], largest first.
-    `gain_margin` is [low, high] and `delay_margin` is in steps; both are None unless `stability`
-    is "stable".
+    `counterexample` is a starting state, and `failure` says how it fails: `bound`, `step`, `time`,
+    `reset_seed`, `gain`, `disturbance` and `horizon`. Eigenvalues are [real, imaginary], largest
+    first. `gain_margin` is [low, high] and `delay_margin` is in steps; both are None unless
+    `stability` is "stable".
     """
 
     verdict: VerdictName
@@ -78,11 +78,12 @@ def certify(
 
 def _in_words(verdict: Verdict, plant: Plant) -> tuple[VerdictName, str]:
     if isinstance(verdict, Refuted):
-        return "refuted", f"one start breaks {verdict.bound} at step {verdict.step}"
+        return "refuted", f"one start breaks {verdict.bound} {when(verdict.step, verdict.time)}"
     if isinstance(verdict, Unknown):
         return "unknown", verdict.reason
     disturbance = ", whatever the disturbance" if len(plant.disturbed) else ""
     stepping = f", under Euler steps of {dt:g} s" if (dt := plant.interface.dt) else ""
+    stepping = ", at or between samples" if plant.continuous else stepping
     return "proved", f"no start in the initial box ever leaves the safe box{disturbance}{stepping}"
 
 
@@ -91,25 +92,18 @@ def closed_loop_system(
 ) -> Any:
     """A linear plant's unsaturated closed loop, as a discrete-time python-control `StateSpace`.
 
-    States and outputs are deviations from the equilibrium, and the inputs add to the actions.
+    Its states and its outputs, which are the observations, are deviations from the equilibrium.
+    The inputs add to the actions.
     """
     control = import_extra("control", "control", "A python-control system")
     opened, plant = controlled_plant(controller, env, "A state-space system")
     if not plant.linear:
         raise DistillError(f"{plant.name} is nonlinear, so it has no state-space system.")
-    n, names = plant.interface.states, plant.interface
-    A, B = plant.transition.A, plant.transition.B
-    states, inputs = (
+    names, f, seen = plant.interface, plant.transition, plant.observations
+    C = seen.slopes if seen else np.eye(plant.states)
+    states, inputs, outputs = (
         [name.replace(".", "_") for name in group]
-        for group in (names.state_names, names.action_names)
+        for group in (plant.state_names, names.action_names, names.state_names)
     )
-    return control.ss(
-        A + B @ opened.weights,
-        B,
-        np.eye(n),
-        0,
-        names.dt or True,
-        states=states,
-        inputs=inputs,
-        outputs=states,
-    )
+    A = f.A + f.B @ opened.weights @ C
+    return control.ss(A, f.B, C, 0, names.dt or True, states=states, inputs=inputs, outputs=outputs)

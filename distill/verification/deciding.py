@@ -19,10 +19,10 @@ def decide(plant: Plant, law: Law, gains: list[float], seed: int, device: str) -
     if not doubts:
         return Proved()
     reason = next(iter(doubts.values())).reason
-    if not plant.safe.bounded.any():
+    if not plant.constrained:
         return Unknown(reason)
     for gain, doubt in doubts.items():
-        if doubt.fails or (doubt.saturates and doubt.step < usual_steps(plant)):
+        if doubt.fails or ((doubt.saturates or doubt.between) and doubt.step < usual_steps(plant)):
             steps = doubt.step + 1000
             refuted = replay(plant, law, worst_starts(plant, law, [gain], steps), steps, steps)
             if refuted or doubt.fails:
@@ -33,9 +33,9 @@ def decide(plant: Plant, law: Law, gains: list[float], seed: int, device: str) -
     sample = Sampler(plant, list(doubts), np.random.default_rng(seed), device).check(law)
     if sample.passed:
         return Sampled(f"{reason}; no simulated start failed in {sample.steps:,} steps")
-    if not sample.left.any():
+    if not sample.failed.any():
         return Unknown(f"{reason}; the loop is too slow for {sample.steps:,} steps to tell")
-    soonest = np.flatnonzero(sample.left)[sample.length[sample.left].argsort(kind="stable")]
+    soonest = np.flatnonzero(sample.failed)[sample.length[sample.failed].argsort(kind="stable")]
     step = int(sample.length[soonest[0]])
     refuted = replay(plant, law, sample.starts[soonest[:_MOST_REPLAYS]], sample.steps, 2 * step)
     return refuted or Unknown(f"a simulated start fails at step {step:,}, and cannot be replayed")

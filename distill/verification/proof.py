@@ -11,7 +11,8 @@ import numpy as np
 from distill.laws.law import Law, Piece
 from distill.plants.plant import Plant
 from distill.plants.requirements import SafeBox
-from distill.sim.linearisation import MARGINAL, stability
+from distill.sim.linearisation import MARGINAL, feedback, stability
+from distill.verification.between import Limits, between_samples
 from distill.verification.verdicts import Proved, Unknown
 from distill.verification.zonotopes import ZONOTOPES, Zonotope
 
@@ -20,6 +21,7 @@ _ROUNDING = 1e-15  # of a sum, as a share of the size of its terms
 MAX_STEPS = 1 << 20
 MAX_SATURATED_STEPS = 2048
 MAX_PARTS = 64  # of the initial box
+_SPEED_ROOM = 30  # times the rates of change that the box suggests
 
 
 def actuator_gains(tolerance: float) -> list[float]:
@@ -31,8 +33,10 @@ def is_proved(plant: Plant, law: Law, gain_tolerance: float) -> bool:
 
 
 def prove(plant: Plant, law: Law, gain: float = 1.0) -> Proved | Unknown:
-    if not plant.safe.bounded.any():
+    if not plant.constrained:
         return Unknown("no state has a safe bound, so there is nothing to prove")
+    if plant.requirements:
+        return Unknown("the plant has requirements, and proofs are for a safe box")
     if not plant.linear:
         return Unknown("the plant is nonlinear, and proofs are for linear plants")
     if growing := unchecked_growth(plant, law):
@@ -40,7 +44,8 @@ def prove(plant: Plant, law: Law, gain: float = 1.0) -> Proved | Unknown:
             f"{', '.join(growing)} can grow until it overflows, with no bound to stop it"
         )
     with np.errstate(all="ignore"):
-        loop = _Loop.of(plant, law, gain)
+        if (loop := _Loop.of(plant, law, gain)) is None:
+            return Unknown("the plant moves too fast between samples to be bounded there")
         low, high = loop.plant.initial
         centre, radius = (high + low) / 2, (high - low) / 2
         initial = Zonotope.box(centre, radius)
@@ -60,13 +65,14 @@ def unchecked_growth(plant: Plant, law: Law) -> list[str]:
     rest = np.flatnonzero(~states_that_matter(plant, law))
     values, vectors = np.linalg.eig(plant.transition.A[np.ix_(rest, rest)])
     moved = vectors[:, np.abs(values) > 1 + MARGINAL].any(1)
-    return [plant.interface.state_names[index] for index in rest[moved]]
+    return [plant.state_names[index] for index in rest[moved]]
 
 
 def states_that_matter(plant: Plant, law: Law) -> np.ndarray:
     """Those [n] that have a bound, or on which such a state or an action depends."""
-    (piece,) = law.pieces
-    return plant.transition.with_causes(plant.safe.bounded | piece.weights.any(0))
+    (piece,), seen = law.pieces, plant.observations
+    used = piece.weights.any(0)
+    return plant.dynamics.with_causes(plant.watched | (seen.reads()[used].any(0) if seen else used))
 
 
 @dataclass(frozen=True)
@@ -76,10 +82,11 @@ class _Loop:
     plant: Plant
     law: Law
     gain: float
+    between: Limits  # what must hold at each sample, for a continuous plant
 
     @classmethod
-    def of(cls, plant: Plant, law: Law, gain: float) -> "_Loop":
-        (piece,), safe = law.pieces, plant.safe
+    def of(cls, plant: Plant, law: Law, gain: float) -> "_Loop | None":
+        piece, safe = feedback(plant, law), plant.safe
         transition, W = plant.transition.scaled(safe.unit), piece.weights * safe.unit
         kept = states_that_matter(plant, law)
         names = tuple(np.array(safe.names)[kept])
@@ -90,22 +97,34 @@ class _Loop:
             dynamics=transition.only(kept),
             initial=(plant.initial / safe.unit)[:, kept],
             safe=SafeBox(names, low, high, np.ones(len(names)), np.zeros((2, len(names)))),
+            continuous=False,
+            observations=None,
         )
-        return cls(smaller, Law.of_piece(Piece(W[:, kept], piece.bias), law.actions), gain)
+        law = Law.of_piece(Piece(W[:, kept], piece.bias), law.actions)
+        between: Limits | None = Limits.none(len(names), law.actions.size)
+        if plant.continuous and (dt := plant.interface.dt):
+            f, size = (
+                plant.dynamics.scaled(safe.unit).only(kept),
+                np.abs(smaller.initial).max(0) + 1,
+            )
+            action = np.abs(law.matrix) @ np.append(size, 1)
+            usual = np.abs(f.slopes) @ np.append(size, action) + np.abs(f.c) + np.abs(f.D).sum(1)
+            between = between_samples(f, dt, smaller.safe.bounds, _SPEED_ROOM * usual + 1e-9)
+        return None if between is None else cls(smaller, law, gain, between)
 
     @property
     def _open_loop(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """A, gain · B, c and D."""
         f = self.plant.transition
-        return f.A, self.gain * f.B, f.c, np.diag(f.disturbance)[:, f.disturbed]
+        return f.A, self.gain * f.B, f.c, f.D
 
     def unsaturated(self, states: Zonotope) -> Proved | Unknown:
         """Prove that the states stay in the box and the actions within their limits."""
         (A, B, c, D), ((W, b),) = self._open_loop, self.law.pieces
-        bounds = np.hstack([self.plant.safe.bounds, self.plant.interface.actions.limits - b])
-        return _stays_within(
-            A + B @ W, B @ b + c, D, np.vstack([np.eye(len(A)), W]), bounds, states
-        )
+        (X, U, within), limits = self.between, self.plant.interface.actions.limits
+        rows = np.vstack([np.eye(len(A)), W, X + self.gain * U @ W])
+        bounds = np.hstack([self.plant.safe.bounds, limits - b, within - self.gain * U @ b])
+        return _stays_within(A + B @ W, B @ b + c, D, rows, bounds, states, len(b))
 
     def safe_under_any_action(self, states: Zonotope) -> bool:
         """Treat the action as one more disturbance."""
@@ -116,12 +135,20 @@ class _Loop:
         ):
             return False
         system = A, B @ actions.middle + c, np.hstack([D, B * actions.half_range])
-        return _stays_within(*system, np.eye(len(A)), self.plant.safe.bounds, states) == Proved()
+        (X, U, within), swing = self.between, np.abs(self.between.U) @ actions.half_range
+        within = within + self.gain * (np.outer([1, -1], swing) - U @ actions.middle)
+        rows, bounds = np.vstack([np.eye(len(A)), X]), np.hstack([self.plant.safe.bounds, within])
+        return _stays_within(*system, rows, bounds, states, 0) == Proved()
 
-    def step(self, states: Zonotope) -> Zonotope:
+    def step(self, states: Zonotope) -> Zonotope | None:
+        """None where they may leave the safe box."""
         noise = Zonotope.box(0 * self.plant.noise_bound, self.plant.noise_bound)
         outputs = self.law.outputs(states, ZONOTOPES)
-        return self.plant.step(states, outputs, self.gain, noise, ZONOTOPES)[0].reduced()
+        after, action = self.plant.step(states, outputs, self.gain, noise, ZONOTOPES)
+        (X, U, (low, high)), both = self.between, ZONOTOPES["join"](states, action)
+        least, most = ZONOTOPES["affine"](np.hstack([X, U]), 0.0, both).hull
+        inside = self.plant.safe.holds(after.hull).all() and ((low <= least) & (most <= high)).all()
+        return after.reduced() if inside else None
 
 
 def _stays_within(
@@ -131,10 +158,11 @@ def _stays_within(
     rows: np.ndarray,
     bounds: np.ndarray,
     states: Zonotope,
+    actions: int,
 ) -> Proved | Unknown:
     """For x' = M x + c + D w, prove that `rows · x` stays within `bounds` [2, k] for ever.
 
-    The first len(M) rows are states, and the rest actions.
+    The first len(M) rows are states, then come the `actions`, and the rest lie between samples.
     """
     n, centre, generators = len(M), states.centre, states.generators
     if not np.isfinite(M).all():
@@ -144,7 +172,7 @@ def _stays_within(
     rest = np.linalg.solve(np.eye(n) - M, c) if stable else np.zeros(n)
     drift = np.zeros(n) if stable else c  # an unstable loop is only followed to find its failure
     powers = np.eye(n)[None]
-    while len(powers) < 256 and len(powers) * n * n < 1 << 20:
+    while len(powers) < 256 and len(powers) * n * max(n, len(rows) // 2) < 1 << 20:
         powers = np.concatenate([powers, powers @ (powers[-1] @ M)])
     leap, power = powers[-1] @ M, np.eye(n)
     low, high = bounds - rows @ rest
@@ -162,6 +190,11 @@ def _stays_within(
             time, row = np.argwhere(broken)[0]
             if row < n and past[time, row] < error[time, row]:
                 return Unknown(f"rounding could hide a failure at step {first + time}")
+            if row >= n + actions:
+                reason = (
+                    f"the worst case may leave the safe box just before step {first + time + 1}"
+                )
+                return Unknown(reason, int(first + time + 1), between=True)
             what = "an action can saturate" if row >= n else "the worst case leaves the safe box"
             return Unknown(f"{what} at step {first + time}", int(first + time), bool(row >= n))
         pushed, drifted, power = pushed + pushes.sum(0), drifted + drifts.sum(0), power @ leap
@@ -195,7 +228,7 @@ def _through_saturation(loop: _Loop, centre: np.ndarray, radius: np.ndarray) -> 
 
 
 def _part_is_safe(loop: _Loop, states: Zonotope) -> bool:
-    next_try, safe = 0, loop.plant.safe
+    next_try = 0
     for time in range(MAX_SATURATED_STEPS):
         if time == next_try:
             verdict = loop.unsaturated(states)
@@ -204,7 +237,7 @@ def _part_is_safe(loop: _Loop, states: Zonotope) -> bool:
             next_try = time + max(verdict.step + 1, time // 2)
             if next_try >= MAX_SATURATED_STEPS:
                 break
-        states = loop.step(states)
-        if not safe.holds(states.hull).all():
+        if (after := loop.step(states)) is None:
             break
+        states = after
     return False

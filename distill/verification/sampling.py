@@ -1,6 +1,6 @@
 """Safety by simulation, on the fused kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,13 +10,15 @@ from distill.core.progress import progress
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.plants.requirements import is_met
-from distill.sim.kernels.rollouts import Rollouts, select_kernel
+from distill.sim.kernels.rollouts import Outcome, Rollouts, select_kernel
 from distill.sim.starts import Starts
 from distill.verification.demands import demanding_starts, worst_starts
 from distill.verification.proof import states_that_matter
-from distill.verification.timescales import is_spreading, most_steps, steps_needed, usual_steps
+from distill.verification.replay import tally_of
+from distill.verification.timescales import Spread, most_steps, steps_needed, usual_steps
 
 _FIRST_STEPS, _GROWTH, _FEWEST_STARTS = 64, 8, 32
+_CLOSE_LOOKS = 256  # starts that are run again as episodes are
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,19 @@ class Sample:
     starts: Starts
     steps: int
     margin: np.ndarray  # [S]
-    length: np.ndarray  # [S]
+    length: np.ndarray  # [S], up to and with the step that fails
     long_enough: bool  # for the loop's own time scales
+    overlooked: float = (
+        0.0  # by how much the kernel's margin was too high, where that hid a failure
+    )
 
     @property
-    def left(self) -> np.ndarray:
+    def failed(self) -> np.ndarray:
         return ~is_met(self.margin)
 
     @property
     def passed(self) -> bool:
-        return self.long_enough and not self.left.any()
+        return self.long_enough and not self.failed.any()
 
     def by_danger(self) -> np.ndarray:
         """Indices, worst first but spread out: near neighbours of a worse start come later."""
@@ -64,24 +69,26 @@ class Sampler:
         """
         plant, law = self._plant, law.numpy()
         usual, most = usual_steps(plant), most_steps(plant)
-        needed, matters = steps_needed(plant, law, self._gains), states_that_matter(plant, law)
+        needed = steps_needed(plant, law, self._gains) if plant.endless else usual
+        matters = states_that_matter(plant, law)
         worst = worst_starts(plant, law, self._gains, usual)
-        starts, steps, seen = worst + self._pool, _FIRST_STEPS, plant.initial
+        starts, looked = worst + self._pool, not plant.continuous
+        spread = Spread(plant, law, starts.states)
+        steps = min(max(_FIRST_STEPS, plant.last_step), usual) if plant.endless else usual
         while True:
             progress("checking every start", steps, max(steps, int(min(needed, most))))
             outcome = self.rollouts.once(law[None], starts, steps)
-            _, margin, length, final = (field[0].cpu().numpy() for field in outcome)
+            fields = outcome.margin, outcome.lasted, outcome.final
+            margin, length, final = (field[0].cpu().numpy() for field in fields)
             if not is_met(margin).all():
                 return Sample(starts, steps, margin, length, long_enough=False)
-            # A state with no bound, such as a clock, may still be running when time is up.
-            watched = matters if steps < most else plant.safe.bounded
-            settled = (
-                steps >= needed and not (is_spreading(plant, seen, final, steps) & watched).any()
-            )
+            spreading = plant.endless and spread.goes_on(final, steps, last=steps == most)
+            settled = steps >= needed and not spreading
             sample = Sample(starts, steps, margin, length, settled)
-            if settled or steps == most:
+            if not looked and steps >= usual:
+                sample, looked = self._look_closer(law, sample, outcome), True
+            if settled or steps == most or sample.failed.any():
                 return sample
-            seen = np.stack([np.minimum(seen[0], final.min(0)), np.maximum(seen[1], final.max(0))])
             if steps < usual:
                 steps = min(_GROWTH * steps, usual)
             else:
@@ -90,3 +97,17 @@ class Sampler:
                 steps = min(_GROWTH * steps, most)
                 worst = worst_starts(plant, law, self._gains, steps)
                 starts = worst + starts[np.union1d(kept, extremes)]
+
+    def _look_closer(self, law: Law, sample: Sample, outcome: Outcome) -> Sample:
+        """A kernel looks only at its substeps. Run the starts nearest to each clause again."""
+        margins = outcome.margins[0].cpu().numpy()
+        rows = np.unique(margins.argsort(0, kind="stable")[: -(-_CLOSE_LOOKS // margins.shape[1])])
+        horizon = self._plant.interface.horizon
+        tally = tally_of(self._plant, law, sample.starts[rows], sample.steps, horizon)
+        if not (failed := tally.failed_at < np.inf).any():
+            return sample
+        rows, margin, length = rows[failed], sample.margin.copy(), sample.length.copy()
+        margin[rows] = np.hstack(tally.margins)[failed].min(1, initial=0).clip(-1, -1e-12)
+        length[rows] = np.ceil(tally.failed_at[failed]).clip(min=1)
+        overlooked = float((sample.margin - margin)[rows].min())
+        return replace(sample, margin=margin, length=length, overlooked=overlooked)

@@ -1,15 +1,17 @@
 """Matching a set of samples: the search behind goal `match`, and behind `refine`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distill.core.errors import DistillError
 from distill.core.settings import SearchSettings
 from distill.core.spaces import Actions
 from distill.fitting.context import Context
+from distill.fitting.match.anchor import Anchor
 from distill.fitting.match.objectives import ClippedObjective, MomentObjective
 from distill.fitting.match.whitening import Coordinates, Moments, Samples, whiten
 from distill.fitting.plans import for_imitation
@@ -17,6 +19,10 @@ from distill.laws.law import Law
 from distill.optimizers.optimizer import Objective
 
 _MAX_CLIPPED_WORK = 1 << 24  # outputs per generation of a clipped search; more states are thinned
+# Shares of the actions' spread. A direction that moves them less is held to the anchor.
+_JITTERS, _FRAGILE_JITTERS = (1e-3, 1e-4, 1e-5), (0.1, 0.03, 0.01, 3e-3)
+_PRICE, _FRAGILE_PRICE = 0.002, 0.025  # the share of the distance that this may cost
+_WELL_EXCITED = 0.01  # the jitter's share of such a direction's variance is less
 
 
 class Imitation:
@@ -25,7 +31,14 @@ class Imitation:
     `free` [n + 1] says which columns may change. With discrete actions the targets are scores.
     """
 
-    def __init__(self, parts: Sequence[Samples], actions: Actions, free: np.ndarray) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Samples],
+        actions: Actions,
+        free: np.ndarray,
+        anchor: Anchor | None = None,
+    ) -> None:
+        self.anchor = anchor
         self.parts = [part for part in parts if part.weight > 0]
         if actions.discrete:  # only the differences between scores decide
             self.parts = [
@@ -42,14 +55,23 @@ class Imitation:
     def zero(self) -> Law:
         return Law.zero(self.moments.n, self.actions).map(self.moments.mean.new_tensor)
 
-    def coordinates(self, origin: Law, variance: Tensor | None = None) -> Coordinates:
+    @property
+    def searched(self) -> Tensor:
+        """The `free` columns [n + 1], without the states that are left at the teacher's slope."""
+        if self.anchor is None:
+            return self.free
+        return self.free & ~pad(self.anchor.quiet(self.moments.spread), (0, 1))
+
+    def coordinates(
+        self, origin: Law, variance: Tensor | None = None, free: Tensor | None = None
+    ) -> Coordinates:
         """Whitened, so that a unit step moves the outputs by `unit`, in root mean square.
 
         `variance` [n] is added to each state's, for searches that may visit other states.
         """
         covariance = self.moments.state_covariance
         covariance = covariance if variance is None else covariance + variance.diag()
-        basis = whiten(self.moments.state_mean, covariance, self.free)
+        basis = whiten(self.moments.state_mean, covariance, self.free if free is None else free)
         return Coordinates(origin, self.unit * basis)
 
     def least_squares(self, origin: Law) -> Law:
@@ -82,7 +104,7 @@ class Imitation:
     def solve(self, start: Law, settings: SearchSettings, context: Context) -> Law:
         """Search from `start` on the moments, then on the clipped actions where limits bind.
 
-        The result is never worse than `start`.
+        The result is never worse than `start`, and has no fragile gains unless it is `lstsq`'s.
         """
         if settings.optimizer == "lstsq":
             return min(self.least_squares(start), start, key=self.loss)
@@ -90,8 +112,38 @@ class Imitation:
         if self.clipping_matters(found) or self.clipping_matters(start):
             found = min(found, start, key=self.loss)
             polished = self._descend(found, settings, context, clipped=True)
-            return polished if settings.l2 else min(polished, found, key=self.loss)
-        return found
+            found = polished if settings.l2 else min(polished, found, key=self.loss)
+        return self.steadied(found, at_most=self.loss(start))
+
+    def steadied(self, law: Law, at_most: float = np.inf) -> Law:
+        """The first of `steadier_nearby` whose loss is within `at_most`, or else the law."""
+        return next((own for own in self.steadier_nearby(law) if self.loss(own) <= at_most), law)
+
+    def steadier_nearby(self, law: Law) -> Iterator[Law]:
+        """Those of its `steadier` versions that are hardly further from the samples."""
+        if self.anchor is not None:
+            price = _FRAGILE_PRICE if self.anchor.is_fragile(law.pieces[0].weights) else _PRICE
+            limit = (1 + price) * self.loss(law) + 1e-12 * self.anchor.spread**2
+            yield from (own for own in self.steadier(law) if self.loss(own) <= limit)
+
+    def steadier(self, law: Law) -> Iterator[Law]:
+        """Versions whose weakly excited directions follow the anchor, the firmest first.
+
+        Each minimises E|ΔW x + Δb|² + Σᵢ jitterᵢ² |Wᵢ + ΔWᵢ − anchorᵢ|², over the `free` columns.
+        Directions that this would hardly move are not touched.
+        """
+        if self.anchor is None:
+            return
+        weights = law.pieces[0].weights
+        for share in _FRAGILE_JITTERS * self.anchor.is_fragile(weights) + _JITTERS:
+            variance = self.anchor.jitter(share).square()
+            basis = self.coordinates(law, variance).basis / self.unit
+            pulls, axes = torch.linalg.eigh(basis[:, :-1] * variance @ basis[:, :-1].T)
+            weak = axes.T[pulls > _WELL_EXCITED] @ basis
+            change = (self.anchor.weights - weights) * variance @ weak[:, :-1].T @ weak
+            felt = change.abs() * pad(self.anchor.jitter(1), (0, 1), value=1)
+            change = change.where(felt > 1e-15 * self.anchor.spread, 0)  # so that zeros stay zero
+            yield Law.of(law.matrix + change, law.actions)
 
     def _descend(
         self, start: Law, settings: SearchSettings, context: Context, clipped: bool

@@ -30,7 +30,7 @@ class Climber:
         sigma: float,
     ) -> None:
         self.law, self.steps, self._start, self._l2 = law, 0, law, settings.l2
-        self._free, self._context = imitation.free, context
+        self._free, self._context = imitation.searched, context
         self._paired, actions = settings.optimizer == "es", imitation.actions
         self._mean = imitation.moments.state_mean
         self._covariance = imitation.moments.state_covariance

@@ -34,7 +34,7 @@ def dagger_rounds(
     """Each fit runs from `seeds`, so that rounds compare, and from one fresh seed."""
     samples, task = imitation.parts[0], simulator.task
     while True:
-        law = imitation.least_squares(imitation.zero())
+        law = imitation.steadied(imitation.least_squares(imitation.zero()))
         # About the mean output, or about zero where the law may have no bias.
         about = law.outputs(imitation.moments.state_mean) * imitation.free[-1]
         laws = [law.amplified(factor, about) for factor in amplifications]
@@ -48,5 +48,6 @@ def dagger_rounds(
             )
             targets = torch.cat([samples.targets, task.label(states, steps)])
             samples = Samples(torch.cat([samples.states, states]), targets)
-            imitation = Imitation([samples], imitation.actions, imitation.free.cpu().numpy())
+            free = imitation.free.cpu().numpy()
+            imitation = Imitation([samples], imitation.actions, free, imitation.anchor)
         yield Round(laws, results, imitation)

@@ -11,11 +11,15 @@ from distill.fitting.data import Data
 from distill.fitting.plans import for_plant
 from distill.fitting.returns.noise import starting_sigma
 from distill.laws.law import Law
-from distill.sim.kernels.rollouts import Rollouts
+from distill.plants.plant import Plant
+from distill.sim.kernels.closed_loop import clause_owners
+from distill.sim.kernels.rollouts import Outcome, Rollouts
 from distill.sim.starts import Starts
 from distill.task.task import PlantTask
 
 _STARTS, _CORNERS = 192, 64
+_MOST_VERSIONS = 8  # of the result, which are run at the end
+_PRICE = 1e-3  # the share of the cost that steadier gains may add
 
 
 def maximise_return(
@@ -42,24 +46,52 @@ def maximise_return(
     cost_shares, risk_shares = variance.new_tensor(shares), variance.new_tensor(risks)
     unsafe_cost = plant.unsafe_cost(task.horizon)
     # The best law may go where the teacher does not, so the starts have a say in the whitening.
-    around = imitation.coordinates(
-        start, 0.01 * variance.new_tensor(states.var(0)) + 1e-3 * variance
-    )
+    spread = 0.01 * variance.new_tensor(plant.observe(states).var(0)) + 1e-3 * variance
+    around = imitation.coordinates(start, spread, imitation.searched)
     if not around.size:
         return start
 
-    def objective(params: Tensor) -> Tensor:
-        outcome = run(around.laws(params))
+    def losses(laws: Law) -> Tensor:
+        outcome = run(laws)
         # Leaving later is better than leaving early, which leads a failing imitation to safety.
         risk = outcome.left * (2 - outcome.length.double() / task.horizon)
+        if plant.requirements:
+            risk = risk + _broken(outcome, plant)
         return outcome.cost.double() @ cost_shares + unsafe_cost * (risk @ risk_shares)
+
+    def objective(params: Tensor) -> Tensor:
+        return losses(around.laws(params))
 
     sigma = starting_sigma(around, imitation, settings, context, default=0.1)
     plan = for_plant(settings, around.size, sigma)
     left, best = (settings.budget or np.inf) - task.env.steps_taken, around.zero()
     per_generation = (plan.optimizer.population + 1) * len(seeds) * task.horizon
-    plan = plan._replace(iterations=int(np.clip(left / per_generation, 0, plan.iterations)))
+    plan = plan._replace(
+        iterations=int(
+            np.clip(
+                (left - _MOST_VERSIONS * len(seeds) * task.horizon) / per_generation,
+                0,
+                plan.iterations,
+            )
+        )
+    )
     for step in context.descend("return", plan, objective, best, lambda loss: ("return", -loss)):
         best = step.best
+    found = around.laws(best)
+    if plan.iterations:  # directions that the return ignores have drifted
+        versions = [*imitation.steadier(found), found]
+        own = losses(Law(torch.stack([law.parameters for law in versions]), found.actions))
+        found = versions[int((own <= own[-1] + _PRICE * own[-1].abs()).int().argmax())]
     context.kernel_steps += rollouts.steps_taken
-    return around.laws(best)
+    return found
+
+
+def _broken(outcome: Outcome, plant: Plant) -> Tensor:
+    """How many requirements [P, S] break. A wider miss counts for more, to show the way back."""
+    misses, owners = (-outcome.margins[..., 1:]).clamp(min=0).double(), clause_owners(plant)
+    total = torch.zeros_like(misses[..., 0])
+    for each in plant.requirements:
+        miss = misses[..., [owner is each for owner in owners]].sum(-1).clamp(max=1e9)
+        cut_short = outcome.left & (outcome.length < each.window.last)
+        total += (miss > 0).logical_or(cut_short) + miss.log1p() / (1 + miss.log1p())
+    return total

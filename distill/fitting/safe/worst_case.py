@@ -11,8 +11,11 @@ from torch.nn.functional import hardshrink, pad
 
 from distill.laws.law import Law
 from distill.plants.plant import Plant
+from distill.plants.stepping import FEWEST_SUBSTEPS
+from distill.sim.linearisation import feedback
 from distill.verification.proof import SLACK_SHARE
 
+MAX_STATES = 64
 _UNSTABLE = 1e3
 
 
@@ -30,8 +33,8 @@ class WorstCase:
         def tensor(values: np.ndarray | list[float]) -> Tensor:
             return torch.tensor(values, dtype=torch.float64, device=device)
 
-        n, safe, actions = plant.interface.states, plant.safe, plant.interface.actions
-        self._doublings, self._octaves = doublings, octaves
+        n, safe, actions = plant.states, plant.safe, plant.interface.actions
+        self._plant, self._doublings, self._octaves = plant, doublings, octaves
         self._units = tensor(np.append(safe.unit, 1))
         # States are in the safe box's unit, and a constant 1 is appended to carry the bias.
         f = plant.transition.scaled(safe.unit)
@@ -39,14 +42,26 @@ class WorstCase:
         self._inputs = tensor(gains)[:, None, None] * pad(tensor(f.B), (0, 0, 0, 1))
 
         half = np.where(actions.half_range > 0, actions.half_range, 1)
-        self._watched = tensor(np.eye(n, n + 1)[safe.bounded])
         self._action_units = tensor(half)[:, None]
         box = (safe.faces(SLACK_SHARE) / safe.unit)[:, safe.bounded]
-        self._bounds = tensor(np.hstack([box, actions.limits / half]))
+        # The bounded states at each sample, and for a continuous plant at some instants after it.
+        instants = np.arange(1, FEWEST_SUBSTEPS if plant.continuous else 0) / FEWEST_SUBSTEPS
+        later = [
+            plant.dynamics.scaled(safe.unit).held(t * (plant.interface.dt or 0)) for t in instants
+        ]
+        rows = [np.eye(n, n + 1), *(np.column_stack([g.A, g.c]) for g in later)]
+        self._watched = tensor(np.array(rows)[:, safe.bounded]).flatten(0, 1)
+        through = tensor(np.array([0 * f.B, *(g.B for g in later)])[:, safe.bounded]).flatten(0, 1)
+        self._through = tensor(gains)[:, None, None] * through
+        pushed = (np.outer([1, -1], np.abs(g.D[safe.bounded]).sum(1)) for g in later)
+        self._bounds = tensor(np.hstack([box, *(box + by for by in pushed), actions.limits / half]))
 
         low, high = plant.initial / safe.unit
         self._centre = tensor(np.append((low + high) / 2, 1))
-        self._radii = pad(tensor(np.stack([(high - low) / 2, f.disturbance])), (0, 1)).T
+        self._radius, self._noise = (
+            tensor(np.append((high - low) / 2, 0)),
+            pad(tensor(f.D), (0, 0, 0, 1)),
+        )
         strides = np.repeat(2.0 ** np.arange(1, octaves - doublings + 1), 2 ** (doublings - 1))
         self._strides = tensor(np.append(np.ones(2**doublings), strides))[:, None]
         grid = len(gains) * 2**doublings * self._bounds.shape[1] * (n + 1)
@@ -57,7 +72,9 @@ class WorstCase:
 
         A loop that does not settle gets a large figure that falls with its growth rate.
         """
-        return torch.cat([self._excess(part) for part in laws.matrix.split(self._chunk)])
+        weights, bias = feedback(self._plant, laws)
+        matrices = torch.cat([weights, bias[..., None]], -1)
+        return torch.cat([self._excess(part) for part in matrices.split(self._chunk)])
 
     def violation(self, laws: Law) -> Tensor:
         """Zero [P] where the worst case is within all bounds, and else positive."""
@@ -67,8 +84,9 @@ class WorstCase:
         laws = matrices * self._units
         power = self._open + self._inputs @ laws[:, None]  # [P, gains, n + 1, n + 1]
         growth = _growth(power[..., :-1, :-1], self._octaves).amax(1)
-        grid = torch.cat([self._watched.expand(len(laws), -1, -1), laws / self._action_units], 1)
-        grid, k = grid[:, None].expand(-1, power.shape[1], -1, -1), grid.shape[1]
+        outputs = (laws / self._action_units)[:, None].expand(-1, power.shape[1], -1, -1)
+        grid = torch.cat([self._watched + self._through @ laws[:, None], outputs], 2)
+        k = grid.shape[2]
         for _ in range(self._doublings):  # rows · Mᵗ for t = 0, 1, 2, ...
             grid, power = torch.cat([grid, grid @ power], 2), power @ power
         grid = grid.unflatten(2, (-1, k))
@@ -97,7 +115,8 @@ class WorstCase:
 
     def _measure(self, rows: Tensor) -> Tensor:
         """Each row's value at the centre, and its radius from the box and from one step's noise."""
-        return torch.cat([(rows @ self._centre)[..., None], rows.abs() @ self._radii], -1)
+        pushes = (rows @ self._noise).abs().sum(-1)
+        return torch.stack([rows @ self._centre, rows.abs() @ self._radius, pushes], -1)
 
 
 def _growth(power: Tensor, octaves: int) -> Tensor:

@@ -12,9 +12,12 @@ from distill.sim.gym.workers.bank import Advance, Reset
 from distill.sim.gym.workers.process import default_workers
 from distill.sim.gym.workers.spread import SpreadBank
 from distill.sim.gym.wrappers import warn_of_normalised_observations
+from distill.sim.runs import Run
 
 
 class GymEnvironment:
+    run: Run | None = None
+
     def __init__(self, source: GymSource, device: torch.device, workers: int | None = None) -> None:
         self.source, self.device = source, device
         # A batch is too small for torch's threads, which would spin on the workers' cores. They

@@ -6,6 +6,8 @@ import gymnasium
 
 from distill.core import bundled
 
+_ENTRY_POINT = "distill.sim.gym.plant_env:PlantEnv"
+
 
 def register_plants() -> None:
     for name in bundled.plant_names():
@@ -13,7 +15,10 @@ def register_plants() -> None:
             file = tomllib.loads((bundled.ENVS / f"{name}.toml").read_text("utf-8"))
             gymnasium.register(
                 f"distill/{name}-v0",
-                "distill.sim.gym.plant_env:PlantEnv",
+                _ENTRY_POINT,
                 max_episode_steps=file["horizon"],
                 kwargs={"name": name},
             )
+    if "distill/plant-v0" not in gymnasium.registry:
+        example = {"name": "pendulum", "path": str(bundled.ENVS / "pendulum.toml")}
+        gymnasium.register("distill/plant-v0", _ENTRY_POINT, kwargs=example)

@@ -7,12 +7,13 @@ import numpy as np
 from distill.core.spaces import numbered
 from distill.laws.law import Law
 from distill.plants.plant import Plant
+from distill.sim.kernels.closed_loop import ClosedLoop, Figures
 from distill.sim.kernels.emitter import Dialect, Emitter
 
 
 @dataclass(frozen=True)
-class ClosedLoop:
-    """The code reads `states`, the law's `parameters`, `gain`, and each step's `noise`.
+class Code:
+    """It reads `states`, the law's `parameters`, `gain`, and each step's `noise`.
 
     It leaves its results in the variables that `results` names.
     """
@@ -23,36 +24,29 @@ class ClosedLoop:
     constants: dict[str, float]
     before: list[str]
     step: list[str]
+    figures: list[str]
 
     def results(self, finals: bool) -> list[str]:
-        return ["cost", "margin", "length", *(self.states if finals else [])]
+        return [*self.figures, *(self.states if finals else [])]
 
 
-def closed_loop(plant: Plant, dialect: Dialect, dtype: str) -> ClosedLoop:
+def closed_loop(plant: Plant, dialect: Dialect, dtype: str) -> Code:
     emit, interface = Emitter(dialect, dtype), plant.interface
-    operations, largest = emit.operations(), emit.largest
     law = Law.zero(interface.states, interface.actions)
     law = law.map(lambda zeros: np.array(numbered("w", len(zeros)), object))
-    state = list(numbered("x", interface.states))
-    outputs = list(numbered("v", interface.actions.size))
-    noise = list(numbered("d", len(plant.disturbed)))
+    state, noise = list(numbered("x", plant.states)), list(numbered("d", len(plant.disturbed)))
+    loop = ClosedLoop(plant, law, "gain", emit.operations(), emit.largest)
 
-    start = {"cost": emit.const(0), "length": emit.const(0), "margin": emit.const(largest)}
-    before = emit.block(dict(zip(outputs, law.outputs(state, operations), strict=True)) | start)
-
-    after, action = plant.step(state, outputs, "gain", noise, operations)
-    cost, wanted = plant.step_cost(after, action, operations), law.outputs(after, operations)
-    margin = plant.safe.margin(after, operations)
-    # 0 · inf is NaN, so the first output stops being finite as soon as any state does.
-    margin = emit("if_ge", largest, emit("abs", wanted[0]), margin, -largest)
-    results = {
-        "cost": emit("if_ge", "margin", 0, emit("add", "cost", cost), "cost"),
-        "length": emit("if_ge", "margin", 0, emit("add", "length", 1), "length"),
-        "margin": emit("lesser", "margin", margin),
-    }
-    step = emit.block(dict(zip(state + outputs, after + wanted, strict=True)) | results)
+    first_outputs, first = loop.start(state)
+    outputs = list(numbered("v", len(first_outputs)))
+    figures = Figures(*Figures._fields[:-1], list(numbered("r", len(first.clauses))))
+    before = emit.block((outputs, figures), (first_outputs, first))
+    step = emit.block((state, outputs, figures), loop.step(state, outputs, noise, figures))
+    largest = emit.largest
     constants = {name: float(np.clip(k, -largest, largest)) for k, name in emit.constants.items()}
-    return ClosedLoop(state, law.parameters.tolist(), noise, constants, before, step)
+    return Code(
+        state, law.parameters.tolist(), noise, constants, before, step, figures.results(plant)
+    )
 
 
 def indent(lines: list[str], levels: int) -> str:

@@ -1,4 +1,4 @@
-"""The table of operations that writes straight-line code, for any dialect of vector arithmetic.
+"""The table of operations that writes kernel code, for any dialect of vector arithmetic.
 
 Only numbers and generated names reach the code. Every value is a vector with one lane per start.
 Zero coefficients are dropped, and equal subexpressions are computed once.
@@ -19,6 +19,14 @@ from distill.core.operations import Extra, Operations
 Dialect = Mapping[str, "str | Callable[..., str]"]
 
 
+def _flat(nested: Any) -> list[Any]:
+    return (
+        [leaf for item in nested for leaf in _flat(item)]
+        if isinstance(nested, list | tuple)
+        else [nested]
+    )
+
+
 class Emitter:
     """Writes one assignment per primitive, and returns the name assigned to."""
 
@@ -33,7 +41,7 @@ class Emitter:
         return self.constants.setdefault(float(value), f"k{len(self.constants)}")
 
     def __call__(self, op: str, *args: str | float) -> str:
-        names = [arg if isinstance(arg, str) else self.const(arg) for arg in args]
+        names = list(map(self._name, args))
         if op == "mul" and self.const(1) in names:
             return names[names[0] == self.const(1)]
         form = self.dialect[op]
@@ -41,16 +49,47 @@ class Emitter:
             return form(self, *names)
         text = form.format(*names)
         if text not in self._known:
-            self._known[text] = f"t{self._count}"
-            self._lines.append(f"t{self._count} = {text}")
-            self._count += 1
+            self._known[text] = self._fresh()
+            self._lines.append(f"{self._known[text]} = {text}")
         return self._known[text]
 
-    def block(self, results: Mapping[str, str]) -> list[str]:
-        """The lines so far, ending with `results` assigned all at once."""
-        lines = [*self._lines, f"{', '.join(results)}, = {', '.join(results.values())},"]
+    def _assign(self, names: Any, values: Any) -> str:
+        """All at once. Both are scalars, nested alike."""
+        pairs = [
+            (a, self._name(b)) for a, b in zip(_flat(names), _flat(values), strict=True) if a != b
+        ]
+        return f"{', '.join(a for a, _ in pairs)}, = {', '.join(b for _, b in pairs)},"
+
+    def _name(self, value: str | float) -> str:
+        return value if isinstance(value, str) else self.const(value)
+
+    def block(self, names: Any, values: Any) -> list[str]:
+        """The lines so far, ending with the values assigned to the names."""
+        lines = [*self._lines, self._assign(names, values)]
         self._lines, self._known = [], {}
         return lines
+
+    def repeat(self, count: int, body: Callable[..., Any], carried: tuple[Any, ...]) -> Any:
+        if count == 1:
+            return body(*carried)
+        own = [
+            [self._fresh() for _ in item] if isinstance(item, list) else self._fresh()
+            for item in carried
+        ]
+        outer, known = [*self._lines, self._assign(own, carried)], self._known
+        self._lines, self._known = [], dict(known)
+        inner = self.block(own, body(*own))
+        self._lines = [
+            *outer,
+            f"for {self._fresh()} in range({count}):",
+            *(f"    {line}" for line in inner),
+        ]
+        self._known = known
+        return own
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"t{self._count}"
 
     def total(self, terms: list[str]) -> str:
         return reduce(partial(self, "add"), terms) if terms else self.const(0)
@@ -64,9 +103,6 @@ class Emitter:
             result = self("mul", result, result)
             result = self("mul", result, base) if bit == "1" else result
         return self("div", 1, result) if value < 0 else result
-
-    def tanh(self, x: str) -> str:
-        return self("sub", 1, self("div", 2, self("add", self("exp", self("add", x, x)), 1)))
 
     def affine(self, weights: Any, bias: Any, vector: list[str], extra: Extra = ()) -> list[str]:
         """The coefficients are numbers, of which zeros are dropped, or names."""
@@ -111,16 +147,17 @@ class Emitter:
 
     def operations(self) -> Operations:
         """A scalar is a name, and a vector is a list of names."""
-        direct = ("add", "mul", "min", "max", "sin", "cos", "exp", "log", "sqrt", "abs")
-        return {name: partial(self, name) for name in direct} | {
+        return {name: partial(self, name) for name in self.dialect} | {
             "const": self.const,
             "inv": partial(self, "div", 1),
             "pow": self.power,
-            "tan": lambda x: self("div", self("sin", x), self("cos", x)),
-            "tanh": self.tanh,
             "entries": list,
             "join": operator.add,
             "scale": lambda k, vector: [self("mul", k, x) for x in vector],
+            "shift": lambda v, k, w: [
+                self("add", a, self("mul", k, b)) for a, b in zip(v, w, strict=True)
+            ],
+            "repeat": self.repeat,
             "affine": self.affine,
             "clip": self.clip,
             "room": self.room,

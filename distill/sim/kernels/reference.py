@@ -5,7 +5,7 @@ from torch import Tensor
 
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.plants.requirements import is_met
+from distill.sim.kernels.closed_loop import ClosedLoop
 from distill.sim.starts import hold_bits
 from distill.sim.tensors import torch_operations
 
@@ -25,15 +25,11 @@ class TorchKernel:
 
     def _run(self, laws: Law, starts: Tensor, gains: Tensor, noise: Tensor, steps: int) -> Tensor:
         plant, operations = self._plant, torch_operations(starts.device, self._dtype)
-        state, largest = starts.expand(len(laws), -1, -1), torch.finfo(self._dtype).max
-        cost, length = starts.new_zeros(2, *state.shape[:2])
-        margin = torch.full_like(cost, largest)
-        hold = hold_bits(steps, len(noise))
+        state, hold = starts.expand(len(laws), -1, -1), hold_bits(steps, len(noise))
+        loop = ClosedLoop(plant, laws, gains[:, None], operations, torch.finfo(self._dtype).max)
+        outputs, figures = loop.start(state)
         for time in range(steps):
             push = noise[time >> hold].T if noise.numel() else None
-            state, action = plant.step(state, laws.outputs(state), gains[:, None], push, operations)
-            alive = is_met(margin)
-            cost = cost + plant.step_cost(state, action, operations).where(alive, 0)
-            length = length + alive
-            margin = margin.minimum(plant.safe.margin(state, operations).nan_to_num(-largest))
-        return torch.stack([cost, margin, length, *(state.unbind(-1) if self._finals else ())])
+            state, outputs, figures = loop.step(state, outputs, push, figures)
+        results = *figures.results(plant), *(state.unbind(-1) if self._finals else ())
+        return torch.stack([result.expand(state.shape[:2]) for result in results])

@@ -13,13 +13,14 @@ from distill.core.progress import note
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.plants.requirements import is_met
+from distill.sim.kernels.closed_loop import clause_owners
 from distill.sim.kernels.cpu import CpuKernel
 from distill.sim.kernels.cuda import CudaKernel
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.starts import Starts
 
-# (P laws, starts [S, n], gains [S], noise [T, d, S], steps) → [3, P, S]; see `hold_bits`.
-# With `finals`, the n states after the last step follow those three.
+# (P laws, starts [S, n], gains [S], noise [T, d, S], steps) → [·, P, S]; see `hold_bits`.
+# The rows are `Figures.results`, and with `finals` the n states after the last step.
 Kernel = Callable[[Law, Tensor, Tensor, Tensor, int], Tensor]
 MAX_COEFFICIENTS = 1500  # straight-line code for more takes minutes to compile
 _NOISE_PER_BATCH = 1 << 23
@@ -29,12 +30,21 @@ class Outcome(NamedTuple):
     """The figures are [P, S], for candidates and starts."""
 
     cost: Tensor  # summed up to and with the step that leaves; without the plant's unsafe_cost
-    margin: Tensor  # the least scaled room to a face at any step, had the episode gone on
-    length: Tensor
+    margins: Tensor  # [P, S, ·]: the safe box's and then each clause's, had the episode gone on
+    length: Tensor  # up to and with the step that leaves the safe box
+    lasted: Tensor  # the same, for any failure
     final: Tensor  # [P, S, n], the last states; [P, S, 0] unless they were asked for
 
     @property
+    def margin(self) -> Tensor:
+        return self.margins.amin(-1)
+
+    @property
     def left(self) -> Tensor:
+        return ~is_met(self.margins[..., 0])
+
+    @property
+    def failed(self) -> Tensor:
         return ~is_met(self.margin)
 
 
@@ -42,10 +52,7 @@ def select_kernel(
     plant: Plant, device: torch.device, dtype: torch.dtype, finals: bool = False
 ) -> Kernel:
     law = plant.interface.actions.size * (plant.interface.states + 1)
-    if (
-        law + np.count_nonzero(plant.transition.slopes) + np.count_nonzero(plant.transition.c)
-        > MAX_COEFFICIENTS
-    ):
+    if law + plant.step_size > MAX_COEFFICIENTS:
         return TorchKernel(plant, dtype, finals)
     if device.type == "cpu":
         return CpuKernel(plant, dtype, finals)
@@ -79,10 +86,21 @@ class Rollouts:
         def run(laws: Law) -> Outcome:
             self.steps_taken += len(laws) * len(states) * steps
             laws = laws.map(partial(torch.as_tensor, dtype=self.dtype, device=self.device))
-            results = self._kernel(laws, states, gains, draws, steps)
-            return Outcome(results[0], results[1], results[2], results[3:].permute(1, 2, 0))
+            return self._outcome(self._kernel(laws, states, gains, draws, steps), steps)
 
         return run
+
+    def _outcome(self, results: Tensor, steps: int) -> Outcome:
+        cost, box, length, *rest = results
+        if not (owners := clause_owners(self.plant)):
+            return Outcome(cost, box[..., None], length, length, results[3:].permute(1, 2, 0))
+        # A goal that is not yet due has not been missed.
+        clauses = [
+            margin.clamp(min=1) if owner.window.some and owner.window.last > steps else margin
+            for owner, margin in zip(owners, rest[1:], strict=False)
+        ]
+        final = results[4 + len(owners) :].permute(1, 2, 0)
+        return Outcome(cost, torch.stack([box, *clauses], -1), length, rest[0], final)
 
     def once(self, laws: Law, starts: Starts, steps: int) -> Outcome:
         """For many starts and steps: their noise is made a batch at a time."""

@@ -1,10 +1,10 @@
-"""sin, cos and exp as series in vector arithmetic. The C library would take one lane at a time."""
+"""Functions in terms of vector arithmetic. The C library would take one lane at a time."""
 
 import math
 
 import numpy as np
 
-from distill.sim.kernels.emitter import Emitter
+from distill.sim.kernels.emitter import Dialect, Emitter
 
 
 def _polynomial(emit: Emitter, x: str, coefficients: list[float]) -> str:
@@ -49,3 +49,60 @@ def exp(emit: Emitter, x: str) -> str:
     series = [1 / math.factorial(i) for i in range(8 if emit.dtype == "float32" else 14)]
     power = emit("shift_to_exponent", emit("add", k, 2.0**info.nmant + bias))
     return emit("mul", power, _polynomial(emit, _remainder(emit, x, k, ln2), series))
+
+
+def _atan(emit: Emitter, x: str) -> str:
+    """Halve the angle three times, which brings its tangent below 0.2."""
+    x = emit("max", emit("min", x, 1e18), -1e18)
+    for _ in range(3):
+        x = emit("div", x, emit("add", 1, emit("sqrt", emit("add", 1, emit("mul", x, x)))))
+    series = [8 * (-1) ** i / (2 * i + 1) for i in range(5 if emit.dtype == "float32" else 12)]
+    return emit("mul", x, _polynomial(emit, emit("mul", x, x), series))
+
+
+def _atan2(emit: Emitter, y: str, x: str) -> str:
+    height, width = emit("abs", y), emit("abs", x)
+    angle = emit("if_ge", 0, emit("add", height, width), 0, _atan(emit, emit("div", height, width)))
+    angle = emit("if_ge", x, 0, angle, emit("sub", math.pi, angle))
+    return emit("if_ge", y, 0, angle, emit("sub", 0, angle))
+
+
+def _other_leg(emit: Emitter, x: str) -> str:
+    """√(1 − x²)."""
+    return emit("sqrt", emit("mul", emit("sub", 1, x), emit("add", 1, x)))
+
+
+def _hyperbolic(emit: Emitter, x: str, op: str) -> str:
+    grown = emit("exp", emit("abs", x))
+    return emit("mul", emit(op, grown, emit("div", 1, grown)), 0.5)
+
+
+def _sinh(emit: Emitter, x: str) -> str:
+    """Near zero the two exponentials would cancel."""
+    series = [1 / math.factorial(2 * i + 1) for i in range(8)]
+    near = emit("mul", x, _polynomial(emit, emit("mul", x, x), series))
+    far = emit("mul", emit("sign", x), _hyperbolic(emit, x, "sub"))
+    return emit("if_ge", emit("abs", x), 0.5, far, near)
+
+
+def _tanh(emit: Emitter, x: str) -> str:
+    return emit("sub", 1, emit("div", 2, emit("add", emit("exp", emit("add", x, x)), 1)))
+
+
+def _sign(emit: Emitter, x: str) -> str:
+    """Zero and NaN stay as they are."""
+    return emit("if_ge", 0, x, emit("if_ge", x, 0, x, -1), emit("if_ge", x, 0, 1, x))
+
+
+# For every dialect.
+DERIVED: Dialect = {
+    "tan": lambda emit, x: emit("div", emit("sin", x), emit("cos", x)),
+    "atan": _atan,
+    "atan2": _atan2,
+    "asin": lambda emit, x: _atan(emit, emit("div", x, _other_leg(emit, x))),
+    "acos": lambda emit, x: _atan2(emit, _other_leg(emit, x), x),
+    "sinh": _sinh,
+    "cosh": lambda emit, x: _hyperbolic(emit, x, "add"),
+    "tanh": _tanh,
+    "sign": _sign,
+}

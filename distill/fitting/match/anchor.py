@@ -1,0 +1,87 @@
+"""Holding the coefficients that the data barely decides to the teacher's own slopes.
+
+Along a direction that the states hardly move in, least squares buys a tiny gain in distance with a
+huge coefficient, which the first start or sensor error off the usual path then meets.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distill.core.errors import DistillError
+from distill.sim.episodes import Trace
+from distill.teachers import teacher as teachers
+from distill.teachers.teacher import Teacher
+
+_SAMPLES = 256
+_LEAST_SLOPE = 0.03  # of the largest, that a state which the teacher ignores is credited with
+_FAR = 3  # times the teacher's steepest slope in a state, beyond which a gain is fragile
+_QUIET = 1e-3  # of the actions' spread: a state that cannot move them more is barely excited
+
+
+@dataclass(frozen=True)
+class Anchor:
+    weights: Tensor  # [m, n], what to hold to: the mean slopes
+    steepest: Tensor  # [n], the largest slope seen in each state
+    spread: float  # of the teacher's outputs
+
+    def jitter(self, share: float) -> Tensor:
+        """How far [n] each state must move, to move the outputs by that share of their spread."""
+        return share * self.spread / self.steepest.clamp(min=_LEAST_SLOPE * self.steepest.max())
+
+    def is_fragile(self, weights: Tensor) -> bool:
+        return bool((weights.norm(dim=0) * self.jitter(1) > _FAR * self.spread).any())
+
+    def quiet(self, state_spread: Tensor) -> Tensor:
+        """Which states [n] hardly moved, even for the teacher's steepest slope."""
+        return state_spread * self.steepest.max() < _QUIET * self.spread
+
+
+def anchor_along(teacher: Teacher, trace: Trace) -> Anchor | None:
+    """From the slopes at some steps of its episodes. None where it has no slope."""
+    rows = _some_rows(trace.states)
+    back = torch.arange(teachers.depth(teacher) - 1, -1, -1, device=rows.device)
+    frames, step = trace.states[(rows[:, None] - back).clamp(min=0)], trace.step[rows]
+    return _anchor(
+        lambda move: teachers.outputs(teacher, frames + move, step),
+        trace.states,
+        teacher.actions.discrete,
+    )
+
+
+def anchor_at(teacher: Teacher, states: Tensor) -> Anchor | None:
+    """For the rows of a log."""
+    zeros = torch.zeros(len(states), dtype=torch.long, device=states.device)
+    return anchor_along(teacher, Trace(states, states[:, :0], zeros, zeros, zeros, states[:, :0]))
+
+
+def _some_rows(states: Tensor) -> Tensor:
+    """Spread by the golden ratio, which no episode's length is in step with."""
+    turns = torch.arange(min(_SAMPLES, len(states)), dtype=torch.float64, device=states.device)
+    return (turns * (5**0.5 - 1) / 2 % 1 * len(states)).long()
+
+
+def _anchor(outputs: Callable[[Tensor], Tensor], states: Tensor, scores: bool) -> Anchor | None:
+    def moved(move: Tensor) -> Tensor:
+        values = outputs(move)
+        return values - values.mean(1, True) if scores else values
+
+    spreads, sizes = states.std(0, correction=0), states.mean(0).abs().clamp(min=1)
+    usual = moved(0 * spreads)
+    slopes = usual.new_zeros(*usual.shape, len(spreads))
+    rounding = 1e-4 * usual.square().mean().sqrt()  # a float32 network resolves this well
+    for index, axis in enumerate(torch.diag(torch.ones_like(spreads))):
+        widest = 1e-2 * max(sizes[index].item(), spreads[index].item())
+        step = max(1e-2 * spreads[index].item(), 1e-6 * widest)
+        with suppress(DistillError):  # the teacher need have no value off its own path
+            while True:
+                change = moved(step * axis) - moved(-step * axis)
+                slopes[..., index] = (change / (2 * step)).nan_to_num(0, 0, 0)
+                if step >= widest or change.abs().max() > rounding:
+                    break
+                step = min(100 * step, widest)
+    steepest, spread = slopes.norm(dim=1).amax(0), usual.var(0, correction=0).sum().sqrt().item()
+    return Anchor(slopes.mean(0), steepest, spread) if steepest.any() and spread else None

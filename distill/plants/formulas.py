@@ -1,0 +1,114 @@
+"""Vectors of expressions, and the definitions that they share."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from distill.core.operations import NUMPY, Extra, Operations
+from distill.plants.expressions import Node, split_affine, var
+
+
+@dataclass(eq=False)
+class Definitions:
+    """Named expressions. Each is one more variable, after the `first` states and actions."""
+
+    first: int = 0
+    nodes: dict[int, Node] = field(default_factory=dict)
+    _rows: dict[int, np.ndarray] = field(default_factory=dict)  # of those that are affine
+    _reads: dict[int, set[int]] = field(default_factory=dict)
+
+    def add(self, node: Node) -> Node:
+        """Return what its name stands for."""
+        if not node.args:
+            return node
+        index, (row, rest) = self.first + len(self.nodes), self.split(node)
+        self.nodes[index], self._reads[index] = node, self.reads(node)
+        if not rest:
+            self._rows[index] = row
+        return var(index)
+
+    def split(self, node: Node) -> tuple[np.ndarray, list[Node]]:
+        return split_affine(node, self.first, self._rows)
+
+    def reads(self, node: Node) -> set[int]:
+        """Every variable that it depends on, however remotely."""
+        direct = node.variables()
+        return direct.union(*(self._reads.get(index, ()) for index in direct))
+
+    def values(self, variables: Sequence[Any], operations: Operations = NUMPY) -> dict[int, Any]:
+        """For `Node.compute`. A definition is worked out when first read, and only once."""
+        return _Values(self, variables, operations)
+
+    def with_those_read(self, nodes: Iterable[Node]) -> list[Node]:
+        """Every tree that is worked out for those nodes."""
+        nodes = list(nodes)
+        read = set().union(*map(self.reads, nodes)) & self.nodes.keys()
+        return [*nodes, *map(self.nodes.__getitem__, read)]
+
+    def size(self, nodes: Iterable[Node]) -> int:
+        """The operations that those nodes take together."""
+        return sum(node.size for node in self.with_those_read(nodes))
+
+
+class _Values(dict[int, Any]):
+    def __init__(self, owner: Definitions, variables: Sequence[Any], table: Operations) -> None:
+        super().__init__(enumerate(variables))
+        self._owner, self._table = owner, table
+
+    def __missing__(self, index: int) -> Any:
+        # In the file's order, so that a long chain of definitions needs no deep recursion.
+        for earlier in (*sorted(self._owner._reads[index] - self.keys()), index):
+            self[earlier] = self._owner.nodes[earlier].compute(self, self._table)
+        return self[index]
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """y = slopes · v + c + nonlinear(v)."""
+
+    slopes: np.ndarray  # [k, len(v)]
+    c: np.ndarray  # [k]
+    nonlinear: dict[int, Node]  # by row
+    definitions: Definitions
+
+    def compute(self, v: Any, operations: Operations = NUMPY, extra: Extra = ()) -> Any:
+        if self.nonlinear:
+            values = self.definitions.values(operations["entries"](v), operations)
+            rows = self.nonlinear.items()
+            extra = [*((i, node.compute(values, operations)) for i, node in rows), *extra]
+        return operations["affine"](self.slopes, self.c, v, extra)
+
+    @property
+    def size(self) -> int:
+        """The operations that it takes."""
+        linear = np.count_nonzero(self.slopes) + np.count_nonzero(self.c)
+        return int(linear) + self.definitions.size(self.nonlinear.values())
+
+    @cached_property
+    def switches(self) -> bool:
+        trees = self.definitions.with_those_read(self.nonlinear.values())
+        return any(tree.uses("sign") for tree in trees)
+
+    def reads(self) -> np.ndarray:
+        """Which entries of v each row depends on, [k, len(v)]."""
+        reads = self.slopes != 0
+        for row, node in self.nonlinear.items():
+            reads[row, [i for i in self.definitions.reads(node) if i < reads.shape[1]]] = True
+        return reads
+
+    def tangent(self, at: np.ndarray, scale: np.ndarray) -> Self:
+        """The linear one that agrees with it to first order `at` a v of that usual `scale`."""
+        if not self.nonlinear:
+            return self
+        steps, slopes = 1e-6 * (np.abs(at) + scale), self.slopes.copy()
+        up, down = (
+            self.definitions.values(list(at[:, None] + np.diag(s * steps))) for s in (1, -1)
+        )
+        with np.errstate(all="ignore"):
+            for row, node in self.nonlinear.items():
+                slopes[row] += np.nan_to_num((node.compute(up) - node.compute(down)) / (2 * steps))
+            offset = np.nan_to_num(self.compute(at) - slopes @ at)
+        return replace(self, slopes=slopes, c=offset, nonlinear={})

@@ -1,0 +1,88 @@
+"""The keys of a plant's TOML file."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from distill.core.schema import MAX_STATES, Finite, Horizon, NonNegative, Positive, Schema
+from distill.plants.stepping import MAX_SUBSTEPS
+
+FORMAT = 2
+MAX_DEFINITIONS, MAX_REQUIREMENTS = 1024, 100
+
+
+def _ordered(bounds: list[float]) -> list[float]:
+    if len(bounds) != 2 or any(map(math.isnan, bounds)):
+        raise ValueError(f"expected two numbers, [low, high]; got {bounds[:5]}.")
+    if bounds[0] > bounds[1] or bounds[0] == math.inf or bounds[1] == -math.inf:
+        raise ValueError(f"low ({bounds[0]:g}) is above high ({bounds[1]:g}), or out of reach.")
+    return bounds
+
+
+def _window(times: list[float]) -> list[float]:
+    if len(times) != 2 or not 0 <= times[0] < math.inf or math.isnan(times[1]):
+        raise ValueError(f"expected two times from 0 on, [start, end]; got {times[:5]}.")
+    if times[1] < times[0]:
+        raise ValueError(f"the window ends ({times[1]:g}) before it starts ({times[0]:g}).")
+    return times
+
+
+def _as_text(value: Any) -> Any:
+    return repr(value) if type(value) in (int, float) else value
+
+
+Bounds = Annotated[list[float], AfterValidator(_ordered)]
+Expression = Annotated[str, BeforeValidator(_as_text)]
+
+
+class _State(Schema):
+    dynamics: Expression | None = None
+    initial: Annotated[list[Finite], AfterValidator(_ordered)]
+    safe: Bounds | None = None
+    disturbance: NonNegative = 0.0
+
+
+class _Action(Schema):
+    limits: Bounds
+
+
+class Entry(Schema):
+    """Of `[[requirements]]`."""
+
+    holds: str
+    during: Annotated[list[float], AfterValidator(_window)] | None = None
+    by: NonNegative | None = None
+
+    @model_validator(mode="after")
+    def _has_one_window(self) -> "Entry":
+        if self.during is not None and self.by is not None:
+            raise ValueError("give during or by, not both.")
+        return self
+
+
+class PlantFile(Schema):
+    format: int = FORMAT
+    description: str = ""
+    dt: Positive | None = None
+    stepping: Literal["euler", "continuous"] = "euler"
+    substeps: Annotated[int, Field(ge=1, le=MAX_SUBSTEPS)] | None = None
+    horizon: Horizon | None = None
+    cost: Expression | None = None
+    unsafe_cost: NonNegative | None = None
+    A: list[list[Finite]] | None = None
+    B: list[list[Finite]] | None = None
+    parameters: dict[str, Finite] = Field(default_factory=dict)
+    states: dict[str, _State] = Field(min_length=1)
+    actions: dict[str, _Action] = Field(min_length=1, max_length=MAX_STATES)
+    definitions: dict[str, Expression] = Field(default_factory=dict, max_length=MAX_DEFINITIONS)
+    observations: dict[str, Expression] | None = Field(None, min_length=1, max_length=MAX_STATES)
+    requirements: list[Entry] = Field(default_factory=list, max_length=MAX_REQUIREMENTS)
+
+    @model_validator(mode="after")
+    def _stepping_fits(self) -> "PlantFile":
+        if "stepping" in self.model_fields_set and self.dt is None:
+            raise ValueError(f'stepping = "{self.stepping}" needs dt, the control period.')
+        if self.substeps and self.stepping != "continuous":
+            raise ValueError('substeps needs stepping = "continuous".')
+        return self

@@ -1,0 +1,190 @@
+"""The plots of episodes over time, against the safe box and the requirements."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from distill.plants.plant import Plant
+from distill.plants.requirements import Condition
+from distill.reporting.panels import (
+    GUIDE,
+    MOST_STATES,
+    STUDENT,
+    TEACHER,
+    UNSAFE,
+    Panel,
+    as_text,
+    cut_note,
+    grid,
+    grid_shape,
+    shortened,
+)
+
+COLOURS = {"teacher": TEACHER, "controller": STUDENT}
+_MOST_REQUIREMENTS, _MOST_PLANES = 9, 3
+_RESOLUTION = 400
+
+
+class Course(NamedTuple):
+    """One episode, at its samples and for a continuous plant between them."""
+
+    times: np.ndarray  # [T]
+    states: np.ndarray  # [T, n]
+    actions: np.ndarray  # [T, m]
+
+
+Courses = dict[str, list[Course]]  # under "teacher" and "controller"
+
+
+def trajectories(
+    names: Sequence[str], dt: float | None, runs: Courses, plant: Plant | None
+) -> Panel:
+    def draw(figure: Any) -> None:
+        for index, axes in enumerate(grid(figure, len(names[:MOST_STATES]))):
+            _plot(axes, runs, lambda course, i=index: (course.times, course.states[:, i]))
+            axes.margins(x=0)
+            if plant is not None:
+                _shade_box(axes, *plant.safe.bounds[:, index])
+                for each in plant.requirements:
+                    _shade_clauses(axes, plant, each, index)
+            axes.set_title(shortened(names[index]))
+        _legend(figure, runs, plant)
+
+    caption = f"From the same starts, over time in {'seconds' if dt else 'steps'}."
+    rows = grid_shape(len(names[:MOST_STATES]))[0]
+    height = 1.2 + 1.6 * rows + 0.2 * (rows == 1)
+    return Panel("Trajectories", caption + cut_note(names, MOST_STATES), height, draw)
+
+
+def requirements(plant: Plant, runs: Courses) -> Panel:
+    """Each one's margin over time, and the planes of those that tie two states together."""
+    shown, period = plant.requirements[:_MOST_REQUIREMENTS], plant.interface.dt or 1
+    planes = [pair for each in shown if (pair := _plane_of(plant, each))]
+    planes = list(dict.fromkeys(planes))[:_MOST_PLANES]
+
+    def draw(figure: Any) -> None:
+        every = grid(figure, len(shown) + len(planes))
+        for each, axes in zip(shown, every, strict=False):
+            _plot(
+                axes,
+                runs,
+                lambda c, r=each: (c.times, r.own_margin(r.margins(c.states, c.actions))),
+            )
+            axes.margins(x=0)
+            axes.axhline(0, color=GUIDE, lw=0.8)
+            bottom, top = axes.get_ylim()
+            bottom = min(bottom, -0.12 * top)
+            _shade(axes, each, period, np.array([bottom, 0]), np.ones(2, bool))
+            axes.set(ylim=(bottom, top), ylabel="margin")
+            title = textwrap.fill(each.text, 110 // min(len(every), 4), max_lines=3)
+            axes.set_title(as_text(title), size=8)
+        for pair, axes in zip(planes, every[len(shown) :], strict=True):
+            _draw_plane(axes, plant, runs, pair)
+        _legend(figure, runs, plant)
+
+    caption = (
+        "A margin is at least zero where its condition holds. With `by`, it need only be so at one "
+        "sample up to the dashed line."
+    ) + cut_note([each.text for each in plant.requirements], _MOST_REQUIREMENTS)
+    return Panel("Requirements", caption, 1 + 2.4 * grid_shape(len(shown) + len(planes))[0], draw)
+
+
+def _plot(axes: Any, runs: Courses, curve: Any) -> None:
+    for who, courses in runs.items():
+        for course in courses:
+            with np.errstate(all="ignore"):
+                axes.plot(*curve(course), color=COLOURS[who], lw=0.9, alpha=0.75)
+    axes.locator_params(nbins=4)
+
+
+def _legend(figure: Any, runs: Courses, plant: Plant | None) -> None:
+    handles: list[Any] = [Line2D([], [], color=COLOURS[who], label=who) for who in runs]
+    if plant is not None:
+        label = "not allowed" if plant.requirements else "outside the safe box"
+        handles.append(Patch(color=UNSAFE, label=label))
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+
+
+def _shade_box(axes: Any, low: float, high: float) -> None:
+    shown = [*axes.get_ylim(), *(bound for bound in (low, high) if np.isfinite(bound))]
+    room = 0.08 * (max(shown) - min(shown))
+    bottom, top = min(shown) - room, max(shown) + room
+    for span in ((bottom, low), (high, top)):
+        if np.isfinite(span).all():
+            axes.axhspan(*span, color=UNSAFE, lw=0, zorder=0)
+    axes.set_ylim(bottom, top)
+
+
+def _reading(each: Condition, states: set[int]) -> list[bool]:
+    """Which clauses read some of those states, and nothing else."""
+    first = each.definitions.first
+    reads = ({i for i in each.definitions.reads(node) if i < first} for node in each.clauses)
+    return [bool(own) and own <= states for own in reads]
+
+
+def _broken(plant: Plant, each: Condition, values: dict[int, np.ndarray]) -> np.ndarray:
+    """Where a clause that reads only the given states fails."""
+    states = np.zeros((*next(iter(values.values())).shape, plant.states))
+    for index, own in values.items():
+        states[..., index] = own
+    margins = each.margins(states, np.zeros(plant.interface.actions.size))
+    return np.asarray(~(margins[..., _reading(each, set(values))] >= 0).all(-1))
+
+
+def _shade_clauses(axes: Any, plant: Plant, each: Condition, index: int) -> None:
+    """The values of one state that a requirement rules out, while it applies."""
+    low, high = axes.get_ylim()
+    values = np.linspace(2 * low - high, 2 * high - low, 3 * _RESOLUTION)
+    broken = _broken(plant, each, {index: values})
+    edges = values[1:][broken[1:] != broken[:-1]]
+    room = 0.06 * (high - low)
+    _shade(axes, each, plant.interface.dt or 1, values, broken)
+    axes.set_ylim(edges.min(initial=low + room) - room, edges.max(initial=high - room) + room)
+
+
+def _shade(
+    axes: Any, each: Condition, period: float, values: np.ndarray, broken: np.ndarray
+) -> None:
+    """An instant, or a deadline, is drawn as a narrow band."""
+    begin, end = axes.get_xlim()
+    last = min(each.window.last * period, end)
+    first = min(
+        last if each.window.some else each.window.first * period, last - 0.02 * (end - begin)
+    )
+    if broken.any() and each.window.first * period <= end * (1 + 1e-9):
+        axes.fill_betweenx(values, first, last, where=broken, color=UNSAFE, lw=0, zorder=0)
+        if each.window.some:
+            axes.axvline(last, color=GUIDE, lw=1, ls="--", clip_on=False)
+        axes.set_xlim(begin, end)
+
+
+def _plane_of(plant: Plant, each: Condition) -> tuple[int, ...] | None:
+    for node in each.clauses:
+        reads = sorted(i for i in each.definitions.reads(node) if i < each.definitions.first)
+        if len(reads) == 2 and reads[1] < plant.states:
+            return tuple(reads)
+    return None
+
+
+def _draw_plane(axes: Any, plant: Plant, runs: Courses, pair: tuple[int, ...]) -> None:
+    """What is ruled out for long is shaded, and the edge of a goal is dashed."""
+    _plot(axes, runs, lambda course: course.states[:, pair].T)
+    axes.margins(0.2)
+    spans = (
+        np.linspace(low, high, _RESOLUTION) for low, high in (axes.get_xlim(), axes.get_ylim())
+    )
+    x, y = np.meshgrid(*spans)
+    for each in plant.requirements:
+        broken = _broken(plant, each, dict(zip(pair, (x, y), strict=True)))
+        if broken.any() and not broken.all():
+            if each.window.some or each.window.first:
+                axes.contour(x, y, broken, [0.5], colors=GUIDE, linewidths=1, linestyles="--")
+            else:
+                axes.contourf(x, y, broken, [0.5, 1], colors=UNSAFE, zorder=0)
+    axes.set(
+        xlabel=shortened(plant.state_names[pair[0]]), ylabel=shortened(plant.state_names[pair[1]])
+    )

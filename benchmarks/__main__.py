@@ -7,7 +7,7 @@ import importlib
 import json
 import sys
 
-PARTS = ("match", "rollouts", "commands", "workers", "falsification")
+PARTS = ("match", "rollouts", "commands", "requirements", "workers", "falsification")
 
 ratios = {}
 for part in sys.argv[1:] or PARTS:

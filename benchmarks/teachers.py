@@ -9,13 +9,13 @@ from scipy.linalg import solve_discrete_are
 from benchmarks.common import task_for, third_party
 from distill.core.bundled import ENVS, plant_names
 from distill.plants.file import builtin_plant
-from distill.sim.linearisation import jacobians
+from distill.sim.linearisation import jacobians, tangent_plant
 
 
 def lqr_gain(plant):
     """LQR, linearised at the origin, with each variable weighted by the cost of one unit of it."""
     n, m = plant.interface.states, plant.interface.actions.size
-    A, B = jacobians(plant, np.zeros(n), np.zeros(m))
+    A, B = jacobians(tangent_plant(plant, np.zeros(n), np.zeros(m)))
     weights = np.array([plant.cost.compute(unit) for unit in np.eye(n + m)])
     Q, R = np.diag(weights[:n]), np.diag(weights[n:])
     P = solve_discrete_are(A, B, Q, R)
@@ -33,12 +33,12 @@ def policies(name):
 
 
 def cell(name, teacher):
-    """The mean cost of the safe episodes, and their share where some leave the box."""
+    """The mean cost of the safe episodes, and their share where some fail."""
     if teacher is False:
         return "none"
     task = task_for(name, teacher)
     episodes = task.run_teacher(np.arange(2000), record=False)
-    safe = ~episodes.terminated
+    safe = ~episodes.failed
     if safe.mean() < 0.5:
         return f"unsafe ({safe.mean():.1%})"
     return f"{-episodes.returns[safe].mean():.4g}" + f" ({safe.mean():.2%})" * (not safe.all())

@@ -213,7 +213,9 @@ class _Hunt:
         if episodes.tally:
             return np.hstack(episodes.tally.margins)
         paths = (episodes.path(index)[1:] for index in range(len(episodes.seeds)))
-        return np.nan_to_num([self._plant.safe.margins(path).min(0) for path in paths], nan=-np.inf)
+        with np.errstate(all="ignore"):
+            least = [self._plant.safe.margins(path).min(0) for path in paths]
+        return np.nan_to_num(least, nan=-np.inf)
 
     def _confirm(self, state: np.ndarray, seed: int) -> None:
         """A network rounds differently alone than in a batch. Only what replays alone counts."""

@@ -15,7 +15,7 @@ import pytest
 import distill
 from distill import DistillWarning
 from distill.verification.deciding import decide
-from distill.verification.proof import actuator_gains
+from distill.verification.linear import actuator_gains
 from distill.verification.sampling import Sampler
 from distill.verification.verdicts import Proved, Refuted, Sampled
 from tests.helpers import QUICK, controller_for, law_for, linear_toml, plant_of, write
@@ -143,7 +143,7 @@ class TestTimeScales:
     @pytest.mark.parametrize("dynamics", ["1e-9 * sin(x) + u", "1e-9 + 1e-30 * sin(x) + u"])
     def test_a_loop_too_slow_to_follow_gets_no_claim(self, dynamics):
         plant = plant_of(toml("dt = 0.1", x=(dynamics, NEAR, BOX)))
-        verdict = decide(plant, law_for(plant, [[0, 0]]), [1.0], 0, "cpu")
+        verdict = decide(plant, law_for(plant, [[0, 0]]), 0.0, 0, "cpu")
         assert not isinstance(verdict, Sampled) and "too slow" in verdict.reason
 
     @pytest.mark.slow

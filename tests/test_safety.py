@@ -10,7 +10,7 @@ from distill import LinearController
 from distill.fitting.safe.worst_case import WorstCase
 from distill.laws.controller import law_of
 from distill.verification.demands import worst_starts
-from distill.verification.proof import prove
+from distill.verification.linear import prove
 from distill.verification.replay import replay
 from distill.verification.verdicts import Proved
 from tests.helpers import (

@@ -11,7 +11,7 @@ import distill
 from distill import DistillWarning
 from distill.sim.environment import environment_of
 from distill.sim.episodes import Driver, run_episodes
-from distill.verification.proof import prove
+from distill.verification.linear import prove
 from distill.verification.verdicts import Proved
 from tests.helpers import (
     ARCH,

@@ -82,7 +82,10 @@ def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
 
 @click.command(cls=o.Command)
 @click.argument("controller")
-@o.option("--margin X", "Also with the applied action scaled by 1 ± X.  [default: 0]", float)
+@o.option(
+    "--margin X", "With the applied action scaled by anything within 1 ± X.  [default: 0]", float
+)
+@o.option("--budget STEPS", "Most steps of pieces in a proof.  [default: by the plant's size]", int)
 @o.stored_env
 @o.printing
 @o.seed
@@ -97,9 +100,15 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
         f"{real:.6g}" + (f"{imaginary:+.4g}j" if imaginary else "")
         for real, imaginary in result.eigenvalues
     ]
-    rest = result.equilibrium
+    rest, gains, proved = result.equilibrium, sorted(set(result.gains)), result.verdict == "proved"
     rows = [
-        ["actuator gains", ", ".join(f"{gain:g}" for gain in sorted(result.gains))],
+        [
+            "actuator gains",
+            (", " if len(gains) == 3 else " to ").join(f"{gain:g}" for gain in gains),
+        ],
+        *[["proved until", "for ever" if result.until is None else f"t = {result.until:g}"]]
+        * proved,
+        *[["pieces", f"{result.pieces:,}"]] * proved,
         ["spectral radius", f"{number(result.spectral_radius, 7)} ({result.stability})"],
         ["eigenvalues", ", ".join(values[:6]) + ", ..." * (len(values) > 6)],
         [
@@ -123,7 +132,7 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
         replay += f" {console.state_flag(failure['state'])} --horizon {failure['horizon']}"
         replay += f" --gain {failure['gain']!r}" if failure["gain"] != 1 else ""
         if len(pushed := failure["disturbance"] or "") > _LONGEST_FLAG:
-            again = console.repeated_flags(flags, "env", "margin", "seed")
+            again = console.repeated_flags(flags, "env", "margin", "seed", "budget")
             replay = f"distill certify {shlex.quote(controller)}{again} --json | {replay}"
             replay += " --disturbance -"
         elif pushed:

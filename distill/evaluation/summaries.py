@@ -19,6 +19,7 @@ from distill.evaluation.figures import (
 from distill.laws.controller import LinearController, kept_settings
 from distill.plants.plant import Plant
 from distill.sim.linearisation import stability
+from distill.verification.verdicts import Coverage
 
 _MOST_TERMS = 160  # coefficients that are worth reading as a formula
 
@@ -157,8 +158,18 @@ def safety(controller: LinearController, plant: Plant | None) -> str:
     if plant.requirements:
         failed = f"{failed} or " * bool(plant.safe.bounded.any()) + "broke a requirement"
         holds = f"{holds} and " * bool(plant.safe.bounded.any()) + "meets every requirement"
+    if covered := read(Coverage, controller.metrics) if controller.safety == "proved" else None:
+        span = covered.time_in_words(plant) + ", which covers every requirement," * (
+            not plant.endless
+        )
+        return (
+            textwrap.fill(
+                f"Safety: proved {span} from the whole initial box{covered.gains_in_words()}.", 96
+            )
+            + model
+        )
     return {
-        "proved": f"Safety: proved for all time from the whole initial box{gains}.{model}",
+        "proved": f"Safety: proved from the whole initial box{gains}.{model}",
         "sampled": f"Safety: sampled, not proved. No start tried {failed}{gains}.{model}",
         "unsafe": f"Safety: UNSAFE. No controller was found that {holds}{gains}.",
     }[controller.safety]

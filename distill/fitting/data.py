@@ -15,6 +15,7 @@ from distill.sim.episodes import Episodes
 from distill.task.sources import env_record
 from distill.task.task import Task
 from distill.teachers import teacher as teachers
+from distill.verification.verdicts import Proved
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Data:
 class Found(NamedTuple):
     law: Law
     safety: Safety = "unchecked"
+    proof: Proved | None = None
 
 
 def as_controller(found: Found, task: Task, data: Data, settings: FitSettings) -> LinearController:

@@ -77,9 +77,9 @@ def fit_log(
     imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free, anchor)
     law = imitation.solve(imitation.zero(), settings, context)
     if (anchor is None or settings.optimizer == "lstsq") and (loose := _loose(imitation)).any():
-        names = ", ".join(np.array(interface.state_names)[loose])
+        listed = ", ".join(np.array(interface.state_names)[loose])
         warn(
-            f"The log does not pin down the coefficients of {names}: "
+            f"The log does not pin down the coefficients of {listed}: "
             "those states are constant, barely move, or are tied together. Log more varied data, "
             "leave some out with --features, or give a --teacher to ask."
         )

@@ -22,6 +22,7 @@ from distill.fitting.goals import Goal
 from distill.laws.controller import LinearController
 from distill.laws.law import Law
 from distill.task.task import Task
+from distill.verification.verdicts import Coverage
 
 
 def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> LinearController:
@@ -72,8 +73,11 @@ def _work(task: Task, goal: Goal[Any]) -> Work:
 def _with_figures(
     task: Task, goal: Goal[Any], found: Found, data: Data, *figures: Any
 ) -> LinearController:
+    covered = (
+        found.proof and task.plant and Coverage.of(found.proof, task.plant, goal.settings.margin)
+    )
     return replace(
         as_controller(found, task, data, goal.settings),
-        metrics=to_metrics(*figures, resting_point(task, found.law)),
+        metrics=to_metrics(*figures, resting_point(task, found.law), covered),
         history=goal.context.history(),
     )

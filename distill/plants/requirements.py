@@ -115,11 +115,15 @@ class SafeBox(Requirement):
         """The side (0 is low) and the state of each face that there is."""
         return np.nonzero(np.isfinite(self.bounds))
 
-    def margins(self, states: np.ndarray, actions: np.ndarray | None = None) -> np.ndarray:
+    @cached_property
+    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each face is, and its unit with the sign that points inward."""
         side, index = self._clauses
-        with np.errstate(all="ignore"):
-            room = states[..., index] - self.faces()[side, index]
-            return room / np.where(side, -self.unit[index], self.unit[index])
+        return self.faces()[side, index], np.where(side, -self.unit[index], self.unit[index])
+
+    def margins(self, states: np.ndarray, actions: np.ndarray | None = None) -> np.ndarray:
+        edge, unit = self._edges
+        return (states.take(self._clauses[1], -1) - edge) / unit
 
     def clause_name(self, index: int) -> str:
         side, state = (column[index] for column in self._clauses)
@@ -129,7 +133,8 @@ class SafeBox(Requirement):
         """What a failing state [n] breaks, such as `angle <= 0.5`."""
         if not np.isfinite(state).all():
             return f"{self.names[np.argmin(np.isfinite(state))]} is finite"
-        return self.clause_name(int(self.margins(state).argmin()))
+        with np.errstate(all="ignore"):
+            return self.clause_name(int(self.margins(state).argmin()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """`report`: one page of pictures about a controller, drawn with no display."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,22 @@ from distill.reporting import pages, panels
 from distill.reporting.trajectories import Course, requirements, trajectories
 from distill.sim.episodes import Episodes
 from distill.sim.flow import between_samples
-from distill.task.controllers import open_controller
+from distill.task.controllers import controlled_plant, open_controller
 from distill.task.guesses import check_guesses
 from distill.task.opening import reopen_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike
 from distill.task.task import Task
-from distill.verification.claims import with_checked_claim
+from distill.verification.claims import check_claim, gain_tolerance
+from distill.verification.deciding import gain_intervals
+from distill.verification.reach.budget import usual_budget
+from distill.verification.reach.cover import Outline
+from distill.verification.reach.reach import outline_of
+from distill.verification.verdicts import Coverage, Proved
 
 FORMATS = (".html", ".png", ".svg", ".pdf")
 _FINELY_DRAWN = 1000  # steps, beyond which the samples alone fill a plot
+_BRIEFLY = 20
 
 
 class _Options(Schema):
@@ -64,7 +71,12 @@ def report(
         opened = open_controller(controller, env, setup.env_kwargs)
         logged = env is None and not opened.env  # then there is nothing to run
         task = None if logged else reopen_task(opened, env, teacher, setup, chosen.horizon)
-    opened = with_checked_claim(opened, env)
+    opened, proof = check_claim(opened, env)
+    outline = None
+    if proof and task and task.plant:
+        covered = Coverage.of(proof, task.plant, gain_tolerance(opened))
+        opened = replace(opened, metrics=opened.metrics | to_metrics(covered))
+        outline = _outline(opened, env, proof, task.horizon)
     yardstick = None if opened.action.discrete else read(Yardstick, opened.metrics)
     shown = [panels.convergence(read_history(opened.history), yardstick)]
     if task is None:
@@ -77,7 +89,7 @@ def report(
             seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
         name, figures = task.interface.name, to_metrics(evaluation)
-        shown += _closed_loop(task, opened, runs)
+        shown += _closed_loop(task, opened, runs, outline)
     title, drawn = f"Linear controller for {name}", [panel for panel in shown if panel]
     with rc_context(pages.STYLE):  # type: ignore[arg-type]
         if path.suffix.lower() == ".html":
@@ -92,8 +104,18 @@ def report(
             write_atomically(path, pages.to_image(title, drawn, path.suffix.lower()[1:]))
 
 
+def _outline(
+    controller: LinearController, env: EnvLike | None, proof: Proved, horizon: int
+) -> Outline | None:
+    """A linear plant's exact proof has no pieces, so an enclosure is only tried for briefly."""
+    plant = controlled_plant(controller, env, "A report")[1]
+    gains = gain_intervals(gain_tolerance(controller), proof.interval)
+    budget = usual_budget(plant) // (_BRIEFLY if plant.linear and proof.pieces == 1 else 1)
+    return outline_of(plant, law_of(controller), gains, proof.until or horizon, budget)
+
+
 def _closed_loop(
-    task: Task, controller: LinearController, runs: list[Episodes]
+    task: Task, controller: LinearController, runs: list[Episodes], outline: Outline | None
 ) -> list[panels.Panel]:
     visited, drawn = runs[0].trace, []
     if len(runs) == 2:
@@ -109,9 +131,9 @@ def _closed_loop(
     episodes = {who: [_course(task, run, index) for index in sorted(picks)] for who, run in named}
     plant = task.plant
     names = plant.state_names if plant and plant.observations else controller.state_names
-    drawn.append(trajectories(names, task.interface.dt, episodes, plant))
+    drawn.append(trajectories(names, task.interface.dt, episodes, plant, outline))
     if plant and plant.requirements:
-        drawn.append(requirements(plant, episodes))
+        drawn.append(requirements(plant, episodes, outline))
     drawn.append(panels.coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
     if (loop := task.closed_loop(law_of(controller))) and loop.equilibrium is not None:
         drawn.append(panels.eigenvalues(loop.eigenvalues(), loop.eigenvalues(gain=0)))

@@ -23,10 +23,12 @@ from distill.reporting.panels import (
     grid_shape,
     shortened,
 )
+from distill.verification.reach.cover import Outline
 
 COLOURS = {"teacher": TEACHER, "controller": STUDENT}
 _MOST_REQUIREMENTS, _MOST_PLANES = 9, 3
 _RESOLUTION = 400
+_ENCLOSURE: dict[str, Any] = {"color": "#c9e0ef", "lw": 0, "zorder": 0.5}
 
 
 class Course(NamedTuple):
@@ -41,18 +43,31 @@ Courses = dict[str, list[Course]]  # under "teacher" and "controller"
 
 
 def trajectories(
-    names: Sequence[str], dt: float | None, runs: Courses, plant: Plant | None
+    names: Sequence[str],
+    dt: float | None,
+    runs: Courses,
+    plant: Plant | None,
+    outline: Outline | None,
 ) -> Panel:
     def draw(figure: Any) -> None:
         for index, axes in enumerate(grid(figure, len(names[:MOST_STATES]))):
             _plot(axes, runs, lambda course, i=index: (course.times, course.states[:, i]))
+            if outline is not None:
+                low, high = outline.hull[..., index].T
+                axes.stairs(
+                    high,
+                    np.arange(len(high) + 1) * (dt or 1),
+                    baseline=low,
+                    fill=True,
+                    **_ENCLOSURE,
+                )
             axes.margins(x=0)
             if plant is not None:
                 _shade_box(axes, *plant.safe.bounds[:, index])
                 for each in plant.requirements:
                     _shade_clauses(axes, plant, each, index)
             axes.set_title(shortened(names[index]))
-        _legend(figure, runs, plant)
+        _legend(figure, runs, plant, outline)
 
     caption = f"From the same starts, over time in {'seconds' if dt else 'steps'}."
     rows = grid_shape(len(names[:MOST_STATES]))[0]
@@ -60,7 +75,7 @@ def trajectories(
     return Panel("Trajectories", caption + cut_note(names, MOST_STATES), height, draw)
 
 
-def requirements(plant: Plant, runs: Courses) -> Panel:
+def requirements(plant: Plant, runs: Courses, outline: Outline | None) -> Panel:
     """Each one's margin over time, and the planes of those that tie two states together."""
     shown, period = plant.requirements[:_MOST_REQUIREMENTS], plant.interface.dt or 1
     planes = [pair for each in shown if (pair := _plane_of(plant, each))]
@@ -68,12 +83,22 @@ def requirements(plant: Plant, runs: Courses) -> Panel:
 
     def draw(figure: Any) -> None:
         every = grid(figure, len(shown) + len(planes))
-        for each, axes in zip(shown, every, strict=False):
+        for index, (each, axes) in enumerate(zip(shown, every, strict=False)):
             _plot(
                 axes,
                 runs,
                 lambda c, r=each: (c.times, r.own_margin(r.margins(c.states, c.actions))),
             )
+            if outline is not None:
+                least = outline.least[:, index - len(plant.requirements)]
+                edges = np.arange(len(least) + 1) * period
+                axes.stairs(
+                    np.where(np.isfinite(least), least, np.nan),
+                    edges,
+                    baseline=None,
+                    color=STUDENT,
+                    ls=":",
+                )
             axes.margins(x=0)
             axes.axhline(0, color=GUIDE, lw=0.8)
             bottom, top = axes.get_ylim()
@@ -83,12 +108,14 @@ def requirements(plant: Plant, runs: Courses) -> Panel:
             title = textwrap.fill(each.text, 110 // min(len(every), 4), max_lines=3)
             axes.set_title(as_text(title), size=8)
         for pair, axes in zip(planes, every[len(shown) :], strict=True):
-            _draw_plane(axes, plant, runs, pair)
-        _legend(figure, runs, plant)
+            _draw_plane(axes, plant, runs, pair, outline)
+        _legend(figure, runs, plant, outline)
 
     caption = (
         "A margin is at least zero where its condition holds. With `by`, it need only be so at one "
         "sample up to the dashed line."
+        + " The dotted line is the proof's lower bound."
+        * (outline is not None)
     ) + cut_note([each.text for each in plant.requirements], _MOST_REQUIREMENTS)
     return Panel("Requirements", caption, 1 + 2.4 * grid_shape(len(shown) + len(planes))[0], draw)
 
@@ -101,11 +128,13 @@ def _plot(axes: Any, runs: Courses, curve: Any) -> None:
     axes.locator_params(nbins=4)
 
 
-def _legend(figure: Any, runs: Courses, plant: Plant | None) -> None:
+def _legend(figure: Any, runs: Courses, plant: Plant | None, outline: Outline | None) -> None:
     handles: list[Any] = [Line2D([], [], color=COLOURS[who], label=who) for who in runs]
     if plant is not None:
         label = "not allowed" if plant.requirements else "outside the safe box"
         handles.append(Patch(color=UNSAFE, label=label))
+    if outline is not None:
+        handles.append(Patch(**_ENCLOSURE, label="proved enclosure of the controller"))
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
 
 
@@ -170,9 +199,14 @@ def _plane_of(plant: Plant, each: Condition) -> tuple[int, ...] | None:
     return None
 
 
-def _draw_plane(axes: Any, plant: Plant, runs: Courses, pair: tuple[int, ...]) -> None:
+def _draw_plane(
+    axes: Any, plant: Plant, runs: Courses, pair: tuple[int, ...], outline: Outline | None
+) -> None:
     """What is ruled out for long is shaded, and the edge of a goal is dashed."""
     _plot(axes, runs, lambda course: course.states[:, pair].T)
+    if outline is not None:
+        for (left, bottom), (right, top) in outline.hull[..., pair]:
+            axes.fill_between([left, right], bottom, top, **_ENCLOSURE)
     axes.margins(0.2)
     spans = (
         np.linspace(low, high, _RESOLUTION) for low, high in (axes.get_xlim(), axes.get_ylim())

@@ -47,7 +47,7 @@ class Flow:
             )
             nodes[:, rows[done]], self.checked[rows] = better[:, done], done
         if self.stepping.rates.switches:
-            self.checked[self._stalled(*nodes[-2:], h)] = False
+            self.checked[self._stalled(nodes[-2], nodes[-1], h)] = False
         return nodes
 
     def _stalled(self, before: np.ndarray, after: np.ndarray, h: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A plant under a law, near the state where it comes to rest."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -37,14 +38,20 @@ class Linearisation:
         return float(np.abs(self.eigenvalues(gain)[0]))
 
 
-def linearise(plant: Plant, law: Law) -> Linearisation:
+def linearise(
+    plant: Plant, law: Law, gain: float = 1.0, resting: np.ndarray | None = None
+) -> Linearisation:
+    """At that gain of the actuator. Where given, only the `resting` states [n] must stand still."""
     middle = plant.initial.mean(0)
+    solve = partial(
+        _equilibrium, plant, law, gain, np.ones(plant.states, bool) if resting is None else resting
+    )
     with np.errstate(all="ignore"):
-        rest = _equilibrium(plant, law, middle, clipped=False)
+        rest = solve(middle, clipped=False)
         if rest is not None and not _unsaturated(plant, law, rest).all():
-            rest = _equilibrium(plant, law, rest, clipped=True)
+            rest = solve(rest, clipped=True)
         at = middle if rest is None else rest
-        tangent = tangent_under(plant, law, at)
+        tangent = tangent_under(plant, law, at, gain)
         K = feedback(tangent, law).weights if rest is None else slope_of(tangent, law, rest)
         return Linearisation(rest, *jacobians(tangent), K)
 
@@ -98,21 +105,25 @@ def jacobians(tangent: Plant) -> tuple[np.ndarray, np.ndarray]:
     return np.nan_to_num(tangent.transition.A), np.nan_to_num(tangent.transition.B)
 
 
-def _equilibrium(plant: Plant, law: Law, x: np.ndarray, clipped: bool) -> np.ndarray | None:
+def _equilibrium(
+    plant: Plant, law: Law, gain: float, resting: np.ndarray, x: np.ndarray, clipped: bool
+) -> np.ndarray | None:
     """Newton's method on x' = x. An integrator gives a whole line of equilibria, so each step is
     the shortest one, which leaves such a state where it starts."""
     for attempt in range(50):
         wanted = law.outputs(plant.observe(x))
         action = plant.act(wanted) if clipped else wanted
-        tangent = tangent_plant(plant, x, action)
-        (A, B), residual = jacobians(tangent), tangent.transition(x, action) - x
-        slope = np.eye(len(x)) - A - (B * (action == wanted)) @ feedback(tangent, law).weights
-        finite = residual, slope, plant.dynamics(x, action)
+        tangent = tangent_plant(plant, x, gain * action)
+        (A, B), residual = jacobians(tangent), (tangent.transition(x, gain * action) - x) * resting
+        slope = (
+            np.eye(len(x)) - A - (gain * B * (action == wanted)) @ feedback(tangent, law).weights
+        )
+        finite = residual, slope, plant.dynamics(x, gain * action)
         if not all(np.isfinite(part).all() for part in finite):
             break
         if attempt and (np.abs(residual) <= 1e-13 * (plant.safe.unit + np.abs(x))).all():
             return x
         if attempt > 4 and plant.linear:
             break
-        x = x + np.linalg.lstsq(slope, residual)[0]
+        x = x + np.linalg.lstsq(slope * resting[:, None], residual)[0]
     return None

@@ -68,6 +68,7 @@ class Run:
         self.plant, self.state, self.steps = plant, states, 0
         self.tally = Tally.start(plant, len(states))
         self._stepping, self._rough = plant.stepping, rough
+        self._plain = not (plant.timed or plant.observations)
         if rough and isinstance(self._stepping, RungeKutta):
             self._stepping = replace(self._stepping, substeps=self._stepping.rough_substeps)
         self._hull, self._checked = np.stack([states, states]), np.ones(len(states), bool)
@@ -96,7 +97,16 @@ class Run:
         """Take one step, with `noise` [B, d]. Return the action."""
         plant, before = self.plant, self.state
         action, flow = plant.act(outputs, gain), None
-        if isinstance(self._stepping, Exact | RungeKutta) and not self._rough:
+        if self._plain:  # a replay may take a million of these, so most steps end here
+            after = self._stepping(before, action, noise)
+            margins, (least,) = plant.safe.margins(after), self.tally.margins
+            if margins.min(initial=0) >= 0 and abs(after.sum()) < np.inf:
+                self.state = self.observation = after
+                np.minimum(least, margins, out=least)
+                self.steps += 1
+                return action
+            nodes = np.array([before, after])
+        elif isinstance(self._stepping, Exact | RungeKutta) and not self._rough:
             flow = Flow(self._stepping, action, noise, np.ptp(self._hull, axis=0), self._checked)
             nodes = self._path(flow)
         else:

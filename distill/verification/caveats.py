@@ -8,7 +8,7 @@ from distill.core.errors import warn
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.verification.demands import demanding_starts, worst_starts
-from distill.verification.proof import prove, unchecked_growth
+from distill.verification.linear import prove, unchecked_growth
 from distill.verification.replay import replay
 from distill.verification.verdicts import Unknown
 

@@ -17,9 +17,8 @@ from distill.task.controllers import controlled_plant
 from distill.task.sources import EnvLike
 from distill.verification.caveats import warn_of_caveats
 from distill.verification.deciding import decide
-from distill.verification.proof import actuator_gains
 from distill.verification.stability import delay_margin, gain_margin
-from distill.verification.verdicts import Proved, Refuted, Sampled, Unknown, Verdict, when
+from distill.verification.verdicts import Coverage, Proved, Refuted, Sampled, Unknown, Verdict, when
 
 VerdictName = Literal["proved", "refuted", "unknown"]
 
@@ -28,6 +27,8 @@ VerdictName = Literal["proved", "refuted", "unknown"]
 class Certificate:
     """The verdict, and the closed loop linearised at its equilibrium.
 
+    `until`, `gains` and `pieces` say what is proved, even if that is not enough: up to which time
+    (None for ever), at which gains ([low, high], or the three checked), and in how many pieces.
     `counterexample` is a starting state, and `failure` says how it fails: `bound`, `step`, `time`,
     `reset_seed`, `gain`, `disturbance` and `horizon`. Eigenvalues are [real, imaginary], largest
     first. `gain_margin` is [low, high] and `delay_margin` is in steps; both are None unless
@@ -45,6 +46,8 @@ class Certificate:
     counterexample: list[float] | None
     failure: dict[str, Any] | None
     stability: Stability
+    until: float | None
+    pieces: int
 
 
 def certify(
@@ -54,17 +57,22 @@ def certify(
     margin: float = 0.0,
     seed: int = 0,
     device: str = "auto",
+    budget: int | None = None,
 ) -> Certificate:
-    """Check safety for all time from the whole initial box, at gains 1 and 1 ± `margin`."""
-    validate(FitSettings, {"margin": margin, "seed": seed}, "certify")
+    """Check the safe box and requirements from every start, at gains within 1 ± `margin`.
+
+    `budget` is the most substeps of pieces that each attempt at a proof may take.
+    """
+    validate(FitSettings, {"margin": margin, "seed": seed, "budget": budget}, "certify")
     check_device(str(device))
     opened, plant = controlled_plant(controller, env, "certify")
-    law, gains = law_of(opened), actuator_gains(margin)
-    verdict, loop = decide(plant, law, gains, seed, str(device)), linearise(plant, law)
+    law = law_of(opened)
+    verdict, loop = decide(plant, law, margin, seed, str(device), budget), linearise(plant, law)
+    covered = Coverage.of(verdict, plant, margin)
     warn_of_caveats(plant, law, safe=isinstance(verdict, Proved | Sampled))
     return Certificate(
-        *_in_words(verdict, plant),
-        gains,
+        *_in_words(verdict, plant, covered),
+        covered.gains,
         loop.spectral_radius(),
         [[float(value.real), float(value.imag)] for value in loop.eigenvalues()],
         None if loop.equilibrium is None else loop.equilibrium.tolist(),
@@ -73,18 +81,24 @@ def certify(
         verdict.state if isinstance(verdict, Refuted) else None,
         asdict(verdict) if isinstance(verdict, Refuted) else None,
         stability(loop.spectral_radius()),
+        covered.until,
+        covered.pieces,
     )
 
 
-def _in_words(verdict: Verdict, plant: Plant) -> tuple[VerdictName, str]:
+def _in_words(verdict: Verdict, plant: Plant, covered: Coverage) -> tuple[VerdictName, str]:
     if isinstance(verdict, Refuted):
         return "refuted", f"one start breaks {verdict.bound} {when(verdict.step, verdict.time)}"
     if isinstance(verdict, Unknown):
-        return "unknown", verdict.reason
+        so_far = f"it is proved {covered.time_in_words(plant)} only: " * bool(verdict.covered)
+        return "unknown", so_far + verdict.reason
     disturbance = ", whatever the disturbance" if len(plant.disturbed) else ""
     stepping = f", under Euler steps of {dt:g} s" if (dt := plant.interface.dt) else ""
     stepping = ", at or between samples" if plant.continuous else stepping
-    return "proved", f"no start in the initial box ever leaves the safe box{disturbance}{stepping}"
+    fails = "ever leaves the safe box" + " or breaks a requirement" * bool(plant.requirements)
+    fails = fails if plant.safe.bounded.any() else "breaks a requirement"
+    how = disturbance + stepping + covered.gains_in_words()
+    return "proved", f"no start in the initial box {fails}{how}"
 
 
 def closed_loop_system(

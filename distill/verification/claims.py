@@ -4,74 +4,100 @@ The file may have been edited, or be used with another plant, so its own word is
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from distill.core.errors import DistillError, warn
 from distill.core.settings import DEFAULT_GAIN_TOLERANCE
 from distill.laws.controller import LinearController, kept_settings, law_of, with_law
+from distill.plants.plant import Plant
 from distill.task.controllers import controlled_plant
 from distill.task.sources import EnvLike, names_a_plant
 from distill.verification.caveats import warn_of_caveats
-from distill.verification.deciding import decide
-from distill.verification.proof import actuator_gains, is_proved
-from distill.verification.verdicts import Proved, Sampled
+from distill.verification.deciding import decide, try_proof
+from distill.verification.reach.budget import usual_budget
+from distill.verification.verdicts import Proved, Sampled, Unknown
 
 _FINEST = 1e-3  # of a state's unit, which a number type must resolve
+_UNCLAIMED_SHARE = 0.05  # of the usual budget
+_PURPOSE = "A claim of safety"
+
+
+class Checked(NamedTuple):
+    controller: LinearController
+    proof: Proved | None = None
 
 
 def with_checked_claim(
     controller: LinearController, env: EnvLike | None, float32: bool = False
 ) -> LinearController:
     """The controller, marked `unchecked` unless its claim holds here, in that precision."""
-    rounded = _rounded(controller) if float32 else None
-    claimed = controller.safety in ("proved", "sampled")
-    if claimed and (fault := _fault(controller, env)):
-        warn(f"The controller is marked as {controller.safety}, but {fault}")
-    elif rounded and names_a_plant(controller, env) and _lost_in(rounded, controller, env):
+    rounded, controller = (
+        _rounded(controller) if float32 else None,
+        check_claim(controller, env).controller,
+    )
+    if rounded and names_a_plant(controller, env) and _lost_in(rounded, controller, env):
         warn(
             "Its safety does not hold once its numbers are rounded to float32. "
             "Export in double precision, or fit again with a larger --margin."
         )
-    else:
-        return controller
-    return replace(controller, safety="unchecked") if claimed else controller
+        return replace(controller, safety="unchecked") if _claims(controller) else controller
+    return controller
 
 
-def _fault(controller: LinearController, env: EnvLike | None) -> str | None:
-    if not names_a_plant(controller, env):
-        return "that cannot be checked without its plant. Give it with --env."
-    plant = controlled_plant(controller, env, "A claim of safety")[1]
-    if not np.isclose(controller.dt or 0, plant.interface.dt or 0, rtol=1e-12, atol=0):
-        return f"its dt is not that of {plant.name}."
-    if not _holds(controller, env):
-        return f"that no longer holds on {plant.name}. Run `certify`."
-    warn_of_caveats(plant, law_of(controller), safe=True)
-    return None
+def check_claim(controller: LinearController, env: EnvLike | None) -> Checked:
+    if not _claims(controller):
+        return Checked(controller)
+    fault = "that cannot be checked without its plant. Give it with --env."
+    if names_a_plant(controller, env):
+        plant = controlled_plant(controller, env, _PURPOSE)[1]
+        fault = f"its dt is not that of {plant.name}."
+        if np.isclose(controller.dt or 0, plant.interface.dt or 0, rtol=1e-12, atol=0):
+            fault = f"that no longer holds on {plant.name}. Run `certify`."
+            if verdict := _holding(controller, plant):
+                warn_of_caveats(plant, law_of(controller), safe=True)
+                return Checked(controller, verdict if isinstance(verdict, Proved) else None)
+    warn(f"The controller is marked as {controller.safety}, but {fault}")
+    return Checked(replace(controller, safety="unchecked"))
+
+
+def gain_tolerance(controller: LinearController) -> float:
+    stated = kept_settings(controller).margin
+    return DEFAULT_GAIN_TOLERANCE if stated is None else stated
+
+
+def _claims(controller: LinearController) -> bool:
+    return controller.safety in ("proved", "sampled")
 
 
 def _lost_in(rounded: LinearController, exact: LinearController, env: EnvLike | None) -> bool:
     """A proof that the controller does not claim is worth a warning too."""
-    claimed = exact.safety in ("proved", "sampled")
-    plant = controlled_plant(exact, env, "A claim of safety")[1]
+    rounded = replace(rounded, safety=exact.safety)
+    plant, narrowed = (controlled_plant(own, env, _PURPOSE)[1] for own in (exact, rounded))
+    if not (_claims(exact) or _holding(exact, plant)):
+        return False
     # A state far from zero, in a narrow box, is itself too coarse in float32.
     resolution = np.abs(plant.initial).max(0) * np.finfo(np.float32).eps
-    coarse = (resolution > _FINEST * plant.safe.unit)[plant.safe.bounded].any()
-    return (claimed or _holds(exact, env)) and bool(coarse or not _holds(rounded, env))
-
-
-def _holds(controller: LinearController, env: EnvLike | None) -> bool:
-    """Its own claim, at its own margin; or with none, a proof at a gain of 1."""
-    plant, law = controlled_plant(controller, env, "A claim of safety")[1], law_of(controller)
-    if controller.safety not in ("proved", "sampled"):
-        return is_proved(plant, law, 0.0)
-    stated = kept_settings(controller).margin
-    gain_tolerance = DEFAULT_GAIN_TOLERANCE if stated is None else stated
-    if controller.safety == "proved":
-        return is_proved(plant, law, gain_tolerance)
-    return isinstance(
-        decide(plant, law, actuator_gains(gain_tolerance), 0, "auto"), Proved | Sampled
+    if (resolution > _FINEST * plant.safe.unit)[plant.safe.bounded].any():
+        return True
+    same = np.array_equal(rounded.matrix, exact.matrix) and np.array_equal(
+        rounded.action.limits, exact.action.limits
     )
+    return not (same or _holding(rounded, narrowed))
+
+
+def _holding(controller: LinearController, plant: Plant) -> Proved | Sampled | None:
+    """Its own claim, at its own margin; or with none, a quick proof at a gain of 1."""
+    law, tolerance = law_of(controller), gain_tolerance(controller) if _claims(controller) else 0.0
+    if controller.safety == "sampled":
+        verdict = decide(plant, law, tolerance, 0, "auto", budget=0)
+        return verdict if isinstance(verdict, Proved | Sampled) else None
+    verdict = try_proof(plant, law, tolerance, budget=0)  # enough for most linear plants
+    if isinstance(verdict, Unknown):
+        share = 1 if _claims(controller) else _UNCLAIMED_SHARE
+        verdict = try_proof(plant, law, tolerance, int(share * usual_budget(plant)))
+    return verdict if isinstance(verdict, Proved) else None
 
 
 def _rounded(controller: LinearController) -> LinearController:

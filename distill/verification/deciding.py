@@ -1,46 +1,99 @@
 """From a plant and a law to a verdict. Torch is loaded only where there is no proof."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from distill.laws.law import Law
 from distill.plants.plant import Plant
+from distill.verification import linear
 from distill.verification.demands import worst_starts
-from distill.verification.proof import prove
+from distill.verification.reach.budget import usual_budget
+from distill.verification.reach.reach import reach
 from distill.verification.replay import replay
 from distill.verification.timescales import usual_steps
-from distill.verification.verdicts import Proved, Sampled, Unknown, Verdict
+from distill.verification.verdicts import Proved, Refuted, Sampled, Unknown, Verdict, actuator_gains
 
 _MOST_REPLAYS = 8
+_BONUS_SHARE = 0.1  # of the usual budget, for the gains between three that are proved already
 
 
-def decide(plant: Plant, law: Law, gains: list[float], seed: int, device: str) -> Verdict:
-    """Try a proof at each gain, then the worst case that it points at, and then a sample."""
-    doubts = doubts_of(plant, law, gains)
-    if not doubts:
-        return Proved()
-    reason = next(iter(doubts.values())).reason
+def decide(
+    plant: Plant, law: Law, tolerance: float, seed: int, device: str, budget: int | None = None
+) -> Verdict:
+    """Try a proof, and where that neither holds nor finds a failure, a sample."""
+    found = try_proof(plant, law, tolerance, budget)
+    if not isinstance(found, Unknown) or found.fails or not plant.constrained:
+        return found
+
+    from distill.verification.sampling import Sampler
+
+    sampler = Sampler(plant, actuator_gains(tolerance), np.random.default_rng(seed), device)
+    if (sample := sampler.check(law)).passed:
+        reason = f"{found.reason}; no simulated start failed in {sample.steps:,} steps"
+        return Sampled(**vars(replace(found, reason=reason)))
+    if not sample.failed.any():
+        return replace(
+            found, reason=f"{found.reason}; the loop is too slow for {sample.steps:,} steps to tell"
+        )
+    soonest = np.flatnonzero(sample.failed)[sample.length[sample.failed].argsort(kind="stable")]
+    step = int(sample.length[soonest[0]])
+    refuted = replay(
+        plant,
+        law,
+        sample.starts[soonest[:_MOST_REPLAYS]],
+        sample.steps,
+        min(2 * step + 1, sample.steps),
+    )
+    return refuted or replace(
+        found, reason=f"a simulated start fails at step {step:,}, and cannot be replayed"
+    )
+
+
+def try_proof(plant: Plant, law: Law, tolerance: float, budget: int | None = None) -> Verdict:
+    """For the whole interval of gains if it can, and else for three. A budget of 0 leaves only the
+    exact worst case of a linear plant."""
     if not plant.constrained:
-        return Unknown(reason)
+        return Unknown("no state has a safe bound, so there is nothing to prove")
+    total = usual_budget(plant) if budget is None else budget
+    exact = _exactly(plant, law, tolerance) if linear.applies_to(plant) else None
+    if isinstance(exact, Refuted) or (isinstance(exact, Unknown) and exact.fails):
+        return exact
+    if isinstance(exact, Proved) and not tolerance:
+        return replace(exact, interval=True)
+    if not total:
+        return exact or Unknown("no proof was tried")
+    if isinstance(exact, Proved) and budget is None:
+        total = int(_BONUS_SHARE * total)
+
+    found = reach(plant, law, gain_intervals(tolerance, whole=True), total)
+    found = found if isinstance(found, Refuted) else replace(found, interval=True)
+    if not isinstance(found, Unknown):
+        return found
+    if isinstance(exact, Proved):
+        return exact
+    if tolerance:
+        three = reach(plant, law, gain_intervals(tolerance, whole=False), total)
+        if not isinstance(three, Unknown):
+            return three
+        found = max(found, three, key=lambda own: own.covered)
+    # Unless saturation stopped it, the exact proof knows best what is wrong.
+    return replace(found, reason=exact.reason) if exact and not exact.step else found
+
+
+def gain_intervals(tolerance: float, whole: bool) -> np.ndarray:
+    """[Q, 2]: the one from 1 − tolerance to 1 + tolerance, or three of no width."""
+    gains = actuator_gains(tolerance)
+    return np.array([[min(gains), max(gains)]] if whole else [[gain, gain] for gain in gains])
+
+
+def _exactly(plant: Plant, law: Law, tolerance: float) -> Verdict:
+    """A linear plant's proof at each gain, and then the worst case that it points at."""
+    doubts = linear.doubts_of(plant, law, actuator_gains(tolerance))
     for gain, doubt in doubts.items():
         if doubt.fails or ((doubt.saturates or doubt.between) and doubt.step < usual_steps(plant)):
             steps = doubt.step + 1000
             refuted = replay(plant, law, worst_starts(plant, law, [gain], steps), steps, steps)
             if refuted or doubt.fails:
                 return refuted or doubt
-
-    from distill.verification.sampling import Sampler
-
-    sample = Sampler(plant, list(doubts), np.random.default_rng(seed), device).check(law)
-    if sample.passed:
-        return Sampled(f"{reason}; no simulated start failed in {sample.steps:,} steps")
-    if not sample.failed.any():
-        return Unknown(f"{reason}; the loop is too slow for {sample.steps:,} steps to tell")
-    soonest = np.flatnonzero(sample.failed)[sample.length[sample.failed].argsort(kind="stable")]
-    step = int(sample.length[soonest[0]])
-    refuted = replay(plant, law, sample.starts[soonest[:_MOST_REPLAYS]], sample.steps, 2 * step)
-    return refuted or Unknown(f"a simulated start fails at step {step:,}, and cannot be replayed")
-
-
-def doubts_of(plant: Plant, law: Law, gains: list[float]) -> dict[float, Unknown]:
-    attempts = {gain: prove(plant, law, gain) for gain in gains}
-    return {gain: found for gain, found in attempts.items() if isinstance(found, Unknown)}
+    return next(iter(doubts.values()), Proved())

@@ -18,7 +18,8 @@ def replay(
 ) -> Refuted | None:
     """The first to fail by step `until`, disturbed as in a run of `steps`."""
     for run, schedules in _steps(plant, law, starts, steps, until, rough):
-        if (times := run.tally.failed_at).min() < np.inf:
+        if run.tally.broken_at.min() < np.inf:
+            times = run.tally.failed_at
             i = int(times.argmin())
             bound = run.tally.failure(plant, i, run.state[i])
             found = Violation.of(plant, starts.states[i], bound, times.item(i), reset_seed=0)

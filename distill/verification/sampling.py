@@ -8,14 +8,16 @@ import torch
 from distill.core.devices import resolve_device
 from distill.core.progress import progress
 from distill.laws.law import Law
+from distill.plants.disturbances import Schedule, SquareWave
 from distill.plants.plant import Plant
 from distill.plants.requirements import is_met
 from distill.sim.kernels.rollouts import Outcome, Rollouts, select_kernel
 from distill.sim.starts import Starts
 from distill.verification.demands import demanding_starts, worst_starts
-from distill.verification.proof import states_that_matter
+from distill.verification.linear import states_that_matter
 from distill.verification.replay import tally_of
 from distill.verification.timescales import Spread, most_steps, steps_needed, usual_steps
+from distill.verification.verdicts import Refuted
 
 _FIRST_STEPS, _GROWTH, _FEWEST_STARTS = 64, 8, 32
 _CLOSE_LOOKS = 256  # starts that are run again as episodes are
@@ -61,6 +63,17 @@ class Sampler:
         self._plant, self._gains, self._pool = plant, gains, demanding_starts(plant, gains, rng)
         on = resolve_device(device), torch.float64
         self.rollouts = Rollouts(plant, *on, kernel=select_kernel(plant, *on, finals=True))
+
+    def remember(self, failure: Refuted) -> None:
+        """Try that start too from now on."""
+        text, steady = failure.disturbance, SquareWave(np.ones(0), np.ones(0))
+        push = Schedule.parse(text, self._plant) if text else steady
+        self._pool += Starts(
+            np.array([failure.state]),
+            np.zeros(1, int),
+            np.array([failure.gain]),
+            np.array([push], object),
+        )
 
     def check(self, law: Law) -> Sample:
         """Runs grow longer until one fails, or the loop has had its time and no longer spreads.

@@ -6,7 +6,7 @@ from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.plants.stepping import FEWEST_SUBSTEPS, RungeKutta
 from distill.sim.linearisation import jacobians, operating_point, slope_of, tangent_under
-from distill.verification.proof import states_that_matter
+from distill.verification.linear import states_that_matter
 
 _USUAL_STEPS, MOST_STEPS = 20_000, 10_240_000
 _MOST_WORK = 500_000_000  # steps times coefficients

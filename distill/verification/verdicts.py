@@ -10,7 +10,11 @@ from distill.plants.plant import Plant
 
 @dataclass(frozen=True)
 class Proved:
-    """For all time, from every start in the initial box, under every disturbance."""
+    """From every start in the initial box, under every disturbance."""
+
+    until: int | None = None  # the step by which every requirement has ended; None for ever
+    pieces: int = 1
+    interval: bool = False  # for every gain between those asked for
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class Unknown:
     step: int = 0
     saturates: bool = False
     between: bool = False
+    covered: int = 0  # the steps for which it is proved all the same
+    pieces: int = 0
+    interval: bool = False
 
     @property
     def fails(self) -> bool:
@@ -64,8 +71,42 @@ class Refuted(Violation):
     horizon: int  # that a replay needs
 
 
+Verdict = Proved | Refuted | Unknown
+
+
+def actuator_gains(tolerance: float) -> list[float]:
+    return [1.0, 1 - tolerance, 1 + tolerance] if tolerance else [1.0]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a verdict's proof covers: times in the plant's own unit, with None for ever, and the
+    actuator's gains as [low, high], or as the three that were checked."""
+
+    until: float | None
+    gains: list[float]
+    pieces: int
+
+    @classmethod
+    def of(cls, verdict: Verdict, plant: Plant, tolerance: float) -> "Coverage":
+        if isinstance(verdict, Refuted):
+            return cls(0.0, actuator_gains(tolerance), 0)
+        steps = verdict.until if isinstance(verdict, Proved) else verdict.covered
+        until = None if steps is None else float(f"{steps * (plant.interface.dt or 1):.15g}")
+        gains = [1 - tolerance, 1 + tolerance] if verdict.interval else actuator_gains(tolerance)
+        return cls(until, gains, verdict.pieces)
+
+    def time_in_words(self, plant: Plant) -> str:
+        unit = "s" if plant.interface.dt else "steps"
+        return "for all time" if self.until is None else f"for the first {self.until:g} {unit}"
+
+    def gains_in_words(self) -> str:
+        """Nothing where the gain is just 1."""
+        low, high = min(self.gains), max(self.gains)
+        if len(self.gains) == 3:
+            return f", at actuator gains of 1 and 1 ± {high - 1:.6g}, but not those between"
+        return f", at every actuator gain from {low:g} to {high:g}" * (low < high)
+
+
 def when(step: int, time: float | None) -> str:
     return f"at step {step}" + (f" ({time:.4g} s)" if time is not None else "")
-
-
-Verdict = Proved | Refuted | Unknown

@@ -12,13 +12,14 @@ from distill.fitting.context import Context
 from distill.fitting.data import Found
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.safe.constrained import Constrained
+from distill.fitting.safe.provable import PROOF_IS_WORTH, provable
 from distill.fitting.safe.simulated import SimulatedSearch
 from distill.fitting.safe.worst_case import MAX_STATES, WorstCase
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.verification.proof import actuator_gains, is_proved
+from distill.verification import linear
+from distill.verification.verdicts import Proved, actuator_gains
 
-_PROOF_IS_WORTH = 1.1  # a controller with no proof must be this much closer to be preferred
 _STEADIER_TRIES = 3
 
 
@@ -62,6 +63,13 @@ class _Search:
             steadied = self._steadied(found)
             if known_safe is None or self._loss(steadied.law) <= self._loss(known_safe):
                 found = steadied
+        if found.safety == "proved":
+            found = found._replace(proof=Proved(interval=len(self._gains) == 1))
+        elif found.safety == "sampled":
+            at_most = (
+                np.inf if known_safe is None else max(self._loss(known_safe), self._loss(found.law))
+            )
+            found = provable(found, self._search, self._simulated, at_most)
         if "_simulated" in vars(self):
             self._search.context.kernel_steps += self._simulated.sampler.rollouts.steps_taken
         return found
@@ -71,7 +79,7 @@ class _Search:
             return Found(closest, "proved")
         plant, loss, proved = self._plant, self._loss, None
         start = closest if known_safe is None else known_safe
-        if plant.linear and not plant.requirements and plant.states <= MAX_STATES:
+        if linear.applies_to(plant) and plant.states <= MAX_STATES:
             worst_case = WorstCase(plant, self._gains, self._search.free.device)
             proved = self._by_worst_case(worst_case, start)
             if known_safe is not None and self._proved(known_safe):
@@ -85,7 +93,7 @@ class _Search:
             sampled = self._simulated.run(start if proved is None else proved)
         if sampled.safety == "sampled" and self._proved(sampled.law):
             sampled = Found(sampled.law, "proved")
-        price = {"proved": 1.0, "sampled": _PROOF_IS_WORTH}.get(sampled.safety)
+        price = {"proved": 1.0, "sampled": PROOF_IS_WORTH}.get(sampled.safety)
         if proved is not None and (price is None or loss(proved) <= price * loss(sampled.law)):
             return Found(proved, "proved")
         return sampled
@@ -104,9 +112,9 @@ class _Search:
         return found
 
     def _proved(self, law: Law) -> bool:
-        """Also with the coefficients rounded to float32, as an export may hold them."""
-        versions, tolerance = (law.numpy(), law.rounded()), self._search.settings.margin
-        return all(is_proved(self._plant, version, tolerance) for version in versions)
+        """By the linear proof; also once rounded to float32, as an export may be."""
+        versions = law.numpy(), law.rounded()
+        return not any(linear.doubts_of(self._plant, version, self._gains) for version in versions)
 
     def _by_worst_case(self, worst_case: WorstCase, start: Law) -> Law | None:
         """The grid can miss a peak, so go back through the search's bests until one is proved."""

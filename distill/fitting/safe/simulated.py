@@ -14,7 +14,7 @@ from distill.laws.law import Law
 from distill.sim.kernels.rollouts import Outcome
 from distill.sim.linearisation import operating_point, tangent_under
 from distill.sim.starts import Starts
-from distill.verification.deciding import doubts_of
+from distill.verification.linear import doubts_of
 from distill.verification.sampling import Sample, Sampler
 from distill.verification.timescales import usual_steps
 
@@ -40,8 +40,11 @@ class SimulatedSearch:
         return replace(sample, long_enough=False) if late else sample
 
     def run(self, start: Law, room: float = ROOM) -> Found:
-        """Search against a few starts, check against all, and add the ones that fail."""
-        plant, search = self._plant, self._search
+        """Search against a few starts, check against all, and add the ones that fail.
+
+        A safe `start` is kept where it is closer, unless more than the usual room is asked for.
+        """
+        plant, search, insists = self._plant, self._search, room > ROOM
         best, sample, sigma, usual = start, self.sample(start), 0.05, usual_steps(plant)
         fallback, least = Found(start, "sampled" if sample.passed else "unsafe"), _badness(sample)
         active, project = sample.starts[:0], search.suits_projection and not plant.endless
@@ -76,7 +79,7 @@ class SimulatedSearch:
             sample = self.sample(best)
             if sample.passed:
                 loss = search.imitation.loss
-                closer = fallback.safety == "unsafe" or loss(best) <= loss(start)
+                closer = insists or fallback.safety == "unsafe" or loss(best) <= loss(start)
                 return Found(best, "sampled") if closer else fallback
             if fallback.safety == "unsafe" and _badness(sample) < least:
                 fallback, least = Found(best, "unsafe"), _badness(sample)

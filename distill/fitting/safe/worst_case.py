@@ -1,7 +1,7 @@
 """How far a population's worst cases go past the safe box, for a linear plant, in one batch.
 
 This is the proof's bound on a grid of times that thins out as time grows: exact for the first
-steps, and then 32 to the octave. It guides the search; `verification.proof` has the last word.
+steps, and then 32 to the octave. It guides the search; `verification.linear` has the last word.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.plants.stepping import FEWEST_SUBSTEPS
 from distill.sim.linearisation import feedback
-from distill.verification.proof import SLACK_SHARE
+from distill.verification.linear import SLACK_SHARE
 
 MAX_STATES = 64
 _UNSTABLE = 1e3

@@ -1,4 +1,4 @@
-"""A proof that a linear plant under a linear law never leaves its safe box. Needs no torch.
+"""The exact worst case of a linear plant under a linear law, at one gain. Needs no torch.
 
 docs/safety.md gives the argument. States are measured in the safe box's unit.
 """
@@ -24,21 +24,18 @@ MAX_PARTS = 64  # of the initial box
 _SPEED_ROOM = 30  # times the rates of change that the box suggests
 
 
-def actuator_gains(tolerance: float) -> list[float]:
-    return [1.0, 1 - tolerance, 1 + tolerance] if tolerance else [1.0]
+def applies_to(plant: Plant) -> bool:
+    return plant.linear and not plant.requirements and bool(plant.safe.bounded.any())
 
 
-def is_proved(plant: Plant, law: Law, gain_tolerance: float) -> bool:
-    return all(prove(plant, law, gain) == Proved() for gain in actuator_gains(gain_tolerance))
+def doubts_of(plant: Plant, law: Law, gains: list[float]) -> dict[float, Unknown]:
+    attempts = {gain: prove(plant, law, gain) for gain in gains}
+    return {gain: found for gain, found in attempts.items() if isinstance(found, Unknown)}
 
 
 def prove(plant: Plant, law: Law, gain: float = 1.0) -> Proved | Unknown:
-    if not plant.constrained:
-        return Unknown("no state has a safe bound, so there is nothing to prove")
-    if plant.requirements:
-        return Unknown("the plant has requirements, and proofs are for a safe box")
-    if not plant.linear:
-        return Unknown("the plant is nonlinear, and proofs are for linear plants")
+    if not applies_to(plant):
+        return Unknown("this proof is for linear plants with a safe box and no requirements")
     if growing := unchecked_growth(plant, law):
         return Unknown(
             f"{', '.join(growing)} can grow until it overflows, with no bound to stop it"

@@ -1,0 +1,204 @@
+"""Following a batch of sets through the closed loop, one period at a time."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from distill.laws.law import Law
+from distill.plants.plant import Plant
+from distill.plants.requirements import Window
+from distill.verification.reach.checks import Bound, Check
+from distill.verification.reach.forms import FORMS, Form, stack
+from distill.verification.reach.motion import Motion, Mover, parts
+from distill.verification.reach.rounding import TINY
+from distill.verification.reach.zonotopes import Zonotopes
+
+_DIRECT = 0.1  # how much a set's own width counts beside the errors, in choosing where to split
+
+
+@dataclass
+class Doubts:
+    """For P sets: what could not be shown first, and what might help."""
+
+    time: np.ndarray  # [P] in steps, or inf where there is no doubt
+    what: np.ndarray  # [P], the bound or requirement; None where the set itself was lost
+    scores: (
+        np.ndarray
+    )  # [P, J]: what halving each of the set's generators, or the substep, may gain
+    corner: np.ndarray  # [P, J − 1], the start that looks worst, as ±1 for each generator
+    short: np.ndarray  # [P], by how much the bound is below zero; 0 if that is not known
+
+    @classmethod
+    def none(cls, count: int, leads: int) -> "Doubts":
+        scores, corner = np.zeros((count, leads + 1)), np.zeros((count, leads))
+        return cls(np.full(count, np.inf), np.full(count, None), scores, corner, np.zeros(count))
+
+    def __getitem__(self, rows: np.ndarray) -> "Doubts":
+        return Doubts(*(column[rows] for column in vars(self).values()))
+
+    def __setitem__(self, rows: np.ndarray, other: "Doubts") -> None:
+        for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            ours[rows] = theirs
+
+    @classmethod
+    def of_bound(cls, time: float, check: Check, bound: Bound, sets: Zonotopes) -> "Doubts":
+        along = (bound.slopes[:, None] @ sets.generators)[:, 0]
+        scores = (np.abs(along)[:, None] @ sets.blame)[:, 0] + bound.blame
+        scores[:, :-1] += _DIRECT * np.abs(along[:, : sets.leads])
+        scores = np.where(
+            np.isfinite(scores).all(1)[:, None], scores, cls.of_sets(time, sets).scores
+        )
+        corner, names = (
+            -np.sign(np.nan_to_num(along[:, : sets.leads])),
+            np.array(check.names, object),
+        )
+        return cls(
+            np.full(len(sets), time), names[bound.term], scores, corner, np.nan_to_num(-bound.low)
+        )
+
+    @classmethod
+    def of_sets(cls, time: float, sets: Zonotopes) -> "Doubts":
+        """Where sets are about to be lost, every row's width counts alike."""
+        shares = np.nan_to_num(np.abs(sets.generators) / sets.rough.radius[..., None]).sum(1)
+        doubts = cls.none(len(sets), sets.leads)
+        doubts.time[:], doubts.scores = time, np.nan_to_num((shares[:, None] @ sets.blame)[:, 0])
+        doubts.scores[:, :-1] += _DIRECT * shares[:, : sets.leads] / sets.centre.shape[1]
+        return doubts
+
+
+class Period(NamedTuple):
+    doubts: Doubts
+    hull: np.ndarray  # [2, P, n], of the states from the last sample to this one
+    least: np.ndarray  # [P, C], each check's lower bound; inf where it did not apply
+
+
+class Flowpipe:
+    """`sets` have a row for each state, and one for the actuator's gain.
+
+    With `lasting`, only what has no end is checked, and from the first step on.
+    """
+
+    def __init__(
+        self, plant: Plant, law: Law, sets: Zonotopes, substeps: int, lasting: bool = False
+    ) -> None:
+        self._plant, self._law, self._substeps = plant, law, substeps
+        self.sets, self.steps, self._motion = sets, 0, None
+        checks = Check.all_of(plant)
+        self._checks = [
+            (c, Window() if lasting else c.window)
+            for c in checks
+            if c.window.last == np.inf or not lasting
+        ]
+        self._best = np.full((len(sets), len(self._checks)), -np.inf)  # of those with `by`
+        self._nearest = [Doubts.none(len(sets), sets.leads) for _ in self._checks]
+
+    _motion: Motion | None
+
+    def keep(self, rows: np.ndarray) -> None:
+        self.sets, self._best = self.sets[rows], self._best[rows]
+        self._motion = self._motion and self._motion.pick(rows)
+        self._nearest = [doubts[rows] for doubts in self._nearest]
+
+    @np.errstate(all="ignore")
+    def advance(self) -> Period:
+        plant, before, n = self._plant, self.sets, self._plant.states
+        sets, count = self._with_inputs(before), len(before)
+        period = Period(
+            Doubts.none(count, sets.leads), _hull(sets, n), np.full(self._best.shape, np.inf)
+        )
+        if not self.steps:
+            self._at_sample(period, sets, 0)
+        if plant.continuous:
+            sets = self._through_substeps(period, sets)
+        else:
+            following = plant.transition(*parts(sets.region.variables(), plant.dynamics), FORMS)
+            sets = sets.with_rows(0, following)
+            _widen(period.hull, _hull(sets, n))
+        self.steps += 1
+        self._at_sample(period, sets, self.steps)
+        self.sets = sets.first(n + 1)
+        if (lost := sets.lost & ~(period.doubts.short > 0)).any():
+            doubts = Doubts.of_sets(self.steps, before[lost])
+            doubts.time = np.minimum(doubts.time, period.doubts.time[lost])
+            if self._motion:  # a tube that could not be found asks for a shorter substep too
+                doubts.scores[:, -1] += doubts.scores.max(1) + TINY
+            period.doubts[lost] = doubts
+        return period
+
+    def _with_inputs(self, sets: Zonotopes) -> Zonotopes:
+        plant, z = self._plant, sets.region.variables()
+        x, gain = z[: plant.states], z[plant.states :]
+        action = plant.act(self._law.outputs(plant.observe(x, FORMS), FORMS), gain, FORMS)
+        bound = plant.noise_bound[None]
+        noise = Form(
+            None, np.zeros((1, 1, 1)), 0 * bound, bound, bound, np.array([-bound, bound]), x.blame
+        )
+        return sets.with_rows(plant.states + 1, stack([action, noise]))
+
+    def _through_substeps(self, period: Period, sets: Zonotopes) -> Zonotopes:
+        count, n = self._substeps, self._plant.states
+        mover = Mover(self._plant.dynamics, (self._plant.interface.dt or 0) / count)
+        for substep in range(count):
+            motion = self._motion = mover(sets.rough, self._motion)
+            start, sets = sets, sets.with_rows(0, motion.end(sets.rough))
+            bend = np.array([-motion.curve, motion.curve])
+            for ends in (start, sets):
+                _widen(period.hull, _hull(ends, n) + bend)
+            for index, (check, window) in enumerate(self._checks):
+                if (
+                    window.some
+                    or not (part := window.within(self.steps))
+                    or part in ((0, 0), (1, 1))
+                ):
+                    continue
+                first, last = (count * share - substep for share in part)
+                if first <= 1 and last >= 0 and (first == last or (first < 1 and last > 0)):
+                    bound = check.between(
+                        start, sets, motion, (max(first, 0), min(last, 1)), mover.h
+                    )
+                    self._note(
+                        period, index, self.steps + (substep + min(last, 1)) / count, bound, sets
+                    )
+        return sets
+
+    def _at_sample(self, period: Period, sets: Zonotopes, step: int) -> None:
+        for index, (check, window) in enumerate(self._checks):
+            if not window.first <= step <= window.last:
+                continue
+            if window.some:
+                self._toward_a_goal(period, index, step, sets)
+            elif (
+                not self._plant.continuous or step == window.first
+            ):  # else a substep has covered it
+                self._note(period, index, step, check.at(sets), sets)
+
+    def _toward_a_goal(self, period: Period, index: int, step: int, sets: Zonotopes) -> None:
+        (check, window), best, nearest = (
+            self._checks[index],
+            self._best[:, index],
+            self._nearest[index],
+        )
+        if (best >= 0).all():
+            return
+        bound = check.at(sets)
+        if (better := (bound.low > best) | (nearest.time == np.inf)).any():
+            nearest[better] = Doubts.of_bound(window.last, check, bound, sets)[better]
+        np.fmax(best, bound.low, out=best)
+        if step == window.last:
+            missed = (best < 0) & (period.doubts.time == np.inf)
+            period.doubts[missed] = nearest[missed]
+
+    def _note(self, period: Period, index: int, time: float, bound: Bound, sets: Zonotopes) -> None:
+        period.least[:, index] = np.minimum(period.least[:, index], bound.low)
+        if (new := ~(bound.low >= 0) & (period.doubts.time == np.inf)).any():
+            own = Bound(*(column[new] for column in bound))
+            period.doubts[new] = Doubts.of_bound(time, self._checks[index][0], own, sets[new])
+
+
+def _hull(sets: Zonotopes, n: int) -> np.ndarray:
+    return sets.rough.variables().bounds[..., :n]
+
+
+def _widen(hull: np.ndarray, other: np.ndarray) -> None:
+    hull[0], hull[1] = np.minimum(hull[0], other[0]), np.maximum(hull[1], other[1])

@@ -1,0 +1,215 @@
+"""Each operation's enclosure against mpmath, and whole flowpipes against solve_ivp."""
+
+from functools import reduce
+
+import mpmath
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+
+from distill.core.operations import UNARY
+from distill.plants.expressions import parse, var
+from distill.verification.reach.cover import Pieces, first_substeps
+from distill.verification.reach.derivatives import Moving, with_rates
+from distill.verification.reach.flowpipe import Flowpipe
+from distill.verification.reach.forms import FORMS, Region
+from distill.verification.reach.zonotopes import Zonotopes
+from tests.helpers import law_for, plant_of
+from tests.test_kernels import random_expression
+from tests.test_stepping import PYTHON
+
+mpmath.mp.dps = 60
+EXACT = {name: getattr(mpmath, name, None) for name in (*UNARY, "atan2")} | {
+    "const": mpmath.mpf,
+    "add": lambda a, b: a + b,
+    "mul": lambda a, b: a * b,
+    "inv": lambda a: 1 / a,
+    "pow": mpmath.power,
+    "abs": abs,
+    "min": min,
+    "max": max,
+}
+NAMES = {name: var(index) for index, name in enumerate("abcuv")}
+OPERATIONS = [
+    *(f"{name}(a)" for name in UNARY),
+    *(f"a^{k}" for k in (0, 1, 2, 3, 8, -1, -2, 0.5, 1.5, -0.3)),
+    *("a + b", "a - a", "a * b", "a * a", "a / b", "0.1 * a", "a^b", "2^a", "atan2(a, b)"),
+    *("min(a, b)", "max(a, b, 0.1)", "clip(a, -0.3, b)", "sqrt(a^2 + 2 * b^2)"),
+]
+
+
+def regions(rng, count):
+    """From points to wide sets, near zero and far from it. Each is a parallelotope of two leads."""
+    centre = rng.normal(size=(count, 5)) * 10.0 ** rng.choice(
+        [-150, -8, -1, -0.3, 0, 0, 1, 2.5], (count, 1)
+    )
+    sizes = np.abs(centre[..., None]) * 10.0 ** rng.choice(
+        [-99, -15, -8, -2, -1, -0.5, 0.3], (count, 1, 1)
+    )
+    return Region(
+        centre, sizes * rng.normal(size=(count, 5, 2)), np.zeros((count, 5, 0)), 0 * centre
+    )
+
+
+def assert_encloses(form, region, exact, rng):
+    """`exact` takes a point. Gives the share of the regions on which there is an enclosure."""
+    count = len(region.centre)
+    middle, error, low, high = (
+        np.broadcast_to(a, (count, 1))[:, 0] for a in (form.middle, form.error, *form.range)
+    )
+    slopes = np.broadcast_to(form.slopes, (count, 1, 5))[:, 0]
+    for row in np.flatnonzero(np.isfinite(middle + error)):
+        for at in ([1, 1], [-1, -1], [1, -1], [-1, 1], *rng.uniform(-1, 1, (3, 2))):
+            offsets = [mpmath.fdot(lead.tolist(), map(float, at)) for lead in region.lead[row]]
+            value = exact(
+                [c + d for c, d in zip(region.centre[row].tolist(), offsets, strict=True)]
+            )
+            line = middle.item(row) + mpmath.fdot(slopes[row].tolist(), offsets)
+            assert abs(value - line) <= error.item(row) and low.item(row) <= value <= high.item(row)
+    return np.isfinite(middle + error).mean()
+
+
+def enclosed(text, seed, count):
+    rng, node = np.random.default_rng(seed), parse(text, NAMES)
+    region = regions(rng, count)
+    with np.errstate(all="ignore"):
+        form = node.compute(FORMS["entries"](region.variables()), FORMS)
+        return assert_encloses(form, region, lambda point: node.compute(point, EXACT), rng)
+
+
+@pytest.mark.parametrize("text", OPERATIONS)
+def test_each_operation_encloses_its_exact_values(text):
+    assert enclosed(text, 0, 150) > 0.2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_so_do_random_expressions(seed):
+    assert enclosed(random_expression(np.random.default_rng(seed), 3) + " + a", seed, 40) > 0.2
+
+
+def test_an_enclosure_shrinks_with_the_square_of_its_region():
+    def error(radius):
+        region = Region(
+            np.full((1, 5), 0.4), radius * np.eye(5)[None], np.zeros((1, 5, 0)), np.zeros((1, 5))
+        )
+        node = parse("sin(a) * exp(b) / sqrt(c) + atan2(u, v)^3", NAMES)
+        with np.errstate(all="ignore"):
+            return node.compute(FORMS["entries"](region.variables()), FORMS).error.item()
+
+    assert error(1e-2) / error(1e-3) == pytest.approx(100, rel=0.1)
+
+
+@pytest.mark.parametrize("text", OPERATIONS)
+def test_rates_of_change_enclose_the_derivative(text):
+    """Along (c, u), which the region gives as the rates of a and b."""
+    rng, node = np.random.default_rng(1), parse(text, NAMES)
+    region = Region(
+        rng.normal(0.2, 0.5, (12, 5)),
+        rng.normal(0, 0.05, (12, 5, 2)),
+        np.zeros((12, 5, 0)),
+        np.zeros((12, 5)),
+    )
+
+    def exact(z):
+        along = (node.compute([z[0] + t * z[2], z[1] + t * z[3]], EXACT) for t in (1e-20, -1e-20))
+        return reduce(lambda a, b: (a - b) / 2e-20, along)
+
+    with np.errstate(all="ignore"):
+        a, b, c, u, _ = FORMS["entries"](region.variables())
+        rate = node.compute([Moving(a, c), Moving(b, u)], with_rates(FORMS)).rate
+        assert assert_encloses(rate, region, exact, rng) > 0.2
+
+
+def test_order_reduction_loses_no_point():
+    rng = np.random.default_rng(0)
+    generators = (
+        rng.normal(size=(6, 3, 120))
+        * rng.uniform(0, 1, 120) ** 4
+        * np.array([1e-6, 1, 1e4])[:, None]
+    )
+    sets = Zonotopes(np.zeros((6, 3)), generators, np.zeros((6, 120, 3)))
+    reduced = sets.with_rows(0, sets.region.variables())
+    directions = rng.normal(size=(500, 3)) / [1e-6, 1, 1e4]
+    before, after = (np.abs(directions @ own.generators).sum(2) for own in (sets, reduced))
+    assert (
+        reduced.generators.shape[2] < 60
+        and (before <= after).all()
+        and (after < 1.2 * before).all()
+    )
+
+
+def random_loop(seed):
+    """Its equations as Python too. It has saturation, a disturbance and nonlinear observations."""
+    rng = np.random.default_rng(seed)
+    texts = [
+        f"0.5 * {random_expression(rng, 2)} - {x} + {push}"
+        for x, push in zip("abc", ("b", "u", "v - a"), strict=True)
+    ]
+    top = [
+        'dt = 0.2\nstepping = "continuous"',
+        'dt = 0.2\nstepping = "continuous"',
+        "dt = 0.2",
+        "",
+    ][seed % 4]
+    texts = texts if top else [f"0.4 * ({text})" for text in texts]
+    text = f'{top}\nobservations = {{p = "sin(a) + b", q = "c", one = 1}}\n'
+    text += "actions = {u.limits = [-0.2, 0.3], v.limits = [-inf, inf]}\n"
+    for name, dynamics, low, noise in zip(
+        "abc", texts, rng.uniform(-1, 1, 3), (0, 0.02, 0), strict=True
+    ):
+        initial = [low.item(), low.item() + (0.04, 0)[seed % 8 == 1]]
+        text += f'states.{name}.dynamics = "{dynamics}"\n'
+        text += f"states.{name}.initial = {initial}\nstates.{name}.disturbance = {noise}\n"
+    codes = [compile(text.replace("^", "**"), "", "eval") for text in texts]
+
+    def rates(x, action, push):
+        names = dict(zip("abcuv", [*x, *action], strict=True))
+        return np.array([eval(code, PYTHON, names) for code in codes]) + push * np.eye(3)[1]
+
+    return text, rng.normal(0, 0.4, (2, 4)), rates
+
+
+def simulated(plant, law, rates, start, gain, pushes):
+    """The states [steps, 21, n] from each sample to the next."""
+    x, dt, periods = start, plant.interface.dt, []
+    for push in pushes:
+        action = gain * law(np.array([np.sin(x[0]) + x[1], x[2], 1]))
+        if plant.continuous:
+            times = np.linspace(0, dt, 21)
+            path = solve_ivp(
+                lambda _, y, a=action, w=push: rates(y, a, w),
+                (0, dt),
+                x,
+                "DOP853",
+                times,
+                rtol=1e-11,
+                atol=1e-13,
+            ).y.T
+        else:
+            path = np.tile(
+                x + dt * rates(x, action, push) if dt else rates(x, action, push), (21, 1)
+            )
+        periods.append(path)
+        x = path[-1]
+    return np.array(periods)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_every_trajectory_lies_inside_the_flowpipe(seed):
+    text, matrix, rates = random_loop(seed)
+    plant, rng, steps = plant_of(text), np.random.default_rng(seed), 12
+    law, gains = law_for(plant, matrix), [[0.95, 1.05]] if seed % 8 != 1 else [[1.0, 1.0]]
+    sets = Pieces.of(plant, np.array(gains)).zonotopes(np.arange(4))
+    pipe = Flowpipe(plant, law, sets, 2 * first_substeps(plant, law) if plant.continuous else 1)
+    hulls, samples = zip(
+        *((pipe.advance().hull[:, 0], pipe.sets) for _ in range(steps)), strict=True
+    )
+    hulls, directions = np.array(hulls), rng.normal(size=(60, 3))
+    assert np.ptp(hulls[:4], axis=1).max() < 3  # or else it would say nothing
+    for start in plant.corners(8, rng)[rng.integers(0, 8 if seed % 8 != 1 else 1, 5)]:
+        pushes = 0.02 * np.sign(rng.normal(rng.choice([-3, 0, 3]), 1, steps))
+        path = simulated(plant, law, rates, start, rng.choice(gains[0]), pushes)
+        assert not ((path < hulls[:, :1] - 1e-9) | (path > hulls[:, 1:] + 1e-9)).any()
+        for x, own in zip(path[:, -1], samples, strict=True):
+            reach = np.abs(directions @ own.generators[0, :3]).sum(1)
+            assert not (np.abs(directions @ (x - own.centre[0, :3])) > reach + 1e-9).any()

@@ -1,0 +1,259 @@
+"""Verdicts on plants that only reachability can prove."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import distill
+from distill import DistillWarning
+from distill.verification.deciding import try_proof
+from distill.verification.verdicts import Proved, Refuted
+from tests.helpers import (
+    ARCH,
+    FIXTURES,
+    QUICK,
+    controller_for,
+    law_for,
+    linear_toml,
+    plant_of,
+    python,
+    write,
+)
+from tests.test_enclosures import random_loop, simulated
+from tests.test_requirements import arch_fit
+from tests.test_stepping import continuous
+
+PENDULUM = (FIXTURES / "plant_format1.toml").read_text()
+
+
+def requiring(text, holds, window=""):
+    return f'{text}\n[[requirements]]\nholds = "{holds}"\n{window}\n'
+
+
+def verdict_of(text, *matrix, margin=0.0, budget=30_000):
+    plant = plant_of(text)
+    law = law_for(plant, matrix or [np.zeros(plant.interface.states + 1)])
+    return try_proof(plant, law, margin, budget)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
+def test_a_bound_just_inside_the_simulated_worst_case_is_never_proved(seed):
+    text, matrix, rates = random_loop(seed)
+    plant = plant_of(text)
+    law, last = law_for(plant, matrix), 6 * (plant.interface.dt or 1)
+    paths = [
+        simulated(plant, law, rates, start, gain, [push] * 6)[1:]
+        for start in plant.corners(8, None)
+        for gain, push in ((0.95, 0.02), (1.05, -0.02), (0.95, -0.02), (1.05, 0.02))
+    ]
+    worst = max((path[..., 0] * path[..., 1] + path[..., 2]).max() for path in paths).item()
+    tight, loose = (
+        verdict_of(
+            requiring(text, f"a * b + c <= {worst + room!r}", f"during = [{last / 6}, {last}]"),
+            *matrix,
+            margin=0.05,
+        )
+        for room in (-1e-6, 0.1)
+    )
+    assert not isinstance(tight, Proved)
+    assert isinstance(loose, Proved) or (isinstance(loose, Refuted) and loose.step == 1)
+
+
+@pytest.mark.parametrize("top", ["", "dt = 1", 'dt = 1\nstepping = "continuous"'])
+def test_the_remainder_of_the_linearisation_counts(top):
+    """What y gains is zero at both ends of the box, so only the remainder shows its peak."""
+    text = f"""{top}
+        states.x = {{dynamics = "{0 if top else "x"}", initial = [-1, 3]}}
+        states.y = {{dynamics = "(1 + x) * (3 - x) * cos(x / 9)", initial = [0, 0]}}
+        actions.u.limits = [-1, 1]"""
+    x = np.linspace(-1, 3, 400_001)
+    peak = ((1 + x) * (3 - x) * np.cos(x / 9)).max().item()
+    assert not isinstance(
+        verdict_of(requiring(text, f"y <= {peak - 1e-6}", "during = [1, 1]")), Proved
+    )
+    assert isinstance(verdict_of(requiring(text, f"y <= {peak + 1e-4}", "during = [1, 1]")), Proved)
+
+
+@pytest.mark.parametrize("bend", ["", " + 1e-30 * sin(x)"])
+def test_the_time_between_substeps_counts(bend):
+    text = continuous(1, x=("v", 0, 0), v=("-2" + bend, 0.77, 0.77))
+    inside, outside = (
+        verdict_of(requiring(text, f"x <= {0.77**2 / 4 + room}", "during = [0, 1]"))
+        for room in (-1e-6, 1e-4)
+    )
+    assert isinstance(inside, Refuted) and isinstance(outside, Proved)
+
+
+def test_the_motion_within_a_substep_counts():
+    """From one point, so that all the error is the integrator's: x(1) is tan(1)."""
+    text = continuous(1, x=("1 + x^2", 0, 0))
+    for side in ("<=", ">="):
+        inside, outside = (
+            verdict_of(
+                requiring(
+                    text,
+                    f"x {side} {np.tan(1) + room * (1 if side == '<=' else -1)}",
+                    "during = [1, 1]",
+                ),
+                budget=200_000,
+            )
+            for room in (-1e-6, 1e-3)
+        )
+        assert isinstance(inside, Refuted) and isinstance(outside, Proved)
+
+
+def test_splitting_finds_a_needle_that_sampling_would_not(cli):
+    text = continuous(0.1, x=("0", 0, 1), y=("exp(-((x - 0.3712) * 1e6)^2)", 0, 0))
+    controller_for(plant_of(requiring(text, "y <= 0.1", "during = [0, 0.2]")), [[0, 0, 0]]).save(
+        "c.json"
+    )
+    out = cli("certify", "c.json", status=1).out
+    assert out.startswith("Refuted: one start breaks y <= 0.1 during [0, 0.2] s")
+    assert cli(*shlex.split(out.splitlines()[-1])[1:], "--json").json["student"]["safe_rate"] == 0
+
+
+@pytest.mark.parametrize(
+    ("holds", "window", "proved"),
+    [
+        (
+            "not (1 <= x <= 2 and y <= 0)",
+            "during = [0, 3]",
+            True,
+        ),  # it passes just above the corner
+        ("not (0.9 <= x <= 0.9001 and y <= 0)", "during = [0, 3]", False),
+        ("abs(x - 2) + abs(y - 1.06) <= 0.12", "during = [2, 2]", True),
+        ("x >= 1.25", "during = [1.25, 3]", True),
+        ("x >= 1.2501", "during = [1.25, 3]", False),
+        ("1.02 <= x <= 1.6", "by = 3", True),  # some starts meet it at 1 s, and the rest at 1.5 s
+        ("1.2 <= x <= 1.4", "by = 3", False),
+        ("sqrt(2.5 - x) >= 0 or y >= -9", "during = [0, 3]", False),
+        ("u <= 0.75 and u + x >= 0.7", "during = [0, 3]", True),
+    ],
+)
+def test_each_kind_of_requirement(holds, window, proved):
+    text = continuous(0.5, x=("1", 0, 0.05), y=("1 + 1e-9 * sin(x)", -0.94, -0.93))
+    verdict = verdict_of(requiring(text, holds, window), [0, 0, 0.7])
+    assert isinstance(verdict, Proved if proved else Refuted)
+
+
+@pytest.mark.parametrize(("push", "proved"), [(-0.2, True), (0.01, False)])
+def test_a_start_on_the_edge_is_proved_by_its_derivatives(push, proved):
+    """It starts at rest, so only the second derivative says that it moves inward."""
+    text = continuous(0.1, x=("v * cos(x)", 0.5, 1), v=("u * (2 + sin(x))", 0, 0))
+    verdict = verdict_of(requiring(text, "x <= 1", "during = [0, 1]"), [0, 0, push], margin=0.05)
+    assert isinstance(verdict, Proved if proved else Refuted)
+
+
+def test_a_nonlinear_plant_is_proved_for_ever_without_torch():
+    controller_for(plant_of(PENDULUM), [[-30, -15, 0]]).save("c.json")
+    code = "import distill, sys; r = distill.certify('c.json', margin=0.05)\n"
+    code += "print(r.verdict, r.until, r.gains, 'torch' in sys.modules)"
+    assert python(code) == "proved None [0.95, 1.05] False\n"
+
+
+@pytest.mark.parametrize(("noise", "proved"), [(0.2, True), (0.4, False)])
+def test_for_ever_holds_under_every_disturbance(noise, proved):
+    """x − x³ is at most 0.385, so a stronger steady push takes it over the hill."""
+    text = continuous(0.2, x=("x^3 - x", -0.1, 0.1, "safe = [-0.5, 0.5]", f"disturbance = {noise}"))
+    assert isinstance(verdict_of(text), Proved) == proved
+
+
+def test_a_second_equilibrium_is_not_taken_for_the_first():
+    """Starts above 1 drift off to 3, slowly at first."""
+    text = """
+        horizon = 5
+        states.x.dynamics = "x - 0.05 * x * (x - 1) * (x - 3)"
+        states.x.initial = [-0.3, {}]
+        states.x.safe = [-2, 2]
+        actions.u.limits = [-1, 1]
+    """
+    assert isinstance(verdict_of(text.format(0.9)), Proved)
+    assert isinstance(verdict_of(text.format(1.001), budget=300_000), Refuted)
+
+
+def test_a_state_that_runs_free_does_not_block_a_proof():
+    text = continuous(0.2, x=("cos(a)", 0, 1), a=("u + sin(a)", -0.3, 0.3, "safe = [-1, 1]"))
+    assert verdict_of(text, [0, -3, 0]).until is None
+    assert "overflows" in verdict_of(text.replace("cos(a)", "cos(a) + x"), [0, -3, 0]).reason
+
+
+@pytest.mark.slow
+def test_a_finite_time_is_not_for_ever():
+    """It circles for ever, so no set shrinks into itself."""
+    text = continuous(0.1, "horizon = 30", x=("v", 0.1, 0.2, "safe = [-1, 1]"), v=("-sin(x)", 0, 0))
+    result = distill.certify(controller_for(plant_of(text), [[0, 0, 0]]))
+    assert (result.verdict, result.until) == (
+        "unknown",
+        3,
+    ) and "the first 3 s only" in result.reason
+
+
+@pytest.mark.slow
+def test_it_gives_up_at_a_limit_that_a_flag_raises(cli):
+    text = continuous(0.1, x=("0", 0, 9), y=("sin(x)", 0, 0))
+    controller_for(plant_of(requiring(text, "y <= 1.0001", "during = [0, 1]")), [[0, 0, 0]]).save(
+        "c.json"
+    )
+    short = cli("certify", "c.json", "--budget", 600, "--json", status=1).json
+    assert short["verdict"] == "unknown" and short["until"] < 1
+    assert all(words in short["reason"] for words in ("y <= 1.0001", "at step", "600", "--budget"))
+    ran = cli("certify", "c.json", "--json")
+    assert ran.json["until"] == 1 and ran.json["pieces"] > 1 and "proving" in ran.err
+
+
+def test_the_gains_between_count_on_a_linear_plant():
+    """After two steps y is g − 0.8 g², which peaks at 0.3125 between the gains 0.4 and 1."""
+    text = """
+        states.a = {dynamics = "0", initial = [1, 1]}
+        states.b = {dynamics = "u", initial = [0, 0]}
+        states.y = {dynamics = "b + v", initial = [0, 0], safe = [-9, 0.3]}
+        actions = {u.limits = [-9, 9], v.limits = [-9, 9]}
+    """
+    law = controller_for(plant_of(text), [[1, 0, 0, 0], [0, -0.8, 0, 0]])
+    found = distill.certify(law, margin=0.6)
+    assert found.verdict == "refuted" and 0.5 < found.failure["gain"] < 0.75
+    found = distill.certify(law, env=write("p.toml", text.replace("0.3", "0.32")), margin=0.6)
+    assert found.verdict == "proved" and found.gains == [0.4, 1.6]
+
+
+def test_where_only_three_gains_are_proved_it_says_so():
+    slow = controller_for(plant_of(linear_toml([[1]], [[1]], safe=2)), [[-1e-5, 0]])
+    result = distill.certify(slow, margin=0.05)
+    assert (result.verdict, result.until, result.gains) == ("proved", None, [1, 0.95, 1.05])
+    assert "not those between" in result.reason
+
+
+def test_a_float32_export_proves_it_again():
+    """Rounded, the bias is 1e-8 larger, and the requirement has less room than that."""
+    text = requiring(
+        continuous(1, x=("u + 1e-30 * sin(x)", 0, 0)), "x <= 0.3 + 1e-9", "during = [1, 1]"
+    )
+    law = replace(
+        controller_for(plant_of(text), [[0, 0.3]]), safety="proved", settings={"margin": 0}
+    )
+    distill.export(law, "double.h")
+    with pytest.warns(DistillWarning, match="float32"):
+        distill.export(law, "float.h", precision="float")
+    assert (
+        "safety: proved" in Path("double.h").read_text()
+        and "safety: unchecked" in Path("float.h").read_text()
+    )
+
+
+@pytest.mark.slow
+def test_the_built_in_cart_pole_is_proved_for_ever_and_drawn(cli):
+    ran = cli("fit", "cartpole_nonlinear", "--goal", "safe", "--report", "r.svg", *QUICK)
+    assert "proved for all time" in ran.out and "proved enclosure" in Path("r.svg").read_text()
+    result = cli("certify", "controller.json", "--margin", 0.05, "--json").json
+    assert (result["until"], result["gains"]) == (None, [0.95, 1.05])
+
+
+@pytest.mark.parametrize("name", [name for name in ARCH if name != "airplane"])
+@pytest.mark.slow
+def test_the_competitions_problems_are_proved(name, data):
+    fitted = arch_fit(data, name)
+    assert fitted.safety == "proved" and fitted.metrics["gains"] == [0.95, 1.05]

@@ -1,5 +1,6 @@
 """Each operation's enclosure against mpmath, and whole flowpipes against solve_ivp."""
 
+from dataclasses import replace
 from functools import reduce
 
 import mpmath
@@ -9,9 +10,9 @@ from scipy.integrate import solve_ivp
 
 from distill.core.operations import UNARY
 from distill.plants.expressions import parse, var
-from distill.verification.reach.cover import Pieces, first_substeps
+from distill.verification.reach.cover import Pieces
 from distill.verification.reach.derivatives import Moving, with_rates
-from distill.verification.reach.flowpipe import Flowpipe
+from distill.verification.reach.flowpipe import Flowpipe, first_substeps
 from distill.verification.reach.forms import FORMS, Region
 from distill.verification.reach.zonotopes import Zonotopes
 from tests.helpers import law_for, plant_of
@@ -116,7 +117,8 @@ def test_rates_of_change_enclose_the_derivative(text):
 
     with np.errstate(all="ignore"):
         a, b, c, u, _ = FORMS["entries"](region.variables())
-        rate = node.compute([Moving(a, c), Moving(b, u)], with_rates(FORMS)).rate
+        value, rate = node.compute([Moving(a, c), Moving(b, u)], with_rates(FORMS))
+        rate = replace(rate, error=rate.error + 0 * value.error)  # only where there is a value
         assert assert_encloses(rate, region, exact, rng) > 0.2
 
 

@@ -66,6 +66,15 @@ def test_least_squares_stays_plain_and_is_hardly_closer():
     assert steady.metrics["policy_distance"] < 1.1 * plain.metrics["policy_distance"]
 
 
+def test_a_large_gain_that_is_worth_its_place_stays_with_a_warning():
+    text = PLANT.replace('"1e-6 * y"', '"1e-6 * x^2"')
+    with pytest.warns(DistillWarning, match="^still barely moves"):
+        fitted = distill.fit(
+            write("p.toml", text), lambda x: 0.2 * x[:, 0] ** 2 - x[:, 0] / 2, **SMALL
+        )
+    assert fitted.weights[0, 1] == pytest.approx(2e5, rel=0.01)
+
+
 def test_a_teacher_with_no_value_off_its_path_is_still_fitted():
     def picky(x):
         return np.where(x[:, 2] > 3, np.nan, -0.5 * x[:, 0])

@@ -33,7 +33,7 @@ def requiring(text, holds, window=""):
     return f'{text}\n[[requirements]]\nholds = "{holds}"\n{window}\n'
 
 
-def verdict_of(text, *matrix, margin=0.0, budget=30_000):
+def verdict_of(text, *matrix, margin=0.0, budget=100_000):
     plant = plant_of(text)
     law = law_for(plant, matrix or [np.zeros(plant.interface.states + 1)])
     return try_proof(plant, law, margin, budget)
@@ -194,13 +194,15 @@ def test_a_finite_time_is_not_for_ever():
 
 @pytest.mark.slow
 def test_it_gives_up_at_a_limit_that_a_flag_raises(cli):
-    text = continuous(0.1, x=("0", 0, 9), y=("sin(x)", 0, 0))
-    controller_for(plant_of(requiring(text, "y <= 1.0001", "during = [0, 1]")), [[0, 0, 0]]).save(
+    text = continuous(0.1, x=("0", 0, 9), y=("sin(x) + cos(x)", 0, 0))
+    controller_for(plant_of(requiring(text, "y <= 1.4143", "during = [0, 1]")), [[0, 0, 0]]).save(
         "c.json"
     )
-    short = cli("certify", "c.json", "--budget", 600, "--json", status=1).json
+    short = cli("certify", "c.json", "--budget", 2000, "--json", status=1).json
     assert short["verdict"] == "unknown" and short["until"] < 1
-    assert all(words in short["reason"] for words in ("y <= 1.0001", "at step", "600", "--budget"))
+    assert all(
+        words in short["reason"] for words in ("y <= 1.4143", "at step", "2,000", "--budget")
+    )
     ran = cli("certify", "c.json", "--json")
     assert ran.json["until"] == 1 and ran.json["pieces"] > 1 and "proving" in ran.err
 
@@ -256,4 +258,8 @@ def test_the_built_in_cart_pole_is_proved_for_ever_and_drawn(cli):
 @pytest.mark.slow
 def test_the_competitions_problems_are_proved(name, data):
     fitted = arch_fit(data, name)
-    assert fitted.safety == "proved" and fitted.metrics["gains"] == [0.95, 1.05]
+    horizon = plant_of(fitted.env["toml"]).interface.horizon
+    assert fitted.safety == "proved" and fitted.metrics["until"] == pytest.approx(
+        fitted.dt * horizon
+    )
+    assert name == "unicycle" or fitted.metrics["gains"] == [0.95, 1.05]

@@ -27,7 +27,12 @@ from distill.verification.verdicts import Coverage
 
 def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> LinearController:
     """Beside its teacher, and with the distance of plain least squares for scale."""
-    work = _work(task, goal)
+    work, imitation = _work(task, goal), data.imitation
+    if imitation.anchor:
+        weights = imitation.moments.mean.new_tensor(found.law.numpy().pieces[0].weights)
+        imitation.anchor.warn_of_fragile(
+            weights, imitation.moments.spread, data.interface.state_names
+        )
     evaluation, (teacher_run, _) = run_both(task, found.law, _fresh_seeds(task, goal.settings))
     yardstick = Yardstick(distance_along(data.plain.least_squares(data.plain.zero()), teacher_run))
     return _with_figures(task, goal, found, data, evaluation, yardstick, work)

@@ -4,14 +4,14 @@ Along a direction that the states hardly move in, least squares buys a tiny gain
 huge coefficient, which the first start or sensor error off the usual path then meets.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from distill.core.errors import DistillError
+from distill.core.errors import DistillError, warn
 from distill.sim.episodes import Trace
 from distill.teachers import teacher as teachers
 from distill.teachers.teacher import Teacher
@@ -34,6 +34,17 @@ class Anchor:
 
     def is_fragile(self, weights: Tensor) -> bool:
         return bool((weights.norm(dim=0) * self.jitter(1) > _FAR * self.spread).any())
+
+    def warn_of_fragile(self, weights: Tensor, state_spread: Tensor, names: Sequence[str]) -> None:
+        gains, steepest = weights.norm(dim=0), self.steepest.max().item()
+        for index in (
+            (self.quiet(state_spread) & (gains > _FAR * steepest)).nonzero()[:3, 0].tolist()
+        ):
+            warn(
+                f"{names[index]} barely moves in the teacher's episodes, and has a gain of "
+                f"{gains[index].item():.4g} where the teacher's slopes are at most {steepest:.3g}. "
+                "If it can move further, widen its initial range, or leave it out with --features."
+            )
 
     def quiet(self, state_spread: Tensor) -> Tensor:
         """Which states [n] hardly moved, even for the teacher's steepest slope."""

@@ -20,7 +20,7 @@ from distill.optimizers.optimizer import Objective
 
 _MAX_CLIPPED_WORK = 1 << 24  # outputs per generation of a clipped search; more states are thinned
 # Shares of the actions' spread. A direction that moves them less is held to the anchor.
-_JITTERS, _FRAGILE_JITTERS = (1e-3, 1e-4, 1e-5), (0.1, 0.03, 0.01, 3e-3)
+_JITTERS, _FRAGILE_JITTERS = (1e-3, 1e-4, 1e-5), tuple(np.geomspace(0.1, 1e-6, 11))
 _PRICE, _FRAGILE_PRICE = 0.002, 0.025  # the share of the distance that this may cost
 _WELL_EXCITED = 0.01  # the jitter's share of such a direction's variance is less
 
@@ -135,7 +135,7 @@ class Imitation:
         if self.anchor is None:
             return
         weights = law.pieces[0].weights
-        for share in _FRAGILE_JITTERS * self.anchor.is_fragile(weights) + _JITTERS:
+        for share in _FRAGILE_JITTERS if self.anchor.is_fragile(weights) else _JITTERS:
             variance = self.anchor.jitter(share).square()
             basis = self.coordinates(law, variance).basis / self.unit
             pulls, axes = torch.linalg.eigh(basis[:, :-1] * variance @ basis[:, :-1].T)

@@ -18,7 +18,7 @@ from distill.sim.starts import Starts
 from distill.task.task import PlantTask
 
 _STARTS, _CORNERS = 192, 64
-_MOST_VERSIONS = 8  # of the result, which are run at the end
+_MOST_VERSIONS = 12  # of the result, which are run at the end
 _PRICE = 1e-3  # the share of the cost that steadier gains may add
 
 

@@ -5,59 +5,74 @@ from dataclasses import replace
 from distill.fitting.data import Found
 from distill.fitting.safe.constrained import Constrained
 from distill.fitting.safe.simulated import SimulatedSearch
+from distill.laws.law import Law
 from distill.verification.deciding import gain_intervals
 from distill.verification.reach.budget import usual_budget
 from distill.verification.reach.reach import reach
-from distill.verification.verdicts import Proved, Refuted, Verdict
+from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
 
 PROOF_IS_WORTH = 1.1  # a controller with no proof must be this much closer to be preferred
-_ROOMS = (0.02, 0.06, 0.18)  # margins to ask for in turn, where a proof does not close
-_SHARE = 0.1  # of the usual budget, for each attempt
+_SHARE = 0.25  # of the usual budget, for each attempt
+# Where a proof comes near: the margins to ask for in turn, and the share for their three gains.
+_ROOMS = ((0.05, _SHARE), (0.3, 1.0))
 _MOST_FAILURES = 3
 
 
-def provable(
-    sampled: Found, search: Constrained, simulated: SimulatedSearch, at_most: float
-) -> Found:
+class Prover:
     """An enclosure is wider than its trajectories, so the closest safe law may be beyond proof.
 
-    The result's loss is within `at_most`, unless the proof finds that `sampled` really fails.
     A proved law has coefficients that float32 holds exactly, so an export keeps its proof.
     """
-    plant, loss, tolerance = search.plant, search.imitation.loss, search.settings.margin
-    law, best, rooms, failures = sampled.law, sampled, iter(_ROOMS), 0
 
-    def attempt(whole: bool) -> Verdict:
-        gains, budget = gain_intervals(tolerance, whole), int(_SHARE * usual_budget(plant))
-        verdict = reach(plant, law.rounded(), gains, budget, all_or_nothing=True)
-        return replace(verdict, interval=whole) if isinstance(verdict, Proved) else verdict
+    def __init__(self, search: Constrained, simulated: SimulatedSearch) -> None:
+        self._plant, self._simulated = search.plant, simulated
+        self._loss, self._tolerance = search.imitation.loss, search.settings.margin
 
-    while True:
-        verdict = attempt(whole=True)
-        if tolerance and best.proof is None and not isinstance(verdict, Proved | Refuted):
-            verdict = attempt(whole=False)
+    def run(self, law: Law, at_most: float) -> Found:
+        """The result's loss is within `at_most`, unless `law` turns out to fail after all."""
+        for _ in range(_MOST_FAILURES):
+            if not isinstance(verdict := self._prove(law), Refuted):
+                return self._with_room(law, verdict, min(PROOF_IS_WORTH * self._loss(law), at_most))
+            self._simulated.sampler.remember(verdict)
+            if (found := self._simulated.run(law)).safety == "unsafe":
+                return found
+            law = found.law
+        return Found(law, "unsafe")
+
+    def _with_room(self, law: Law, verdict: Verdict, at_most: float) -> Found:
+        closest = law
+        for room, share in _ROOMS:
+            if not (isinstance(verdict, Unknown) and self._came_near(verdict)):
+                break
+            roomier = self._simulated.run(law, room)
+            if (
+                roomier.safety == "unsafe"
+                or roomier.law is law
+                or self._loss(roomier.law) > at_most
+            ):
+                break
+            law, verdict = roomier.law, self._prove_doubtful(roomier.law, share)
         if isinstance(verdict, Proved):
-            best = Found(law.rounded().map(law.parameters.new_tensor), "proved", verdict)
-            if verdict.interval:
-                return best
-        if isinstance(verdict, Refuted):
-            simulated.sampler.remember(verdict)
-            if law is sampled.law:
-                failures += 1
-                best = sampled = (
-                    simulated.run(law) if failures <= _MOST_FAILURES else Found(law, "unsafe")
-                )
-                if sampled.safety == "unsafe":
-                    return sampled
-                law = sampled.law
-                continue
-        if (room := next(rooms, None)) is None:
-            return best
-        roomier = simulated.run(law, room)
-        if (
-            roomier.safety == "unsafe"
-            or roomier.law is law
-            or loss(roomier.law) > min(PROOF_IS_WORTH * loss(sampled.law), at_most)
-        ):
-            return best
-        law = roomier.law
+            return Found(law.rounded().map(law.parameters.new_tensor), "proved", verdict)
+        return Found(closest, "sampled")
+
+    def _came_near(self, verdict: Unknown) -> bool:
+        return bool(verdict.pieces) or 2 * verdict.covered >= max(self._plant.last_step, 1)
+
+    def _prove(self, law: Law) -> Verdict:
+        verdict = self._attempt(law, whole=True)
+        open_still = self._tolerance and isinstance(verdict, Unknown)
+        return self._attempt(law, whole=False) if open_still else verdict
+
+    def _prove_doubtful(self, law: Law, share: float) -> Verdict:
+        """Three gains are easier than the interval, so those come first."""
+        three = self._attempt(law, whole=not self._tolerance, share=share)
+        if not (self._tolerance and isinstance(three, Proved)):
+            return three
+        whole = self._attempt(law, whole=True)
+        return three if isinstance(whole, Unknown) else whole
+
+    def _attempt(self, law: Law, whole: bool, share: float = _SHARE) -> Verdict:
+        gains, budget = gain_intervals(self._tolerance, whole), share * usual_budget(self._plant)
+        verdict = reach(self._plant, law.rounded(), gains, int(budget), all_or_nothing=True)
+        return replace(verdict, interval=whole) if isinstance(verdict, Proved) else verdict

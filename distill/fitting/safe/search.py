@@ -12,7 +12,7 @@ from distill.fitting.context import Context
 from distill.fitting.data import Found
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.safe.constrained import Constrained
-from distill.fitting.safe.provable import PROOF_IS_WORTH, provable
+from distill.fitting.safe.provable import PROOF_IS_WORTH, Prover
 from distill.fitting.safe.simulated import SimulatedSearch
 from distill.fitting.safe.worst_case import MAX_STATES, WorstCase
 from distill.laws.law import Law
@@ -69,7 +69,7 @@ class _Search:
             at_most = (
                 np.inf if known_safe is None else max(self._loss(known_safe), self._loss(found.law))
             )
-            found = provable(found, self._search, self._simulated, at_most)
+            found = Prover(self._search, self._simulated).run(found.law, at_most)
         if "_simulated" in vars(self):
             self._search.context.kernel_steps += self._simulated.sampler.rollouts.steps_taken
         return found

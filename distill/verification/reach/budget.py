@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from distill.plants.plant import Plant
 
-SMALLEST_BATCH = 48  # pieces; fewer take about as long
-_USUAL_WORK = 1.2e9  # substeps times their cost
+OVERHEAD = 128  # pieces, that a batch costs beyond its own
+_USUAL_WORK = 1e9  # substeps times their cost
 
 
 def usual_budget(plant: Plant) -> int:
@@ -26,7 +26,7 @@ class Budget:
 
     @staticmethod
     def cost(pieces: int, substeps: float) -> float:
-        return (pieces + SMALLEST_BATCH) * substeps
+        return (pieces + OVERHEAD) * substeps
 
     def allows(self, pieces: int, substeps: float) -> bool:
         return self.spent + self.cost(pieces, substeps) <= self.total

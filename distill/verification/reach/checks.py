@@ -93,6 +93,7 @@ class Check:
         motion: Motion,
         shares: tuple[float, float],
         h: float,
+        early: bool,
     ) -> Bound:
         """Over those shares of a substep of h seconds. A chord's least value is at an end."""
         tube = motion.tube(start.rough)
@@ -105,8 +106,8 @@ class Check:
         chord = np.minimum(*((1 - share) * first + share * last for share in shares))
         low = np.maximum(chord - bend - EPS * (np.abs(first) + np.abs(last)), margins.bounds[0])
         bound = self._decided(low, margins, bend)
-        # A set that starts on the edge has no room for any error, but it may be moving inward.
-        if len(rows := np.flatnonzero(bound.low < 0)):
+        # `early` on, a set on the edge has no room for any error, but it may be moving inward.
+        if len(rows := np.flatnonzero(early & (bound.low < 0))):
             rows = rows[self.at(start[rows]).low >= 0]
         if len(rows):
             low[rows] = np.fmax(low[rows], self._by_rates(start[rows], motion.pick(rows), h))
@@ -117,7 +118,7 @@ class Check:
         """By Taylor's theorem from the substep's start: to first order, and to second."""
         region, tube = start.region, motion.tube(start.rough)
         over_tube, second = self._rates(tube)
-        value, rate = self._over(region), self._rates(region)[0]
+        value, rate = self._over(region), self._first_rates(region)
         add, times, fixed = FORMS["add"], FORMS["mul"], FORMS["const"]
 
         def ahead(base: Form, *steps: tuple[float, Form]) -> np.ndarray:
@@ -132,11 +133,16 @@ class Check:
         )
         return np.minimum(value.range[0], np.fmax(ahead(value, (h, over_tube)), curved))
 
+    def _first_rates(self, region: Region) -> Form:
+        x, u, w = parts(region.variables(), self.plant.dynamics)
+        moving = Moving(x, self.plant.dynamics(x, u, w, FORMS))
+        return _stacked([margin.rate for margin in self._margins(moving, _held(u), _RATES)], x)
+
     def _rates(self, region: Region) -> tuple[Form, Form]:
         """The margins' first and second derivatives in time."""
-        f, zero = self.plant.dynamics, FORMS["const"](0)
+        f = self.plant.dynamics
         x, u, w = parts(region.variables(), f)
-        held, pushed = (Moving(own, FORMS["mul"](zero, own)) for own in (u, w))
+        held, pushed = _held(u), _held(w)
         moving = Moving(x, f(x, u, w, FORMS))
         twice = Moving(moving, f(moving, held, pushed, _RATES))
         rates = [
@@ -155,6 +161,10 @@ class Check:
         )
         blame[:, -1] += np.broadcast_to(bend, low.shape)[rows, term]
         return Bound(np.where(np.isnan(low).any(1), np.nan, low[rows, term]), term, slopes, blame)
+
+
+def _held(form: Form) -> Moving:
+    return Moving(form, FORMS["mul"](FORMS["const"](0), form))
 
 
 def _stacked(forms: list[Form], beside: Form) -> Form:

@@ -11,10 +11,9 @@ from distill.laws.law import Law
 from distill.plants.disturbances import SquareWave
 from distill.plants.plant import Plant
 from distill.plants.stepping import MAX_SUBSTEPS
-from distill.sim.linearisation import tangent_under
 from distill.sim.starts import Starts
-from distill.verification.reach.budget import SMALLEST_BATCH, Budget, OutOfBudget
-from distill.verification.reach.flowpipe import Doubts, Flowpipe
+from distill.verification.reach.budget import Budget, OutOfBudget
+from distill.verification.reach.flowpipe import Doubts, Flowpipe, first_substeps
 from distill.verification.reach.rounding import EPS
 from distill.verification.reach.traps import Traps
 from distill.verification.reach.zonotopes import Zonotopes
@@ -22,7 +21,7 @@ from distill.verification.replay import replay
 from distill.verification.verdicts import Refuted
 
 _NUMBERS_PER_BATCH = 1 << 16  # pieces times the square of their rows
-_RATE_PER_SUBSTEP = 0.4
+_SMALLEST_BATCH = 64  # fewer pieces take about as long
 _SUSPECTS = 32  # pieces of a round that are searched for a counterexample
 _HOPELESS = 10  # times what splitting may gain
 _SMALLEST = 1e-12  # of the initial box
@@ -85,19 +84,6 @@ class Outline:
     least: np.ndarray  # [T, C]
 
 
-def first_substeps(plant: Plant, law: Law) -> int:
-    """A power of two, so that the substep is exact, and enough for the plant's fastest rate."""
-    if not plant.continuous:
-        return 1
-    rates = tangent_under(plant, law, plant.initial.mean(0)).dynamics.A
-    needed = (
-        np.abs(np.linalg.eigvals(np.abs(rates))).max()
-        * (plant.interface.dt or 0)
-        / _RATE_PER_SUBSTEP
-    )
-    return int(2 ** math.ceil(math.log2(np.clip(needed, 1, MAX_SUBSTEPS))))
-
-
 class Cover:
     """Every piece is followed for `steps`. With `traps`, it must come into one by then."""
 
@@ -152,7 +138,7 @@ class Cover:
         if shorter := scores[:, -1].mean() >= scores[:, :-1].max(1, initial=0).mean():
             self._substeps *= 2
         scores, due = scores[:, :-1], not shorter
-        while widths and (due or 2 * len(scores) <= SMALLEST_BATCH):
+        while widths and (due or 2 * len(scores) <= _SMALLEST_BATCH):
             best, due = scores.argmax(1), False
             scores[np.arange(len(scores)), best] /= 2.5
             pieces, scores = pieces.halved(self._axes[best]), np.tile(scores, (2, 1))
@@ -162,7 +148,7 @@ class Cover:
         count, rows = len(pieces.owner), self._plant.states + self._plant.interface.actions.size + 1
         doubts, size = (
             Doubts.none(count, len(self._axes)),
-            max(_NUMBERS_PER_BATCH // rows**2, SMALLEST_BATCH),
+            max(_NUMBERS_PER_BATCH // rows**2, _SMALLEST_BATCH),
         )
         for part in np.array_split(np.arange(count), -(-count // size)):
             doubts[part] = self._follow(pieces.pick(part), count)

@@ -15,7 +15,14 @@ class Moving(NamedTuple):
 
 def with_rates(table: Operations) -> Operations:
     """Across a kink, a rate is any between the two sides'. Across a jump it has no value."""
-    add, times, const = table["add"], table["mul"], table["const"]
+    const, known = table["const"], table["known"]
+
+    def add(a: Any, b: Any) -> Any:
+        return b if known(a) == 0 else a if known(b) == 0 else table["add"](a, b)
+
+    def times(a: Any, b: Any) -> Any:
+        """A constant's rate is zero, and most terms are one of those."""
+        return const(0) if 0 in (known(a), known(b)) else table["mul"](a, b)
 
     def scaled(k: float, x: Any) -> Any:
         return times(const(k), x)
@@ -24,7 +31,7 @@ def with_rates(table: Operations) -> Operations:
         return add(const(1), scaled(sign, times(x, x)))
 
     def undefined_at_zero(x: Any) -> Any:
-        return scaled(0, table["inv"](x))
+        return table["mul"](const(0), table["inv"](x))
 
     slopes: dict[str, Callable[[Any, Any], Any]] = {  # from the argument x and the value y
         "sin": lambda x, y: table["cos"](x),
@@ -62,7 +69,7 @@ def with_rates(table: Operations) -> Operations:
         return apply
 
     def power(base: Moving, exponent: Moving) -> Moving:
-        if (k := table["known"](exponent.value)) is None:
+        if (k := known(exponent.value)) is None:
             return own["exp"](own["mul"](exponent, own["log"](base)))
         # k − 1 must be exact, so other exponents go by x^k / x.
         value = table["pow"](base.value, exponent.value)
@@ -91,10 +98,10 @@ def with_rates(table: Operations) -> Operations:
     own: Operations = {
         **{name: unary(name) for name in slopes},
         "const": lambda value: Moving(const(value), const(0)),
-        "known": lambda a: table["known"](a.value),
-        "add": lambda a, b: Moving(add(a.value, b.value), add(a.rate, b.rate)),
+        "known": lambda a: known(a.value),
+        "add": lambda a, b: Moving(table["add"](a.value, b.value), add(a.rate, b.rate)),
         "mul": lambda a, b: Moving(
-            times(a.value, b.value), add(times(a.value, b.rate), times(b.value, a.rate))
+            table["mul"](a.value, b.value), add(times(a.value, b.rate), times(b.value, a.rate))
         ),
         "min": extreme("min", -1),
         "max": extreme("max", 1),

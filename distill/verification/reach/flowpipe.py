@@ -1,5 +1,6 @@
 """Following a batch of sets through the closed loop, one period at a time."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,12 +9,16 @@ import numpy as np
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.plants.requirements import Window
+from distill.plants.stepping import MAX_SUBSTEPS
+from distill.sim.linearisation import tangent_under
 from distill.verification.reach.checks import Bound, Check
 from distill.verification.reach.forms import FORMS, Form, stack
 from distill.verification.reach.motion import Motion, Mover, parts
 from distill.verification.reach.rounding import TINY
 from distill.verification.reach.zonotopes import Zonotopes
 
+_RATE_PER_SUBSTEP = 0.4
+_EARLY = 2  # periods, in which derivatives are worth their cost
 _DIRECT = 0.1  # how much a set's own width counts beside the errors, in choosing where to split
 
 
@@ -73,6 +78,19 @@ class Period(NamedTuple):
     least: np.ndarray  # [P, C], each check's lower bound; inf where it did not apply
 
 
+def first_substeps(plant: Plant, law: Law) -> int:
+    """A power of two, so that the substep is exact, and enough for the plant's fastest rate."""
+    if not plant.continuous:
+        return 1
+    rates = tangent_under(plant, law, plant.initial.mean(0)).dynamics.A
+    needed = (
+        np.abs(np.linalg.eigvals(np.abs(rates))).max()
+        * (plant.interface.dt or 0)
+        / _RATE_PER_SUBSTEP
+    )
+    return int(2 ** math.ceil(math.log2(np.clip(needed, 1, MAX_SUBSTEPS))))
+
+
 class Flowpipe:
     """`sets` have a row for each state, and one for the actuator's gain.
 
@@ -84,6 +102,8 @@ class Flowpipe:
     ) -> None:
         self._plant, self._law, self._substeps = plant, law, substeps
         self.sets, self.steps, self._motion = sets, 0, None
+        # Substeps that are shorter than the plant needs share their errors' generators.
+        self._sharing = max(substeps // first_substeps(plant, law), 1)
         checks = Check.all_of(plant)
         self._checks = [
             (c, Window() if lasting else c.window)
@@ -141,7 +161,10 @@ class Flowpipe:
         mover = Mover(self._plant.dynamics, (self._plant.interface.dt or 0) / count)
         for substep in range(count):
             motion = self._motion = mover(sets.rough, self._motion)
-            start, sets = sets, sets.with_rows(0, motion.end(sets.rough))
+            start, sets = (
+                sets,
+                sets.with_rows(0, motion.end(sets.rough), bool(substep % self._sharing)),
+            )
             bend = np.array([-motion.curve, motion.curve])
             for ends in (start, sets):
                 _widen(period.hull, _hull(ends, n) + bend)
@@ -155,7 +178,12 @@ class Flowpipe:
                 first, last = (count * share - substep for share in part)
                 if first <= 1 and last >= 0 and (first == last or (first < 1 and last > 0)):
                     bound = check.between(
-                        start, sets, motion, (max(first, 0), min(last, 1)), mover.h
+                        start,
+                        sets,
+                        motion,
+                        (max(first, 0), min(last, 1)),
+                        mover.h,
+                        self.steps < _EARLY,
                     )
                     self._note(
                         period, index, self.steps + (substep + min(last, 1)) / count, bound, sets
@@ -197,7 +225,8 @@ class Flowpipe:
 
 
 def _hull(sets: Zonotopes, n: int) -> np.ndarray:
-    return sets.rough.variables().bounds[..., :n]
+    centre, radius = sets.centre[:, :n], sets.rough.radius[:, :n]
+    return np.array([centre - radius, centre + radius])
 
 
 def _widen(hull: np.ndarray, other: np.ndarray) -> None:

@@ -258,7 +258,7 @@ def _affine(weights: np.ndarray, bias: np.ndarray, v: Form, extra: Extra = ()) -
         middle,
         error,
         size,
-        np.array([-np.inf, np.inf])[:, None, None] + 0 * middle,
+        np.array([-2 * size, 2 * size]),
         blame,
     )
 

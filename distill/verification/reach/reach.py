@@ -11,9 +11,9 @@ from distill.verification.reach.cover import (
     Open,
     Outline,
     Pieces,
-    first_substeps,
     middle_and_radius,
 )
+from distill.verification.reach.flowpipe import first_substeps
 from distill.verification.reach.traps import NoTrap, Traps, find_traps
 from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict, when
 

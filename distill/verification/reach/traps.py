@@ -70,7 +70,7 @@ def find_traps(plant: Plant, law: Law, gains: np.ndarray, substeps: int, budget:
     )
     if not budget.allows(len(size), 3 * frame.settling.max() * substeps):
         raise NoTrap(
-            f"the loop settles too slowly, with a time constant of {frame.settling.max():,.0f} steps"
+            f"the loop is too slow, with a time constant of {frame.settling.max():,.0f} steps"
         )
     generators = np.pad(size[:, None, None] * frame.axes[owner], ((0, 0), (0, 1), (0, 1)))
     generators[:, -1, -1] = gains[owner, 1]
@@ -85,7 +85,8 @@ def find_traps(plant: Plant, law: Law, gains: np.ndarray, substeps: int, budget:
     while len(live) and pipe.steps < limit:
         budget.spend(len(live), substeps)
         progress("looking for a set that maps into itself", pipe.steps, int(limit))
-        safe_from[live[pipe.advance().doubts.time < np.inf]] = pipe.steps
+        unsafe = pipe.advance().doubts.time < np.inf
+        safe_from[live[unsafe]] = pipe.steps
         with np.errstate(all="ignore"):
             growth = frame.size_of(pipe.sets, owner[live]) / size[live]
         back[live] = np.where(growth <= 1, back[live].clip(max=pipe.steps), back[live])

@@ -22,6 +22,7 @@ class Zonotopes:
     centre: np.ndarray  # [P, N]
     generators: np.ndarray  # [P, N, G]
     blame: np.ndarray  # [P, G, J]
+    fresh: int = 0  # the generators that were added last
 
     @classmethod
     def spanned(cls, centre: np.ndarray, generators: np.ndarray) -> "Zonotopes":
@@ -32,7 +33,7 @@ class Zonotopes:
         return len(self.centre)
 
     def __getitem__(self, rows: np.ndarray) -> "Zonotopes":
-        return Zonotopes(self.centre[rows], self.generators[rows], self.blame[rows])
+        return Zonotopes(self.centre[rows], self.generators[rows], self.blame[rows], self.fresh)
 
     @property
     def leads(self) -> int:
@@ -57,31 +58,41 @@ class Zonotopes:
     def first(self, rows: int) -> "Zonotopes":
         return Zonotopes(self.centre[:, :rows], self.generators[:, :rows], self.blame)
 
-    def with_rows(self, at: int, form: Form) -> "Zonotopes":
-        """With those numbers in place of the rows from `at` on. The form is about this centre."""
+    def with_rows(self, at: int, form: Form, merging: bool = False) -> "Zonotopes":
+        """With those numbers in place of the rows from `at` on. The form is about this centre.
+
+        Its errors become new generators. If `merging`, they take in the `fresh` ones too.
+        """
         count, width, known = self.generators.shape
         rows = slice(at, at + form.middle.shape[1])
-        image = form.slopes @ self.generators
 
         def spliced(old: np.ndarray, new: np.ndarray) -> np.ndarray:
             return np.concatenate([old[:, :at], new, old[:, rows.stop :]], axis=1)
 
-        centre, generators = spliced(self.centre, form.middle), spliced(self.generators, image)
-        error = spliced(0 * self.centre, form.error + of_sum(width) * form.size)
-        blame = np.zeros((*centre.shape, self.leads + 1))
-        blame[:, rows] = form.blame / error[:, rows, None]
-        kept = max(_FEWEST_KEPT, _KEPT_PER_ROW * width)
-        grown, new = Zonotopes(centre, generators, self.blame), np.arange(centre.shape[1])[rows]
-        if known > self.leads + 2 * kept + width:
-            grown, residue = grown._reduced(kept)
-            error, new = up(error + residue), np.arange(centre.shape[1])
-        boxes = np.zeros((count, centre.shape[1], len(new)))
-        boxes[:, new, np.arange(len(new))] = error[:, new]
-        return Zonotopes(
-            centre,
-            np.concatenate([grown.generators, boxes], 2),
-            np.concatenate([grown.blame, blame[:, new]], 1),
+        centre, generators = (
+            spliced(self.centre, form.middle),
+            spliced(self.generators, form.slopes @ self.generators),
         )
+        error = spliced(0 * self.centre, form.error + of_sum(width) * form.size)
+        blame, new = np.zeros((*centre.shape, self.leads + 1)), np.arange(centre.shape[1])[rows]
+        blame[:, rows], kept = form.blame, max(_FEWEST_KEPT, _KEPT_PER_ROW * width)
+        if merging:
+            old = known - self.fresh
+            grown, taken = (
+                Zonotopes(centre, generators[..., :old], self.blame[:, :old]),
+                np.abs(generators[..., old:]),
+            )
+            error, blame = error + taken.sum(2), blame + taken @ self.blame[:, old:]
+            new = np.flatnonzero(error.any(0))
+        elif known > self.leads + 2 * kept + width:
+            grown, residue = Zonotopes(centre, generators, self.blame)._reduced(kept)
+            error, new = error + residue, np.arange(centre.shape[1])
+        else:
+            grown = Zonotopes(centre, generators, self.blame)
+        error, boxes = up(error[:, new], width), np.zeros((count, centre.shape[1], len(new)))
+        boxes[:, new, np.arange(len(new))] = error
+        blame = np.concatenate([grown.blame, blame[:, new] / error[..., None]], 1)
+        return Zonotopes(centre, np.concatenate([grown.generators, boxes], 2), blame, len(new))
 
     def _reduced(self, kept: int) -> tuple["Zonotopes", np.ndarray]:
         """Replace the smallest generators by a box along their own principal axes.

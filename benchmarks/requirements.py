@@ -1,42 +1,80 @@
-"""Goal `safe` on the ten ARCH-COMP problems, against the time that Python takes to import torch."""
+"""Fitting and proving the ten ARCH-COMP problems, against the time to import torch."""
 
 import json
+import runpy
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.commands import measure
 from benchmarks.common import DATA
+from distill.plants.file import load_plant
+from distill.verification.sampling import Sampler
 
 SEED = 11
+
+
+def fit(plant, offset, output):
+    """Seconds and GiB, with its kernel compiled beforehand."""
+    Sampler(load_plant(plant), [1.0], np.random.default_rng(0), "cpu")
+    command = "-m", "distill", "fit", plant, "--teacher", plant.with_suffix(".onnx"), "-o", output
+    flags = f"--action-offset={offset}", "--goal", "safe", "--seed", SEED, "--device", "cpu"
+    return measure(*command, *flags, "--quiet")
+
+
+def certify(controller):
+    began = time.perf_counter()
+    command = sys.executable, "-m", "distill", "certify", controller, "--margin", "0.05", "--json"
+    printed = subprocess.run([*command, "--quiet"], stdout=subprocess.PIPE).stdout
+    return time.perf_counter() - began, json.loads(printed)
 
 
 def run():
     if not (DATA / "arch").is_dir():
         print("The ARCH-COMP problems are not in ../shared/data.")
         return {}
+    judge = runpy.run_path(str(DATA.parent / "judge_requirements.py"))
     importing, _ = measure("-c", "import torch", repeats=3)
     print(f"import torch {importing:.2f} s")
-    fits = []
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name, known in json.loads((DATA / "arch/index.json").read_text()).items():
             plant, output = DATA / f"arch/{name}.toml", Path(folder, f"{name}.json")
-            command = "-m", "distill", "fit", plant, "--teacher", plant.with_suffix(".onnx")
-            command += f"--action-offset={known['offset']}", "--goal", "safe", "--seed", SEED
-            command += "--quiet", "--device", "cpu", "-o", output
-            measure(*command, "--episodes", 64, "--eval-episodes", 2)  # compiles its kernel
-            fits.append(measure(*command))
-            metrics = json.loads(output.read_text())["metrics"]
+            (fitting, memory), (proving, found) = (
+                fit(plant, known["offset"], output),
+                certify(output),
+            )
+            score = judge["judge"](plant, judge["read_law"](output), SEED)
+            proved = found["verdict"] == "proved"
+            rows.append(
+                (
+                    fitting,
+                    memory,
+                    proving,
+                    score["met"],
+                    proved,
+                    proved and len(found["gains"]) == 2,
+                )
+            )
             print(
-                f"{name}: {fits[-1][0]:.1f} s, {fits[-1][1]:.2f} GiB, "
-                f"distance {metrics['policy_distance']:.3g} "
-                f"(least squares {metrics['least_squares_distance']:.3g}), "
-                f"the network meets it in {metrics['teacher']['safe_rate']:.1%}",
+                f"{name}: fit {fitting:.1f} s in {memory:.2f} GiB; judge {score}; "
+                f"certify {proving:.1f} s, {found['pieces']} pieces, {found['verdict']}: "
+                + found["reason"],
                 flush=True,
             )
-    seconds, memory = zip(*fits, strict=True)
+    fitting, memory, proving, met, proved, whole = zip(*rows, strict=True)
     return {
-        "median_arch_fit_vs_import_torch": statistics.median(seconds) / importing,
-        "slowest_arch_fit_vs_import_torch": max(seconds) / importing,
+        "arch_judged_met": sum(met),
+        "arch_proved": sum(proved),
+        "arch_proved_for_the_interval": sum(whole),
+        "median_arch_fit_vs_import_torch": statistics.median(fitting) / importing,
+        "slowest_arch_fit_vs_import_torch": max(fitting) / importing,
         "arch_fit_peak_gib": max(memory),
+        "median_proof_vs_import_torch": statistics.median(proving) / importing,
+        "slowest_proof_vs_import_torch": max(proving) / importing,
     }

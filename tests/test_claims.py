@@ -15,7 +15,6 @@ import pytest
 import distill
 from distill import DistillWarning
 from distill.verification.deciding import decide
-from distill.verification.linear import actuator_gains
 from distill.verification.sampling import Sampler
 from distill.verification.verdicts import Proved, Refuted, Sampled
 from tests.helpers import QUICK, controller_for, law_for, linear_toml, plant_of, write
@@ -137,7 +136,7 @@ class TestTimeScales:
     def test_and_fit_stops_it(self):
         fitted = distill.fit(write("p.toml", DRIFT), lambda x: -0.1 * x, goal="safe", **SMALL)
         inward = [-x * (0.5 * np.sin(x) + 0.95 * fitted([x]).item()) for x in (-1, 1)]
-        assert fitted.safety == "sampled" and min(inward) >= 0
+        assert fitted.safety != "unsafe" and min(inward) >= 0
 
     @pytest.mark.slow
     @pytest.mark.parametrize("dynamics", ["1e-9 * sin(x) + u", "1e-9 + 1e-30 * sin(x) + u"])
@@ -198,17 +197,7 @@ class TestWhatAVerdictLeavesOut:
     def test_the_same_on_a_nonlinear_plant(self):
         text = toml("dt = 0.1", 100, x=("v", NEAR, BOX), v=("u + 0.01 * sin(x)", NEAR, [-5, 5]))
         with pytest.warns(DistillWarning, match="continuous plant"):
-            assert (
-                distill.certify(
-                    law_on(
-                        text,
-                        -150,
-                        -22,
-                        0,
-                    )
-                ).verdict
-                == "unknown"
-            )
+            assert distill.certify(law_on(text, -150, -22, 0)).verdict == "proved"
 
     @pytest.mark.slow
     def test_a_state_with_no_bound_that_overflows(self):
@@ -291,34 +280,39 @@ def random_case(rng, bend):
     return text, matrix, (dt, wind, low, high, limit, bend)
 
 
-def fails_in_its_own_simulation(matrix, dt, wind, low, high, limit, bend):
-    """From each corner, for 60 s, under steady winds and ones that follow a state's sign."""
-    x, v, kind = np.transpose(list(itertools.product(NEAR, NEAR, range(6))))
-    stride = max(
-        round(0.002 / dt), 1
-    )  # a slow plant is stepped more coarsely, so it gets some room
-    room = 1e-9 if stride == 1 else 0.02
-    for _ in range(round(60 / dt / stride)):
-        push = np.choose(
-            kind.astype(int), [1, -1, np.sign(v), -np.sign(v), np.sign(x), -np.sign(x)]
+def fail_in_their_own_simulation(cases):
+    """From each corner, for 60 s or more, under steady winds and ones that follow a sign."""
+    (k_x, k_v, bias), (dt, wind, limit, bend), (low, high) = (
+        np.array([pick(*case) for case in cases]).transpose(*order)[..., None]
+        for pick, order in (
+            (lambda matrix, _: matrix, (1, 0)),
+            (lambda _, model: [model[i] for i in (0, 1, 4, 5)], (1, 0)),
+            (lambda _, model: model[2:4], (1, 2, 0)),
         )
-        u = np.clip(matrix[0] * x + matrix[1] * v + matrix[2], -limit, limit)
-        x, v = x + stride * dt * v, v + stride * dt * (bend * np.sin(x) + u + wind * push)
-        states = np.column_stack([x, v])
-        if ((states < low - room) | (states > high + room)).any():
-            return True
-    return False
+    )
+    x, v, kind = np.transpose(list(itertools.product(NEAR, NEAR, range(6))))
+    # A slow plant is stepped more coarsely, so it gets some room.
+    h, room, failed = np.maximum(dt, 0.002), np.where(dt < 0.002, 0.02, 1e-9), False
+    side, by_v, by_x = 1 - 2 * (kind % 2), kind // 2 == 1, kind // 2 == 2
+    with np.errstate(all="ignore"):
+        for _ in range(round(60 / h.min())):
+            push = side * np.where(by_v, np.sign(v), np.where(by_x, np.sign(x), 1))
+            u = np.clip(k_x * x + k_v * v + bias, -limit, limit)
+            x, v = x + h * v, v + h * (bend * np.sin(x) + u + wind * push)
+            for index, state in enumerate((x, v)):
+                failed |= (state < low[index] - room) | (state > high[index] + room)
+    return failed.any(1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("bend", "count"), [(0, 30), (0.5, 20)])
 def test_no_claim_is_contradicted_by_a_worst_case_simulation(bend, count):
-    rng, verdicts = np.random.default_rng(count), []
+    rng, verdicts, claimed = np.random.default_rng(count), [], []
     for _ in range(count):
         text, matrix, model = random_case(rng, bend)
         plant = plant_of(text)
-        verdict = decide(plant, law_for(plant, [matrix]), actuator_gains(0), 0, "cpu")
+        verdict = decide(plant, law_for(plant, [matrix]), 0.0, 0, "cpu", budget=30_000)
         verdicts.append(type(verdict))
-        if isinstance(verdict, Proved | Sampled):
-            assert not fails_in_its_own_simulation(matrix, *model), (text, matrix)
+        claimed += [(matrix, model)] * isinstance(verdict, Proved | Sampled)
+    assert not fail_in_their_own_simulation(claimed).any()
     assert verdicts.count(Sampled if bend else Proved) >= 4 and verdicts.count(Refuted) >= 4

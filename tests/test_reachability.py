@@ -12,7 +12,6 @@ from distill import DistillWarning
 from distill.verification.deciding import try_proof
 from distill.verification.verdicts import Proved, Refuted
 from tests.helpers import (
-    ARCH,
     FIXTURES,
     QUICK,
     controller_for,
@@ -23,7 +22,6 @@ from tests.helpers import (
     write,
 )
 from tests.test_enclosures import random_loop, simulated
-from tests.test_requirements import arch_fit
 from tests.test_stepping import continuous
 
 PENDULUM = (FIXTURES / "plant_format1.toml").read_text()
@@ -254,12 +252,10 @@ def test_the_built_in_cart_pole_is_proved_for_ever_and_drawn(cli):
     assert (result["until"], result["gains"]) == (None, [0.95, 1.05])
 
 
-@pytest.mark.parametrize("name", [name for name in ARCH if name != "airplane"])
 @pytest.mark.slow
-def test_the_competitions_problems_are_proved(name, data):
-    fitted = arch_fit(data, name)
-    horizon = plant_of(fitted.env["toml"]).interface.horizon
-    assert fitted.safety == "proved" and fitted.metrics["until"] == pytest.approx(
-        fitted.dt * horizon
-    )
-    assert name == "unicycle" or fitted.metrics["gains"] == [0.95, 1.05]
+def test_fit_takes_more_room_where_the_closest_law_cannot_be_proved():
+    """The enclosure of sign(x) − sign(x) is never tight, so a proof needs room for it."""
+    text = continuous(1, x=("0", -1, 1), y=("u + 0.01 * (sign(x) - sign(x))", 0, 0))
+    write("p.toml", requiring(text, "y <= 0.5", "during = [1, 1]").replace("[-1, 1]", "[-9, 9]", 1))
+    fitted = distill.fit("p.toml", lambda x: 2 + 0 * x[:, 0], goal="safe", margin=0, episodes=64)
+    assert fitted.safety == "proved" and 0.45 < fitted([0, 0]).item() <= 0.48

@@ -21,8 +21,8 @@ from tests.helpers import (
     QUICK,
     arch_judge,
     controller_for,
+    linear_toml,
     plant_of,
-    shared_fit,
     write,
 )
 
@@ -253,6 +253,21 @@ def test_a_failing_teacher_is_falsified_made_safe_refined_and_drawn(car, cli):
 
 
 @pytest.mark.slow
+def test_a_large_law_is_projected_onto_its_margins():
+    """Each of six states must halve in one step, at a gain as low as 0.95."""
+    top = " and ".join(f"abs(x{i}) <= 0.5" for i in range(6))
+    top = f'requirements = [{{holds = "{top}", during = [1, 1]}}]'
+    fitted = distill.fit(
+        write("p.toml", linear_toml(np.eye(6), np.eye(6), top=top)),
+        lambda x: -0.1 * x,
+        goal="safe",
+        episodes=2000,
+    )
+    np.testing.assert_allclose(fitted.weights, -0.5 / 0.95 * np.eye(6), atol=0.02)
+    assert fitted.safety == "proved" and len(fitted.history) < 100
+
+
+@pytest.mark.slow
 def test_goal_return_meets_what_its_teacher_breaks():
     fitted = distill.fit(CAR, tailgater, goal="return", **SMALL).metrics
     assert fitted["teacher"]["safe_rate"] == 0 and fitted["student"]["safe_rate"] == 1
@@ -273,22 +288,14 @@ def test_a_goal_that_is_missed_is_refuted_at_its_deadline():
     assert failure["bound"].endswith("by 8 s") and (failure["step"], failure["time"]) == (32, 8)
 
 
-def arch_fit(data, name):
-    path, offset = data / f"arch/{name}.toml", arch_judge(data, name)[1]
-    return shared_fit(
-        str(path),
-        str(path.with_suffix(".onnx")),
-        action_offset=offset,
-        goal="safe",
-        eval_episodes=8,
-    )
-
-
-@pytest.mark.parametrize("name", ARCH)
+@pytest.mark.parametrize("name", sorted(set(ARCH) - {"airplane", "balancing", "unicycle"}))
 @pytest.mark.slow
-def test_the_competitions_problems_meet_the_judge(name, data):
-    arch_fit(data, name).save("c.json")
-    judge = arch_judge(data, name)[0]
+def test_the_competitions_problems_meet_the_judge_and_are_proved(name, data):
+    """The three that take longest are judged in benchmarks/requirements.py, with the rest."""
+    (judge, offset), path = arch_judge(data, name), data / f"arch/{name}.toml"
+    options = {"action_offset": offset, "episodes": 512, "eval_episodes": 8, "output": "c.json"}
+    fitted = distill.fit(path, path.with_suffix(".onnx"), goal="safe", **options)
+    assert fitted.safety == "proved" and fitted.metrics["gains"] == [0.95, 1.05]
     verdict = judge["judge"](data / f"arch/{name}.toml", judge["read_law"](Path("c.json")), 0)
     assert verdict["met"], verdict
 

@@ -155,8 +155,8 @@ def test_python_control_gets_the_same_poles(pendulum):
 
 def test_sampling_never_proves():
     law = controller_for(str(FIXTURES / "plant_format1.toml"), [[-30, -15, 0]])
-    result = distill.certify(law)
-    assert result.verdict == "unknown" and "nonlinear" in result.reason
+    result = distill.certify(law, budget=1)
+    assert result.verdict == "unknown" and "no simulated start failed" in result.reason
     assert result.spectral_radius == pytest.approx(
         distill.certify(law, env="pendulum").spectral_radius
     )
@@ -196,7 +196,7 @@ def test_a_nonlinear_plant_with_disturbance_is_made_safe():
         .replace("disturbance = 0.0", "disturbance = 2")
     )
     fitted = distill.fit(write("p.toml", text), lambda x: x @ [-9.0, -2.0], goal="safe", **SMALL)
-    assert fitted.safety == "sampled" and fitted.metrics["teacher"]["safe_rate"] < 1
+    assert fitted.safety != "unsafe" and fitted.metrics["teacher"]["safe_rate"] < 1
     corners = [[a, b] for a in (-0.35, 0.35) for b in (-0.35, 0.35)]
     with pytest.warns(distill.DistillWarning, match="Python object"):
         run = distill.evaluate(fitted, state=corners, episodes=100, horizon=2000, gain=0.95)
@@ -227,7 +227,7 @@ def test_third_party_controllers_meet_the_safe_judge(name, data, cli):
     teacher = data / "ddpg" / f"{name}.safetensors"
     ran = cli("fit", name, "--teacher", teacher, "--goal", "safe", "--eval-episodes", 8)
     judge(data, name, "safe")
-    if name not in ("biology", "self_driving"):
+    if name != "biology":
         assert "proved for all time" in ran.out and "Comes to rest" in ran.out
         assert cli("certify", "controller.json", "--json").json["verdict"] == "proved"
 

@@ -146,6 +146,22 @@ def test_a_start_on_the_edge_is_proved_by_its_derivatives(push, proved):
     assert isinstance(verdict, Proved if proved else Refuted)
 
 
+def test_a_state_goes_with_the_action_that_is_chosen_for_it():
+    text = 'states.x = {dynamics = "x + u", initial = [1, 1]}\nactions.u.limits = [-99, 99]'
+    assert verdict_of(requiring(text, "u <= 5", "during = [0, 3]"), [1, 0]).step == 3
+    assert isinstance(verdict_of(requiring(text, "u >= x", "during = [0, 5]"), [1, 0]), Proved)
+
+
+def test_the_last_observation_must_have_a_value_too():
+    text = """
+        states.x = {dynamics = "x - 1", initial = [2.4, 2.6]}
+        actions.u.limits = [-1, 1]
+        observations.root = "sqrt(x)"
+    """
+    assert isinstance(verdict_of(requiring(text, "x <= 5", "during = [0, 2]")), Proved)
+    assert verdict_of(requiring(text, "x <= 5", "during = [0, 3]")).bound == "root is finite"
+
+
 def test_a_nonlinear_plant_is_proved_for_ever_without_torch():
     controller_for(plant_of(PENDULUM), [[-30, -15, 0]]).save("c.json")
     code = "import distill, sys; r = distill.certify('c.json', margin=0.05)\n"
@@ -191,7 +207,7 @@ def test_a_finite_time_is_not_for_ever():
 
 
 @pytest.mark.slow
-def test_it_gives_up_at_a_limit_that_a_flag_raises(cli):
+def test_it_gives_up_at_a_limit_that_a_flag_raises(cli, caplog):
     text = continuous(0.1, x=("0", 0, 9), y=("sin(x) + cos(x)", 0, 0))
     controller_for(plant_of(requiring(text, "y <= 1.4143", "during = [0, 1]")), [[0, 0, 0]]).save(
         "c.json"
@@ -201,8 +217,10 @@ def test_it_gives_up_at_a_limit_that_a_flag_raises(cli):
     assert all(
         words in short["reason"] for words in ("y <= 1.4143", "at step", "2,000", "--budget")
     )
+    caplog.clear()
     ran = cli("certify", "c.json", "--json")
-    assert ran.json["until"] == 1 and ran.json["pieces"] > 1 and "proving" in ran.err
+    assert "pieces closed" in caplog.text
+    assert ran.json["until"] == 1 and ran.json["pieces"] > 1
 
 
 def test_the_gains_between_count_on_a_linear_plant():
@@ -236,6 +254,7 @@ def test_a_float32_export_proves_it_again():
         controller_for(plant_of(text), [[0, 0.3]]), safety="proved", settings={"margin": 0}
     )
     distill.export(law, "double.h")
+    assert "proved until: 1 s" in Path("double.h").read_text()
     with pytest.warns(DistillWarning, match="float32"):
         distill.export(law, "float.h", precision="float")
     assert (

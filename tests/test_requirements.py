@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 import distill
 from distill import DistillError, LinearController
 from distill.core.operations import NUMPY
+from distill.laws.controller import law_of
 from distill.plants.conditions import parse_condition
 from distill.plants.expressions import var
+from distill.plants.requirements import Window
+from distill.verification.sampling import Sampler
 from tests.helpers import (
     ARCH,
     FIXTURES,
@@ -103,6 +106,9 @@ def test_any_text_is_a_condition_or_is_refused(parts):
         ("by = 8", "by = 8\nduring = [0, 1]", ["requirements.1", "not both"]),
         ("spare >= 0", "spare", ["requirements.0.holds", "comparison"]),
         ("spare >= 0", "spare >= 0 and gap", ["requirements.0.holds", "comparison"]),
+        ("spare >= 0", "distance >= 0", ["requirements.0.holds", "is an observation"]),
+        ("spare >= 0", "|spare| <= 1", ["requirements.0.holds", "abs(x)"]),
+        ("spare >= 0", "clip(gap, 1, 0) <= 1", ["requirements.0.holds", "low above"]),
         ("spare >= 0", "spare == 0", ["requirements.0.holds", "tolerance"]),
         ("spare >= 0", "spare >= 0 && gap > 0", ["requirements.0.holds", "'and'"]),
         ("spare >= 0", "__import__('os') > 0", ["requirements.0.holds", "unknown function"]),
@@ -123,7 +129,7 @@ def test_any_text_is_a_condition_or_is_refused(parts):
         ('"continuous"', '"euler"\nsubsteps = 4', ["substeps", "continuous"]),
         ('"continuous"', '"continuous"\nsubsteps = 2000', ["substeps", "1024"]),
     ],
-    ids=range(22),
+    ids=range(25),
 )
 def test_a_faulty_file_names_the_key(old, new, naming, refused):
     assert old in CAR.read_text()
@@ -167,7 +173,9 @@ def test_definitions_are_computed_once_and_keep_a_plant_linear():
         ('holds = "3 <= x <= 3.5", by = 2.9', -1),
         ('holds = "x <= 0.5", by = 4', 0.5),
         ('holds = "x >= 3 and x <= 2", by = 6', -1),  # both at the same sample
-        ('holds = "u + x <= 7"', 1),
+        ('holds = "u + x <= 7"', 2),  # no action is chosen at the last sample
+        ('holds = "0 <= 5.99 - x <= 1e12"', -0.01),  # a far bound gives the near one no slack
+        ('holds = "x <= 0 or x >= 1e12"', -6),
         ('holds = "sqrt(3 - x) >= 0"', -np.inf),
     ],
 )
@@ -178,6 +186,23 @@ def test_a_broken_requirement_costs_once_and_the_episode_goes_on(entry, margin):
     assert found["least_margin"] == pytest.approx(margin, abs=1e-12)
     assert found["met"] == run.safe_rate == (margin >= 0)
     assert (run.length_mean, run.return_mean) == (6, -6 - 100 * (margin < 0))
+
+
+@pytest.mark.parametrize("top", ["", 'dt = 1\nstepping = "continuous"'])
+@pytest.mark.parametrize(("last", "safe"), [(0, True), (1, False)])
+@pytest.mark.slow
+def test_a_condition_sees_each_new_action(top, last, safe):
+    """With u = x, it fails only as the action is chosen at x = 1."""
+    text = (
+        COUNTER.replace("x + 1", "1" if top else "x + 1")
+        .replace("[-1, 1]", "[-9, 9]")
+        .replace(", safe = [0, 9]", "")
+    )
+    entry = f'{{holds = "u * (2 - x) <= 0.99", during = [0, {last}]}}'
+    law = controller_for(plant := plant_of(f"{top}{text}requirements = [{entry}]"), [[1, 0]])
+    assert distill.evaluate(law, episodes=1).student.safe_rate == safe
+    assert distill.certify(law).verdict == ("proved" if safe else "refuted")
+    assert Sampler(plant, [1.0], np.random.default_rng(0), "cpu").check(law_of(law)).passed == safe
 
 
 def test_leaving_the_box_breaks_what_is_still_open():
@@ -195,7 +220,16 @@ def test_format_2_opens_whole_and_episodes_cover_its_last_time():
     assert plant.interface.horizon == 40 and plant.interface.state_names == ("distance", "v_ego")
     assert plant.observe(np.array([30.0, 4, 12])).tolist() == [26, 2]
     assert plant.dynamics(np.array([30.0, 4, 10]), np.array([3.0])).tolist() == [10, 10, 2]
-    assert [each.window for each in plant.requirements] == [(0, 40, False), (0, 32, True)]
+    assert [each.window for each in plant.requirements] == [Window(0, 40), Window(0, 32, some=True)]
+
+
+def test_a_window_with_no_end_is_watched_past_its_start():
+    text = (
+        COUNTER.replace("horizon = 6", "")
+        + 'requirements = [{holds = "x <= 4", during = [4, inf]}]'
+    )
+    run = distill.evaluate(write("p.toml", text), teacher=idle, episodes=1).teacher
+    assert (run.length_mean, run.safe_rate) == (8, 0)
 
 
 def test_weights_are_on_observations_and_a_state_is_the_plants(car, cli):

@@ -112,13 +112,19 @@ def _requirements(policies: dict[str, list[dict[str, Any]]]) -> list[str]:
             [
                 f"  {who}",
                 f"met in {share(entry['met'])}",
-                f"least margin {number(entry['least_margin'])}",
+                _least(entry["least_margin"]),
             ]
             for who, entry in zip(policies, entries, strict=True)
         ]
         title = printable(entries[0]["requirement"])
         lines += ["", *textwrap.wrap(title, 96, break_on_hyphens=False), *table(rows)]
     return lines
+
+
+def _least(margin: float | None) -> str:
+    return (
+        "its window was never reached" if margin == math.inf else f"least margin {number(margin)}"
+    )
 
 
 def _performance(run: Performance) -> list[str]:
@@ -170,7 +176,8 @@ def safety(controller: LinearController, plant: Plant | None) -> str:
         )
     return {
         "proved": f"Safety: proved from the whole initial box{gains}.{model}",
-        "sampled": f"Safety: sampled, not proved. No start tried {failed}{gains}.{model}",
+        "sampled": f"Safety: sampled, not proved. No start tried {failed}{gains}.{model}"
+        "\n`distill certify` tries for longer, and says what stands in the way.",
         "unsafe": f"Safety: UNSAFE. No controller was found that {holds}{gains}.",
     }[controller.safety]
 

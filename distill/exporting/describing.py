@@ -19,6 +19,7 @@ def quoted(name: str) -> str:
 def facts(controller: LinearController) -> dict[str, str]:
     """No value holds a comma, a semicolon or a line break."""
     actions = controller.action
+    until = controller.metrics.get("until") if controller.safety == "proved" else None
     limits = {"low": actions.low, "high": actions.high}
     return {
         "convention": convention(actions).replace(";", ":"),
@@ -31,6 +32,7 @@ def facts(controller: LinearController) -> dict[str, str]:
         },
         "dt": "unknown" if controller.dt is None else repr(controller.dt),
         "safety": controller.safety,
+        **({"proved until": f"{until:g} {'s' if controller.dt else 'steps'}"} if until else {}),
     }
 
 

@@ -25,7 +25,7 @@ def free_columns(state_names: tuple[str, ...], settings: FitSettings) -> np.ndar
     """Which columns [n + 1] of the coefficient matrix may be other than zero."""
     for name in settings.features or ():
         if name not in state_names:
-            hint = suggest(name, state_names) or f" The states are {', '.join(state_names)}."
+            hint = suggest(name, state_names) or f" The law can read {', '.join(state_names)}."
             raise DistillError(f"--features: there is no state {name!r}.{hint}")
     used = settings.features or state_names
     return np.array([*(name in used for name in state_names), settings.bias])

@@ -19,10 +19,12 @@ from distill.plants.expressions import Node, Parser, check_depth, combine, const
 _RISING, _FALLING = ("<", "<=", "≤"), (">", ">=", "≥")
 _LOGICAL = {*_RISING, *_FALLING, "and", "or", "not"}
 _INSTEAD = {
-    **dict.fromkeys(("==", "="), "give a tolerance, as in abs(a - b) <= 0.01"),
+    "==": "give a tolerance, as in abs(a - b) <= 0.01",
+    "=": "write <= or >=, or give a tolerance, as in abs(a - b) <= 0.01",
+    "|": "write 'or', or abs(x) for |x|",
     "!=": "give a distance, as in abs(a - b) >= 0.01",
     **dict.fromkeys(("&", "AND", "And"), "write 'and'"),
-    **dict.fromkeys(("|", "OR", "Or"), "write 'or'"),
+    **dict.fromkeys(("OR", "Or"), "write 'or'"),
 }
 
 
@@ -31,6 +33,7 @@ class Clause(NamedTuple):
 
     margin: Node
     size: float  # the scale that its constants suggest, or inf
+    bound: float  # the size of the constant that it compares with, or 0
 
 
 def parse_condition(text: str, names: Mapping[str, Node]) -> list[Clause]:
@@ -90,16 +93,19 @@ class _Parser(Parser):
         fixed = [side.value for side in sides if side.op == "const"]
         sizes = [abs(a - b) / 2 for a, b in itertools.pairwise(fixed)] or list(map(abs, fixed))
         size = min(filter(None, sizes), default=math.inf)
-        pairs = (
-            pair[:: 1 if up else -1]
-            for pair, up in zip(itertools.pairwise(sides), rising, strict=True)
-        )
-        margins = (combine("add", high, combine("mul", const(-1), low)) for low, high in pairs)
-        return _joined([[Clause(margin, size)] for margin in margins], all_hold=not negated)
+        terms = []
+        for pair, up in zip(itertools.pairwise(sides), rising, strict=True):
+            low, high = pair if up else reversed(pair)
+            bound = min((abs(side.value) for side in pair if side.op == "const"), default=0)
+            terms.append(
+                [Clause(combine("add", high, combine("mul", const(-1), low)), size, bound)]
+            )
+        return _joined(terms, all_hold=not negated)
 
 
 def _joined(terms: list[list[Clause]], all_hold: bool) -> list[Clause]:
     if all_hold or len(terms) == 1:
         return [clause for term in terms for clause in term]
     margins = (combine("min", *(clause.margin for clause in term)) for term in terms)
-    return [Clause(combine("max", *margins), min(c.size for term in terms for c in term))]
+    _, sizes, bounds = zip(*(clause for term in terms for clause in term), strict=True)
+    return [Clause(combine("max", *margins), min(sizes), min(bounds))]

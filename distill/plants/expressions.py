@@ -129,6 +129,13 @@ def parse(text: str, names: Mapping[str, Node]) -> Node:
     return node
 
 
+class UnknownName(DistillError):
+    def __init__(self, name: str, known: Mapping[str, Node]) -> None:
+        hint = suggest(name, known) or f" Known: {', '.join(list(known)[:20])}"
+        super().__init__(f"unknown name {name[:40]!r}.{hint}")
+        self.name = name
+
+
 def check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
         raise DistillError(f"nested too deeply; the limit is {MAX_DEPTH} levels")
@@ -186,8 +193,7 @@ class Parser:
         if self.take("("):
             return self.call(token, depth + 1)
         if token not in self.names:
-            hint = suggest(token, self.names) or f" Known: {', '.join(list(self.names)[:20])}"
-            raise DistillError(f"unknown name {token[:40]!r}.{hint}")
+            raise UnknownName(token, self.names)
         return self.names[token]
 
     def call(self, name: str, depth: int) -> Node:
@@ -202,6 +208,8 @@ class Parser:
                 f"{name} takes {_COUNTS[count] if count else 'two or more arguments'}"
             )
         if name == "clip":
+            if args[1].op == args[2].op == "const" and args[1].value > args[2].value:
+                raise DistillError("clip(x, low, high) has its low above its high")
             name, args = "min", [combine("max", *args[:2]), args[2]]
         return self.close(combine(name, *args))
 

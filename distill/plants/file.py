@@ -17,7 +17,7 @@ from distill.core.schema import MAX_HORIZON, check_format, check_state_count, va
 from distill.core.spaces import Actions, Interface
 from distill.plants.conditions import parse_condition
 from distill.plants.dynamics import Dynamics
-from distill.plants.expressions import Node, combine, const, parse, var
+from distill.plants.expressions import Node, UnknownName, combine, const, parse, var
 from distill.plants.formulas import Definitions, Formula
 from distill.plants.plant import Plant, check_horizon, last_step, trial_points
 from distill.plants.requirements import Condition, SafeBox, Window
@@ -44,6 +44,8 @@ def parse_plant(text: str, name: str, source: str) -> Plant:
     check_format(data.get("format", FORMAT), FORMAT, source)
     if isinstance(data.get("states"), dict):
         check_state_count(len(data["states"]), source)
+    if isinstance(data.get("requirements"), dict):
+        raise DistillError(f"{source}: write [[requirements]], in double brackets, above each one.")
     file = validate(PlantFile, data, source)
     try:
         return _build(file, name, text)
@@ -69,7 +71,7 @@ def _build(file: PlantFile, name: str, text: str) -> Plant:
     )
     squares = (combine("pow", var(i), const(2)) for i in range(scope.definitions.first))
     plant = Plant(
-        replace(interface, horizon=_horizon(file, last_step(requirements))),
+        replace(interface, horizon=_horizon(file, requirements)),
         file.description,
         text,
         _dynamics(file, scope),
@@ -103,6 +105,7 @@ class _Scope:
     def __init__(self, file: PlantFile) -> None:
         variables = [*file.states, *file.actions]
         self.names, self.definitions = {"pi": const(math.pi)}, Definitions(len(variables))
+        self._observed = file.observations or {}
         known: set[str] = set()
         for name in (*variables, *file.parameters, *file.definitions):
             if name in known:
@@ -123,8 +126,21 @@ class _Scope:
                 self.names[name] = self.definitions.add(node)
 
     def parse(self, text: str, key: str) -> Node:
-        with _under(key):
+        with self.under(key):
             return parse(text, self.names)
+
+    @contextmanager
+    def under(self, key: str) -> Iterator[None]:
+        with _under(key):
+            try:
+                yield
+            except UnknownName as error:
+                if error.name not in self._observed:
+                    raise
+                advice = "make it a definition, and observe that"
+                raise DistillError(
+                    f"{error.name!r} is an observation; to use it here, {advice}"
+                ) from None
 
     def formula(self, nodes: dict[str, Node], width: int) -> Formula:
         """Of the first `width` variables, with one row for each key."""
@@ -178,7 +194,7 @@ def _observations(file: PlantFile, scope: _Scope) -> Formula | None:
 def _requirement(
     file: PlantFile, scope: _Scope, entry: Entry, key: str, trials: np.ndarray
 ) -> Condition:
-    with _under(f"{key}.holds"):
+    with scope.under(f"{key}.holds"):
         clauses = parse_condition(entry.holds, scope.names)
     unit = " s" if file.dt else " steps"
     first, last = entry.during or (0, math.inf if entry.by is None else entry.by)
@@ -191,6 +207,9 @@ def _requirement(
         window = Window(math.ceil(window.first), float(np.floor(window.last)))
         if window.first > window.last:
             raise DistillError(f"{key}: no sample lies in it, and only samples are checked")
+    reads = set().union(*(scope.definitions.reads(clause.margin) for clause in clauses))
+    actions = range(len(file.states), scope.definitions.first)
+    window = window._replace(acting=not (window.some or reads.isdisjoint(actions)))
     text = " ".join(entry.holds.split()) + when
     return Condition.around(trials, text, clauses, scope.definitions, window)
 
@@ -203,9 +222,12 @@ def _in_steps(time: float, dt: float | None, key: str) -> float:
     return float(np.round(steps)) if np.isclose(steps, np.round(steps), 1e-12, 1e-12) else steps
 
 
-def _horizon(file: PlantFile, needed: int) -> int:
+def _horizon(file: PlantFile, requirements: tuple[Condition, ...]) -> int:
+    """By default a window with no end is watched for as long as it takes to open."""
+    needed = last_step(requirements)
+    lasting = [2 * each.window.first for each in requirements if each.window.last == math.inf]
     check_horizon(file.horizon or needed, needed, "horizon")
-    return file.horizon or needed or DEFAULT_HORIZON
+    return file.horizon or min(math.ceil(max([needed, *lasting])), MAX_HORIZON) or DEFAULT_HORIZON
 
 
 def _from_matrices(file: PlantFile) -> np.ndarray:

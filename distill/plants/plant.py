@@ -76,6 +76,12 @@ class Plant:
         """The steps that cover every finite time that a requirement names."""
         return last_step(self.requirements)
 
+    @property
+    def steps_to_prove(self) -> int:
+        """An episode may end before a window's last action, but a proof must cover that too."""
+        ends = (each.window.last + 1 for each in self.requirements if each.window.acting)
+        return max(self.last_step, 1, *(math.floor(end) for end in ends if end < math.inf))
+
     def check_horizon(self, horizon: int) -> None:
         check_horizon(horizon, self.last_step, "--horizon")
 
@@ -207,7 +213,9 @@ class Plant:
 
 
 def last_step(requirements: Iterable[Condition]) -> int:
-    times = (time for each in requirements for time in each.window[:2] if time < math.inf)
+    windows = [each.window for each in requirements]
+    times = [time for window in windows for time in window[:2] if time < math.inf]
+    times += [math.floor(w.last) + 1 for w in windows if w.acting and w.first == w.last]
     return math.ceil(max(times, default=0))
 
 

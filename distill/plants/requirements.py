@@ -22,19 +22,34 @@ def is_met(margin: Array) -> Array:
     return margin >= 0
 
 
+def _slack(room: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """For a bound of that size, which is that far from the start."""
+    return (
+        _ROUNDING * np.minimum(np.where(room > 0, room, np.inf), np.maximum(size, 1)) + 1e-14 * size
+    )
+
+
 class Window(NamedTuple):
-    """When a requirement applies, in steps: at every instant, or else at `some` sample."""
+    """When a requirement applies, in steps: at every instant, or else at `some` sample.
+
+    An `acting` one is about actions, so it takes in the one that is chosen at its last sample.
+    """
 
     first: float = 0.0
     last: float = math.inf
     some: bool = False
+    acting: bool = False
 
     def within(self, step: int) -> tuple[float, float] | None:
         """Its part of the period that starts at that step, as shares of the period.
 
         A sample belongs to the period that ends there, and the start to the first period.
         """
-        if self.first > step + 1 or (step and self.last <= step):
+        if (
+            self.first > step + 1
+            or self.last < step
+            or (step and self.last == step and not self.acting)
+        ):
             return None
         return max(self.first - step, 0), min(self.last - step, 1)
 
@@ -73,10 +88,7 @@ class SafeBox(Requirement):
         The unit is half the box. Where a side is far or absent, it is the room to the other.
         """
         room, size = np.abs(bounds - initial.mean(0)), np.abs(bounds)
-        slack = (
-            _ROUNDING * np.minimum(np.where(room > 0, room, np.inf), np.maximum(size, 1))
-            + 1e-14 * size
-        )
+        slack = _slack(room, size)
         half, near, start = (bounds[1] - bounds[0]) / 2, room.min(0), np.abs(initial).max(0)
         unit = np.where(half <= _FAR * near, half, near)
         unit = np.where(
@@ -159,16 +171,18 @@ class Condition(Requirement):
     ) -> "Condition":
         """A unit is the size of the clause's constants, or its margin at the `starts` if less.
 
-        Those are [B, n + m], with their actions.
+        Those are [B, n + m], with their actions. The slack follows the safe box's rule.
         """
-        nodes, sizes = tuple(c.margin for c in clauses), np.array([c.size for c in clauses])
+        nodes, (sizes, bounds) = (
+            tuple(c.margin for c in clauses),
+            np.transpose([c[1:] for c in clauses]),
+        )
         values = definitions.values(list(starts.T))
         with np.errstate(all="ignore"):
             seen = np.array([np.fmax.reduce(np.abs(node.compute(values)), None) for node in nodes])
-        stated = np.where(np.isfinite(sizes), sizes, 0)
-        unit = np.minimum(sizes, np.where(seen > stated / _FAR**2, seen, np.inf))
+        unit = np.minimum(sizes, np.where(seen > bounds / _FAR**2, seen, np.inf))
         unit = np.where(np.isfinite(unit), unit, 1)
-        return cls(text, nodes, definitions, unit, _ROUNDING + 1e-14 * stated / unit, window)
+        return cls(text, nodes, definitions, unit, _slack(seen, bounds) / unit, window)
 
     def clause_margins(self, values: Any, operations: Operations = NUMPY) -> list[Any]:
         """Given `Definitions.values`."""

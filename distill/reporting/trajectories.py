@@ -178,17 +178,18 @@ def _shade_clauses(axes: Any, plant: Plant, each: Condition, index: int) -> None
 def _shade(
     axes: Any, each: Condition, period: float, values: np.ndarray, broken: np.ndarray
 ) -> None:
-    """An instant, or a deadline, is drawn as a narrow band."""
-    begin, end = axes.get_xlim()
-    last = min(each.window.last * period, end)
-    first = min(
-        last if each.window.some else each.window.first * period, last - 0.02 * (end - begin)
-    )
-    if broken.any() and each.window.first * period <= end * (1 + 1e-9):
+    """An instant is drawn as a narrow band. A goal rules nothing out, so it only has its edges."""
+    (begin, end), window = axes.get_xlim(), each.window
+    first, last = window.first * period, min(window.last * period, end)
+    if not broken.any() or first > end * (1 + 1e-9):
+        return
+    if window.some:
+        axes.hlines(values[1:][broken[1:] != broken[:-1]], first, last, GUIDE, "--", lw=1)
+        axes.axvline(last, color=GUIDE, lw=1, ls="--", clip_on=False)
+    else:
+        first = min(first, last - 0.02 * (end - begin))
         axes.fill_betweenx(values, first, last, where=broken, color=UNSAFE, lw=0, zorder=0)
-        if each.window.some:
-            axes.axvline(last, color=GUIDE, lw=1, ls="--", clip_on=False)
-        axes.set_xlim(begin, end)
+    axes.set_xlim(begin, end)
 
 
 def _plane_of(plant: Plant, each: Condition) -> tuple[int, ...] | None:

@@ -6,6 +6,7 @@ from distill.plants.requirements import Requirement
 from distill.sim.flow import Flow
 
 _LEVELS, _POINTS = 12, 8  # each level looks at two intervals, four times as finely
+_DEPTH_PRECISION = 100  # a dip that is found is followed to within this part of its depth
 
 
 def least_margins(
@@ -63,4 +64,5 @@ def _may_dip(curves: np.ndarray, only_lowest: bool) -> tuple[np.ndarray, ...]:
     lower, higher = (pick(padded[:-2], padded[2:]) for pick in (np.minimum, np.maximum))
     low = np.arange(len(curves))[:, None] == curves.argmin(0) if only_lowest else curves <= lower
     with np.errstate(invalid="ignore"):
-        return np.nonzero(low & (curves.min(0) >= 0) & (curves < 2 * (higher - curves)))
+        rise = (higher - curves) * np.where(curves < 0, _DEPTH_PRECISION, 2)
+        return np.nonzero(low & (np.abs(curves) < rise))

@@ -50,10 +50,11 @@ class Tally:
 
     def failure(self, plant: Plant, row: int, state: np.ndarray) -> str:
         """What an episode broke first. `state` is its last."""
-        if index := int(self.broken_at[row].argmin()):
-            return plant.requirements[index - 1].text
-        if not np.isfinite(state).all():
+        times = self.broken_at[row]
+        if not np.isfinite(state).all() and np.ceil(times[0]) == np.ceil(times.min()):
             return plant.safe.broken(state)
+        if index := int(times.argmin()):
+            return plant.requirements[index - 1].text
         if (self.margins[0][row] < 0).any():
             return plant.safe.clause_name(int(self.margins[0][row].argmin()))
         with np.errstate(all="ignore"):
@@ -146,8 +147,8 @@ class Run:
         if (was_checked & ~self._checked & (self.tally.failed_at == np.inf)).any():
             warn(
                 f"Some episodes of {self.plant.name} miss the integrator's tolerance: there its "
-                "equations are stiff, blow up, or keep switching. Smooth a switch with tanh, use a "
-                "smaller dt, or set substeps."
+                "equations have no value, blow up, are stiff, or keep switching. Keep a root's "
+                "argument above zero with max, smooth a switch with tanh, or use a smaller dt."
             )
         return nodes
 
@@ -175,8 +176,10 @@ class Run:
             count = len(nodes) - 1
             first, last = (round(share * count) for share in part)
             at = np.arange(first, last + 1, count if window.some else 1)
-            # The safe box applies after each step, and a requirement at the start too.
-            at = at[at > 0] if self.steps or not index else at
+            if window.acting and not self.plant.continuous:  # a state goes with its own action
+                at = at[at == 0]
+            elif not index or (window.some and self.steps):  # the start counts for a requirement
+                at = at[at > 0]
             margins = margins_of(requirement, nodes[at], action)
             if window.some:
                 assert isinstance(requirement, Condition)

@@ -47,10 +47,14 @@ def ordinary_rewards(episodes: Episodes) -> Tensor:
     rewards = episodes.trace.rewards
     keep = np.ones(len(rewards), bool)
     keep[np.cumsum(episodes.lengths)[episodes.terminated] - 1] = False
-    if episodes.tally:
+    if episodes.tally:  # one that broke just at a sample is paid for in the step before or after
         episode, requirement = np.nonzero(episodes.tally.broken_at < np.inf)
-        steps = np.ceil(episodes.tally.broken_at[episode, requirement]).clip(min=1).astype(int)
-        keep[(np.cumsum(episodes.lengths) - episodes.lengths)[episode] + steps - 1] = False
+        time, lengths = episodes.tally.broken_at[episode, requirement], episodes.lengths
+        for step in (np.ceil(time) - 1, np.floor(time)):
+            keep[
+                (lengths.cumsum() - lengths)[episode]
+                + step.clip(0, lengths[episode] - 1).astype(int)
+            ] = False
     return rewards[torch.tensor(keep, device=rewards.device)] if keep.any() else rewards[:1] * 0
 
 

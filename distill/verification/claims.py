@@ -17,7 +17,7 @@ from distill.task.sources import EnvLike, names_a_plant
 from distill.verification.caveats import warn_of_caveats
 from distill.verification.deciding import decide, try_proof
 from distill.verification.reach.budget import usual_budget
-from distill.verification.verdicts import Proved, Sampled, Unknown
+from distill.verification.verdicts import Coverage, Proved, Sampled, Unknown
 
 _FINEST = 1e-3  # of a state's unit, which a number type must resolve
 _UNCLAIMED_SHARE = 0.05  # of the usual budget
@@ -47,17 +47,26 @@ def with_checked_claim(
 
 
 def check_claim(controller: LinearController, env: EnvLike | None) -> Checked:
+    """A proof's `until` in the controller's metrics is brought up to date too."""
     if not _claims(controller):
         return Checked(controller)
-    fault = "that cannot be checked without its plant. Give it with --env."
-    if names_a_plant(controller, env):
-        plant = controlled_plant(controller, env, _PURPOSE)[1]
-        fault = f"its dt is not that of {plant.name}."
-        if np.isclose(controller.dt or 0, plant.interface.dt or 0, rtol=1e-12, atol=0):
-            fault = f"that no longer holds on {plant.name}. Run `certify`."
-            if verdict := _holding(controller, plant):
-                warn_of_caveats(plant, law_of(controller), safe=True)
-                return Checked(controller, verdict if isinstance(verdict, Proved) else None)
+    if not names_a_plant(controller, env):
+        return _dropped(controller, "that cannot be checked without its plant. Give it with --env.")
+    plant = controlled_plant(controller, env, _PURPOSE)[1]
+    if not np.isclose(controller.dt or 0, plant.interface.dt or 0, rtol=1e-12, atol=0):
+        return _dropped(controller, f"its dt is not that of {plant.name}.")
+    if not (verdict := _holding(controller, plant)):
+        return _dropped(controller, f"that no longer holds on {plant.name}. Run `certify`.")
+    warn_of_caveats(plant, law_of(controller), safe=True)
+    if not isinstance(verdict, Proved):
+        return Checked(controller)
+    if verdict.until is not None or "until" in controller.metrics:
+        until = Coverage.of(verdict, plant, gain_tolerance(controller)).until
+        controller = replace(controller, metrics=controller.metrics | {"until": until})
+    return Checked(controller, verdict)
+
+
+def _dropped(controller: LinearController, fault: str) -> Checked:
     warn(f"The controller is marked as {controller.safety}, but {fault}")
     return Checked(replace(controller, safety="unchecked"))
 

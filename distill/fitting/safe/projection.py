@@ -38,11 +38,14 @@ def projected_steps(
     params, known, curvature, price, idle = start, margins(start[None], None)[0], 2.0, 0.0, 0
     axes = _SIGMA * torch.diag(torch.ones_like(start))
 
+    # A margin counts if it is near now, was after the last full step, or held that step back.
+    danger, binding, most = known, np.zeros(0, int), 4 * len(start) + 64
+
     def merit(points: Tensor, own: Tensor) -> Tensor:
         return distance(points) + price * (room - own.flatten(1).amin(1)).clamp(min=0)
 
     while idle < _PATIENCE:
-        nearest = known.flatten().argsort(stable=True)[: 4 * len(start) + 64].cpu().numpy()
+        nearest = np.union1d(binding, danger.flatten().argsort(stable=True)[:most].cpu().numpy())
         starts, clauses = np.divmod(nearest, known.shape[1])
         rows, places = np.unique(starts, return_inverse=True)
         pairs = torch.cat([params + axes, params - axes])
@@ -58,6 +61,7 @@ def projected_steps(
         curvature = max(curvature / 2, 2) if best == 0 and after < before else 3 * curvature
         if after < before:
             params, known = points[int(best)], reached[int(best)]
+        danger, binding = known.fmin(reached[0]), nearest[prices > 0]
         yield Standing(params, distance(params[None]).item(), known.min().item())
 
 

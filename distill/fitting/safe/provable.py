@@ -46,14 +46,19 @@ class Prover:
                 break
             roomier = self._simulated.run(law, room)
             if (
-                roomier.safety == "unsafe"
-                or roomier.law is law
+                roomier.law is law
+                or roomier.safety == "unsafe"
                 or self._loss(roomier.law) > at_most
             ):
+                verdict = self._prove_doubtful(law, 1.0)  # more work may do in place of more room
                 break
             law, verdict = roomier.law, self._prove_doubtful(roomier.law, share)
         if isinstance(verdict, Proved):
             return Found(law.rounded().map(law.parameters.new_tensor), "proved", verdict)
+        if isinstance(verdict, Refuted):
+            self._simulated.sampler.remember(verdict)
+            if not self._simulated.sample(closest).passed:
+                return self._simulated.run(closest)
         return Found(closest, "sampled")
 
     def _came_near(self, verdict: Unknown) -> bool:

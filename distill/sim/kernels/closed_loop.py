@@ -2,7 +2,7 @@
 
 import math
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from distill.core.operations import Operations
 from distill.laws.law import Law
@@ -10,6 +10,7 @@ from distill.plants.plant import Plant
 from distill.plants.requirements import Condition
 
 _RAMP = 0.1  # of the horizon
+_Moment = Literal["new action", "substep", "sample"]  # `by` is looked at only at the last
 
 
 class Figures(NamedTuple):
@@ -49,8 +50,8 @@ class ClosedLoop:
         outputs = self._law.outputs(plant.observe(state, self._table), self._table)
         clauses = [self._worst if r.window.some else self._largest for r in clause_owners(plant)]
         action = plant.act(outputs, self._gain, self._table)
-        for at_sample in (False, True):
-            clauses = self._watched(clauses, state, action, zero, at_sample)
+        clauses = self._watched(clauses, state, action, zero, "substep")
+        clauses = self._watched(clauses, state, action, zero, "sample")
         return outputs, Figures(zero, self._largest, zero, zero, zero, clauses)
 
     def step(self, state: Any, outputs: Any, noise: Any, old: Figures) -> tuple[Any, Any, Figures]:
@@ -59,26 +60,21 @@ class ClosedLoop:
 
         def substep(x: Any, margin: Any, clock: Any, *clauses: Any) -> tuple[Any, ...]:
             x = plant.stepping.substep(x, action, noise, table)
-            clock, room = (
-                add(clock, self._one) if plant.timed else clock,
-                plant.safe.margin(x, table),
-            )
-            room = self._weighted(room, clock) if plant.timed and plant.safe.bounded.any() else room
-            return (
-                x,
-                table["lesser"](room, margin),
-                clock,
-                *self._watched(clauses, x, action, clock),
-            )
+            room = plant.safe.margin(x, table)
+            if plant.timed:
+                clock = add(clock, self._one)
+                room = self._weighted(room, clock) if plant.safe.bounded.any() else room
+            watched = self._watched(clauses, x, action, clock, "substep")
+            return x, table["lesser"](room, margin), clock, *watched
 
-        carried = state, old.margin, old.clock, *old.clauses
+        clauses = self._watched(old.clauses, state, action, old.clock, "new action")
+        carried = state, old.margin, old.clock, *clauses
         state, margin, clock, *clauses = table["repeat"](self._substeps, substep, carried)
-        clauses = self._watched(clauses, state, action, clock, at_sample=True)
+        clauses = self._watched(clauses, state, action, clock, "sample")
         outputs = self._law.outputs(plant.observe(state, table), table)
         # 0 · inf is NaN, so the first output stops being finite as soon as an observation does.
-        probes = table["entries"](outputs)[:1] + (
-            table["entries"](state) if plant.observations else []
-        )
+        probes = table["entries"](outputs)[:1]
+        probes += table["entries"](state) if plant.observations else []
         margin = if_ge(self._largest, table["abs"](reduce(add, probes)), margin, self._worst)
 
         def counted(total: Any, more: Any, unless_below_zero: Any) -> Any:
@@ -107,18 +103,22 @@ class ClosedLoop:
         return table["mul"](margin, table["greater"](table["mul"](early, early), self._one))
 
     def _watched(
-        self, known: Any, state: Any, action: Any, clock: Any, at_sample: bool = False
+        self, known: Any, state: Any, action: Any, clock: Any, moment: _Moment
     ) -> list[Any]:
-        """Those with `by` are looked at only `at_sample`, and the others only otherwise."""
-        table, known, index = self._table, list(known), 0
+        plant, table, known, index = self._plant, self._table, list(known), 0
         if_ge, const = table["if_ge"], table["const"]
-        values = self._plant.values(state, action, table) if known else None
-        for requirement in self._plant.requirements:
+        values = plant.values(state, action, table) if known else None
+        for requirement in plant.requirements:
             window = requirement.window
-            if window.some != at_sample:
+            first, last = _ticks(window.first * self._substeps, window.last * self._substeps)
+            applies = window.some == (moment == "sample")
+            if moment == "new action":
+                applies = window.acting
+            elif window.acting and not plant.continuous:
+                applies = False
+            if not applies:
                 index += 1 if window.some else len(requirement.clauses)
                 continue
-            first, last = _ticks(window.first * self._substeps, window.last * self._substeps)
             margins = requirement.clause_margins(values, table)
             for margin in [reduce(table["min"], margins)] if window.some else margins:
                 margin = if_ge(margin, self._worst, margin, self._worst)  # for NaN

@@ -161,9 +161,8 @@ class Cover:
         finish = np.full(len(live), np.inf if self._traps else self._steps)
         while len(live):
             if self._traps:
-                with np.errstate(all="ignore"):
-                    due = pipe.steps + self._traps.wait_of(pipe.sets, pieces.owner[live])
-                finish[live] = np.minimum(finish[live], due.clip(min=plant.last_step))
+                due = pipe.steps + self._traps.wait_of(pipe.sets, pieces.owner[live])
+                finish[live] = np.minimum(finish[live], due.clip(min=plant.steps_to_prove))
             budget.spend(len(live), self._substeps)
             progress(
                 "proving",

@@ -14,7 +14,7 @@ from distill.sim.linearisation import tangent_under
 from distill.verification.reach.checks import Bound, Check
 from distill.verification.reach.forms import FORMS, Form, stack
 from distill.verification.reach.motion import Motion, Mover, parts
-from distill.verification.reach.rounding import TINY
+from distill.verification.reach.rounding import HUGE, TINY
 from distill.verification.reach.zonotopes import Zonotopes
 
 _RATE_PER_SUBSTEP = 0.4
@@ -106,7 +106,7 @@ class Flowpipe:
         self._sharing = max(substeps // first_substeps(plant, law), 1)
         checks = Check.all_of(plant)
         self._checks = [
-            (c, Window() if lasting else c.window)
+            (c, Window(acting=c.window.acting) if lasting else c.window)
             for c in checks
             if c.window.last == np.inf or not lasting
         ]
@@ -129,6 +129,7 @@ class Flowpipe:
         )
         if not self.steps:
             self._at_sample(period, sets, 0)
+        self._with_new_action(period, sets)
         if plant.continuous:
             sets = self._through_substeps(period, sets)
         else:
@@ -138,7 +139,11 @@ class Flowpipe:
         self.steps += 1
         self._at_sample(period, sets, self.steps)
         self.sets = sets.first(n + 1)
-        if (lost := sets.lost & ~(period.doubts.short > 0)).any():
+        lost = sets.lost
+        if plant.observations:
+            seen = plant.observe(self.sets.region.variables()[:n], FORMS)
+            lost = lost | ~(seen.size + seen.error < HUGE).all(1)
+        if (lost := lost & ~(period.doubts.short > 0)).any():
             doubts = Doubts.of_sets(self.steps, before[lost])
             doubts.time = np.minimum(doubts.time, period.doubts.time[lost])
             if self._motion:  # a tube that could not be found asks for a shorter substep too
@@ -157,42 +162,39 @@ class Flowpipe:
         return sets.with_rows(plant.states + 1, stack([action, noise]))
 
     def _through_substeps(self, period: Period, sets: Zonotopes) -> Zonotopes:
-        count, n = self._substeps, self._plant.states
+        count, n, early = self._substeps, self._plant.states, self.steps < _EARLY
         mover = Mover(self._plant.dynamics, (self._plant.interface.dt or 0) / count)
         for substep in range(count):
-            motion = self._motion = mover(sets.rough, self._motion)
-            start, sets = (
-                sets,
-                sets.with_rows(0, motion.end(sets.rough), bool(substep % self._sharing)),
-            )
-            bend = np.array([-motion.curve, motion.curve])
+            start = sets
+            motion = self._motion = mover(start.rough, self._motion)
+            sets = start.with_rows(0, motion.end(start.rough), bool(substep % self._sharing))
             for ends in (start, sets):
-                _widen(period.hull, _hull(ends, n) + bend)
+                _widen(period.hull, _hull(ends, n) + np.array([-motion.curve, motion.curve]))
             for index, (check, window) in enumerate(self._checks):
-                if (
-                    window.some
-                    or not (part := window.within(self.steps))
-                    or part in ((0, 0), (1, 1))
-                ):
-                    continue
-                first, last = (count * share - substep for share in part)
-                if first <= 1 and last >= 0 and (first == last or (first < 1 and last > 0)):
-                    bound = check.between(
-                        start,
-                        sets,
-                        motion,
-                        (max(first, 0), min(last, 1)),
-                        mover.h,
-                        self.steps < _EARLY,
-                    )
-                    self._note(
-                        period, index, self.steps + (substep + min(last, 1)) / count, bound, sets
-                    )
+                if shares := self._part_of(window, substep):
+                    bound = check.between(start, sets, motion, shares, mover.h, early)
+                    time = self.steps + (substep + shares[1]) / count
+                    self._note(period, index, time, bound, sets)
         return sets
+
+    def _part_of(self, window: Window, substep: int) -> tuple[float, float] | None:
+        """The shares of a substep that lie in a window. A lone sample is `_at_sample`'s."""
+        part = window.within(self.steps)
+        if window.some or not part or part in ((0, 0), (1, 1)):
+            return None
+        first, last = (self._substeps * share - substep for share in part)
+        overlaps = 0 <= first <= 1 if first == last else first < 1 and last > 0
+        return (max(first, 0), min(last, 1)) if overlaps else None
+
+    def _with_new_action(self, period: Period, sets: Zonotopes) -> None:
+        for index, (check, window) in enumerate(self._checks):
+            if window.acting and window.first <= self.steps <= window.last:
+                self._note(period, index, self.steps, check.at(sets), sets)
 
     def _at_sample(self, period: Period, sets: Zonotopes, step: int) -> None:
         for index, (check, window) in enumerate(self._checks):
-            if not window.first <= step <= window.last:
+            apart = window.acting and not self._plant.continuous  # a state goes with its own action
+            if apart or not window.first <= step <= window.last:
                 continue
             if window.some:
                 self._toward_a_goal(period, index, step, sets)

@@ -22,6 +22,7 @@ _GAIN_PARTS = 8  # where one trap does not serve a whole interval
 _FINITE_SHARE = 0.1  # of the budget, to find how far a proof gets that cannot be finished
 
 
+@np.errstate(all="ignore")
 def reach(
     plant: Plant, law: Law, gains: np.ndarray, total: int, all_or_nothing: bool = False
 ) -> Verdict:
@@ -29,11 +30,13 @@ def reach(
 
     Where all time is out of reach, it finds how far a proof gets, unless it is `all_or_nothing`.
     """
-    budget, traps, steps, endless = Budget(total), None, max(plant.last_step, 1), ""
+    budget, traps, steps, endless = Budget(total), None, plant.steps_to_prove, ""
     if plant.endless:
         try:
             traps, gains = _traps(plant, law, gains, budget)
-            steps = 2 * plant.interface.horizon + int(_TIME_CONSTANTS * traps.frame.settling.max())
+            steps = (
+                2 * plant.interface.horizon + 1 + int(_TIME_CONSTANTS * traps.frame.settling.max())
+            )
         except (NoTrap, OutOfBudget) as stop:
             endless = str(stop) or f"looking for a set that maps into itself {_spent(total)}"
             if all_or_nothing:
@@ -52,6 +55,7 @@ def reach(
     return Proved(None if plant.endless else plant.last_step, cover.closed)
 
 
+@np.errstate(all="ignore")
 def outline_of(plant: Plant, law: Law, gains: np.ndarray, steps: int, total: int) -> Outline | None:
     """What to draw of the first steps of a proof."""
     hull = np.tile(np.array([np.inf, -np.inf])[:, None], (steps, 1, plant.states))

@@ -1,10 +1,10 @@
 """Sets around the equilibrium that map into themselves, which carry a proof on for ever."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_discrete_lyapunov
 
 from distill.core.progress import progress
 from distill.laws.law import Law
@@ -12,7 +12,7 @@ from distill.plants.plant import Plant
 from distill.sim.linearisation import MARGINAL, linearise, tangent_under
 from distill.verification.reach.budget import Budget
 from distill.verification.reach.flowpipe import Flowpipe
-from distill.verification.reach.rounding import of_sum, up
+from distill.verification.reach.rounding import HUGE, of_sum, up
 from distill.verification.reach.zonotopes import Zonotopes
 
 RUNGS = 2.0 ** np.arange(2, -11, -1)  # sizes of a trap, where 1 is about that of the initial box
@@ -70,7 +70,8 @@ def find_traps(plant: Plant, law: Law, gains: np.ndarray, substeps: int, budget:
     )
     if not budget.allows(len(size), 3 * frame.settling.max() * substeps):
         raise NoTrap(
-            f"the loop is too slow, with a time constant of {frame.settling.max():,.0f} steps"
+            f"the loop's time constant, {frame.settling.max():,.0f} steps, is too long for the "
+            f"limit of {budget.total:,} steps of pieces, which --budget raises"
         )
     generators = np.pad(size[:, None, None] * frame.axes[owner], ((0, 0), (0, 1), (0, 1)))
     generators[:, -1, -1] = gains[owner, 1]
@@ -87,8 +88,7 @@ def find_traps(plant: Plant, law: Law, gains: np.ndarray, substeps: int, budget:
         progress("looking for a set that maps into itself", pipe.steps, int(limit))
         unsafe = pipe.advance().doubts.time < np.inf
         safe_from[live[unsafe]] = pipe.steps
-        with np.errstate(all="ignore"):
-            growth = frame.size_of(pipe.sets, owner[live]) / size[live]
+        growth = frame.size_of(pipe.sets, owner[live]) / size[live]
         back[live] = np.where(growth <= 1, back[live].clip(max=pipe.steps), back[live])
         done = pipe.steps >= safe_from[live] + back[live]
         waits[live[done]] = safe_from[live[done]]
@@ -132,9 +132,12 @@ def _frame(plant: Plant, law: Law, gain: float, kept: np.ndarray) -> tuple[np.nd
     pushed = np.abs(tangent_under(plant, law, centre, gain).transition.D).sum(1)
     scale = np.maximum(np.abs(plant.initial - centre).max(0), settling * pushed)[kept]
     scale = np.maximum(scale, 1e-3 * plant.safe.unit[kept])
-    values, vectors = np.linalg.eigh(
-        solve_discrete_lyapunov(M / scale[:, None] * scale, np.eye(len(M)))
-    )
+    shape, power = np.eye(len(M)), M / scale[:, None] * scale
+    for _ in range(math.ceil(math.log2(_TIME_CONSTANTS * settling + len(M)))):  # X = Σ Mᵗ Mᵗᵀ
+        shape, power = shape + power @ shape @ power.T, power @ power
+    if not np.abs(shape).max() * scale.max() < HUGE:
+        raise NoTrap("the loop is too badly conditioned at its equilibrium")
+    values, vectors = np.linalg.eigh(shape)
     own = vectors * np.sqrt(values.clip(min=1) / values.min().clip(min=1)) * scale[:, None]
     inverse = np.linalg.pinv(own / scale[:, None]) / scale
     # With |I − inverse · axes| ≤ η in the ∞-norm, the true inverse gives at most 1 / (1 − η) more.

@@ -16,7 +16,7 @@ from benchmarks.common import DATA
 from distill.plants.file import load_plant
 from distill.verification.sampling import Sampler
 
-SEED = 11
+SEED = 23
 
 
 def fit(plant, offset, output):

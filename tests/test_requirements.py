@@ -302,6 +302,16 @@ def test_a_large_law_is_projected_onto_its_margins():
 
 
 @pytest.mark.slow
+def test_sampling_climbs_to_a_failure_that_few_starts_show():
+    """One start in 650,000 lies within 0.02 of that point."""
+    squares = " + ".join(f"(x{i} - 0.3)^2" for i in range(3))
+    top = f'requirements = [{{holds = "{squares} >= 0.0004", during = [0, 1]}}]'
+    plant = plant_of(linear_toml(np.eye(3), np.zeros((3, 1)), initial=1.4, top=top))
+    law = law_of(controller_for(plant, [[0, 0, 0, 0]]))
+    assert Sampler(plant, [1.0], np.random.default_rng(0), "cpu").check(law).failed.any()
+
+
+@pytest.mark.slow
 def test_goal_return_meets_what_its_teacher_breaks():
     fitted = distill.fit(CAR, tailgater, goal="return", **SMALL).metrics
     assert fitted["teacher"]["safe_rate"] == 0 and fitted["student"]["safe_rate"] == 1

@@ -14,6 +14,7 @@ from distill.plants.requirements import is_met
 from distill.sim.kernels.rollouts import Outcome, Rollouts, select_kernel
 from distill.sim.starts import Starts
 from distill.verification.demands import demanding_starts, worst_starts
+from distill.verification.exploring import explore, lowest
 from distill.verification.linear import states_that_matter
 from distill.verification.replay import tally_of
 from distill.verification.timescales import Spread, most_steps, steps_needed, usual_steps
@@ -61,6 +62,7 @@ class Sampler:
         self, plant: Plant, gains: list[float], rng: np.random.Generator, device: str
     ) -> None:
         self._plant, self._gains, self._pool = plant, gains, demanding_starts(plant, gains, rng)
+        self._rng = rng
         on = resolve_device(device), torch.float64
         self.rollouts = Rollouts(plant, *on, kernel=select_kernel(plant, *on, finals=True))
 
@@ -84,6 +86,8 @@ class Sampler:
         usual, most = usual_steps(plant), most_steps(plant)
         needed = steps_needed(plant, law, self._gains) if plant.endless else usual
         matters = states_that_matter(plant, law)
+        if plant.timed:
+            self._pool += explore(self.rollouts, law, self._pool, self._rng)
         worst = worst_starts(plant, law, self._gains, usual)
         starts, looked = worst + self._pool, not plant.continuous
         spread = Spread(plant, law, starts.states)
@@ -113,8 +117,7 @@ class Sampler:
 
     def _look_closer(self, law: Law, sample: Sample, outcome: Outcome) -> Sample:
         """A kernel looks only at its substeps. Run the starts nearest to each clause again."""
-        margins = outcome.margins[0].cpu().numpy()
-        rows = np.unique(margins.argsort(0, kind="stable")[: -(-_CLOSE_LOOKS // margins.shape[1])])
+        rows = lowest(outcome.margins[0].cpu().numpy(), _CLOSE_LOOKS)
         horizon = self._plant.interface.horizon
         tally = tally_of(self._plant, law, sample.starts[rows], sample.steps, horizon)
         if not (failed := tally.failed_at < np.inf).any():

@@ -66,8 +66,10 @@ class Prover:
 
     def _prove(self, law: Law) -> Verdict:
         verdict = self._attempt(law, whole=True)
-        open_still = self._tolerance and isinstance(verdict, Unknown)
-        return self._attempt(law, whole=False) if open_still else verdict
+        if not (self._tolerance and isinstance(verdict, Unknown)):
+            return verdict
+        hopeful = self._plant.endless or self._came_near(verdict)
+        return self._attempt(law, whole=False) if hopeful else verdict
 
     def _prove_doubtful(self, law: Law, share: float) -> Verdict:
         """Three gains are easier than the interval, so those come first."""

@@ -103,11 +103,8 @@ class _Search:
         imitation = self._search.imitation
         if imitation.anchor and imitation.anchor.is_fragile(found.law.pieces[0].weights):
             for law in islice(imitation.steadier_nearby(found.law), _STEADIER_TRIES):
-                if (
-                    self._proved(law)
-                    if found.safety == "proved"
-                    else self._simulated.sample(law).passed
-                ):
+                sampled = found.safety == "sampled" and self._simulated.sample(law).passed
+                if sampled or self._proved(law):
                     return found._replace(law=law)
         return found
 

@@ -112,7 +112,8 @@ class SimulatedSearch:
 
 def _ids(starts: Starts) -> list[int]:
     assert starts.pushes is not None
-    return [id(push) for push in starts.pushes]
+    pairs = zip(starts.pushes, starts.states, strict=True)
+    return [hash((id(push), state.tobytes())) for push, state in pairs]
 
 
 def _badness(sample: Sample) -> tuple[int, float]:

@@ -13,7 +13,7 @@ from distill.plants.plant import Plant
 from distill.plants.stepping import MAX_SUBSTEPS
 from distill.sim.starts import Starts
 from distill.verification.reach.budget import Budget, OutOfBudget
-from distill.verification.reach.flowpipe import Doubts, Flowpipe, first_substeps
+from distill.verification.reach.flowpipe import Doubts, Flowpipe, Period, first_substeps
 from distill.verification.reach.rounding import EPS
 from distill.verification.reach.traps import Traps
 from distill.verification.reach.zonotopes import Zonotopes
@@ -54,10 +54,8 @@ class Pieces(NamedTuple):
     def halved(self, axis: np.ndarray) -> "Pieces":
         """Each along its own `axis` [P]. The lower halves come first."""
         cut, middle = np.eye(self.low.shape[1], dtype=bool)[axis], (self.low + self.high) / 2
-        lower, upper = (
-            self._replace(high=np.where(cut, middle, self.high)),
-            self._replace(low=np.where(cut, middle, self.low)),
-        )
+        lower = self._replace(high=np.where(cut, middle, self.high))
+        upper = self._replace(low=np.where(cut, middle, self.low))
         return Pieces(*map(np.concatenate, zip(lower, upper, strict=True)))
 
 
@@ -82,6 +80,12 @@ class Outline:
 
     hull: np.ndarray  # [T, 2, n]
     least: np.ndarray  # [T, C]
+
+    def add(self, step: int, period: Period, closed: np.ndarray) -> None:
+        (low, high), least = self.hull[step], self.least[step]
+        np.minimum(low, period.hull[0, closed].min(0, initial=np.inf), out=low)
+        np.maximum(high, period.hull[1, closed].max(0, initial=-np.inf), out=high)
+        np.minimum(least, period.least[closed].min(0, initial=np.inf), out=least)
 
 
 class Cover:
@@ -121,10 +125,8 @@ class Cover:
             left = Open(
                 int(pieces.covered[first]), doubts.time.item(first), doubts.what[first], False
             )
-            scores = doubts.scores.copy()
-            scores[:, :-1] *= (pieces.high - pieces.low)[:, self._axes] > _SMALLEST * whole[
-                self._axes
-            ]
+            scores, wide = doubts.scores.copy(), pieces.high - pieces.low > _SMALLEST * whole
+            scores[:, :-1] *= wide[:, self._axes]
             scores[:, -1] *= self._plant.continuous and self._substeps < MAX_SUBSTEPS
             if not (_HOPELESS * scores.sum(1) > doubts.short).all():
                 return left
@@ -146,10 +148,8 @@ class Cover:
 
     def _follow_all(self, pieces: Pieces) -> Doubts:
         count, rows = len(pieces.owner), self._plant.states + self._plant.interface.actions.size + 1
-        doubts, size = (
-            Doubts.none(count, len(self._axes)),
-            max(_NUMBERS_PER_BATCH // rows**2, _SMALLEST_BATCH),
-        )
+        doubts = Doubts.none(count, len(self._axes))
+        size = max(_NUMBERS_PER_BATCH // rows**2, _SMALLEST_BATCH)
         for part in np.array_split(np.arange(count), -(-count // size)):
             doubts[part] = self._follow(pieces.pick(part), count)
         return doubts
@@ -164,45 +164,28 @@ class Cover:
                 due = pipe.steps + self._traps.wait_of(pipe.sets, pieces.owner[live])
                 finish[live] = np.minimum(finish[live], due.clip(min=plant.steps_to_prove))
             budget.spend(len(live), self._substeps)
-            progress(
-                "proving",
-                budget.spent,
-                budget.total,
-                f"{self.closed:,} pieces closed, {among:,} open",
-            )
+            detail = f"{self.closed:,} pieces closed, {among:,} open"
+            progress("proving", budget.spent, budget.total, detail)
             period = pipe.advance()
             if self._outline:
                 drawn.append((live, period))
-            if (
-                pipe.steps >= self._steps
-                and (late := (finish[live] == np.inf) & (period.doubts.time == np.inf)).any()
-            ):
+            late = (finish[live] == np.inf) & (period.doubts.time == np.inf)
+            if pipe.steps >= self._steps and late.any():
                 period.doubts[late] = Doubts.of_sets(pipe.steps, pipe.sets[late])
             if not (on := (period.doubts.time == np.inf) & (pipe.steps < finish[live])).all():
                 doubts[live], live = period.doubts, live[on]
                 pipe.keep(on)
         for step, (rows, period) in enumerate(drawn):
             assert self._outline is not None
-            closed, hull, least = (
-                doubts.time[rows] == np.inf,
-                self._outline.hull[step],
-                self._outline.least[step],
-            )
-            np.minimum(hull[0], period.hull[0, closed].min(0, initial=np.inf), out=hull[0])
-            np.maximum(hull[1], period.hull[1, closed].max(0, initial=-np.inf), out=hull[1])
-            np.minimum(least, period.least[closed].min(0, initial=np.inf), out=least)
+            self._outline.add(step, period, doubts.time[rows] == np.inf)
         return doubts
 
     def _counterexample(self, pieces: Pieces, doubts: Doubts) -> Refuted | None:
         """From the middle and the worst corner of the pieces that splitting would help least."""
-        rows = np.argsort(-doubts.short / (doubts.scores.sum(1) + 1e-300), kind="stable")[
-            :_SUSPECTS
-        ]
-        low, high, side = (
-            pieces.low[rows],
-            pieces.high[rows],
-            np.zeros((len(rows), pieces.low.shape[1])),
-        )
+        doubtful = doubts.short / (doubts.scores.sum(1) + 1e-300)
+        rows = np.argsort(-doubtful, kind="stable")[:_SUSPECTS]
+        low, high = pieces.low[rows], pieces.high[rows]
+        side = np.zeros_like(low)
         side[:, self._axes], middle = doubts.corner[rows], (low + high) / 2
         points = np.vstack([np.where(side > 0, high, np.where(side < 0, low, middle)), middle])
         d = len(self._plant.disturbed)

@@ -77,11 +77,8 @@ def find_traps(plant: Plant, law: Law, gains: np.ndarray, substeps: int, budget:
     generators[:, -1, -1] = gains[owner, 1]
     sets = Zonotopes.spanned(np.column_stack([frame.centre[owner], gains[owner, 0]]), generators)
     pipe, live = Flowpipe(plant, law, sets, substeps, lasting=True), np.arange(len(size))
-    back, safe_from, waits = (
-        np.full(len(size), np.inf),
-        np.zeros(len(size)),
-        np.full(len(size), np.inf),
-    )
+    back, waits = np.full((2, len(size)), np.inf)
+    safe_from = np.zeros(len(size))
     limit = _TIME_CONSTANTS * frame.settling.max() + 4 * plant.states
     while len(live) and pipe.steps < limit:
         budget.spend(len(live), substeps)
@@ -110,9 +107,8 @@ def _states_to_trap(plant: Plant, law: Law) -> np.ndarray:
     for node in [*trees, *(clause for each in plant.lasting for clause in each.clauses)]:
         kept[[index for index in f.definitions.reads(node) if index < plant.states]] = True
     kept = f.with_causes(kept)
-    rest = replace(plant, dynamics=replace(f, nonlinear={}), stated_substeps=1).transition.A[~kept][
-        :, ~kept
-    ]
+    linear = replace(plant, dynamics=replace(f, nonlinear={}), stated_substeps=1)
+    rest = linear.transition.A[np.ix_(~kept, ~kept)]
     if np.abs(np.linalg.eigvals(rest)).max(initial=0) > 1 + MARGINAL:
         raise NoTrap("a state with no bound can grow until it overflows")
     return kept if kept.any() else ~kept
@@ -141,9 +137,8 @@ def _frame(plant: Plant, law: Law, gain: float, kept: np.ndarray) -> tuple[np.nd
     own = vectors * np.sqrt(values.clip(min=1) / values.min().clip(min=1)) * scale[:, None]
     inverse = np.linalg.pinv(own / scale[:, None]) / scale
     # With |I − inverse · axes| ≤ η in the ∞-norm, the true inverse gives at most 1 / (1 − η) more.
-    error = np.abs(np.eye(len(M)) - inverse @ own) + 2 * of_sum(len(M)) * np.abs(inverse) @ np.abs(
-        own
-    )
+    rounding = 2 * of_sum(len(M)) * np.abs(inverse) @ np.abs(own)
+    error = np.abs(np.eye(len(M)) - inverse @ own) + rounding
     if not error.sum(1).max() < 1e-7:
         raise NoTrap("the loop is too badly conditioned at its equilibrium")
     axes, wide = np.zeros((plant.states, len(M))), np.zeros((len(M), plant.states))

@@ -12,9 +12,10 @@ from distill.verification.reach.reach import reach
 from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
 
 PROOF_IS_WORTH = 1.1  # a controller with no proof must be this much closer to be preferred
+_OF_SAFETY = 0.2  # room for a proof may also cost this share of what safety itself did
 _SHARE = 0.25  # of the usual budget, for each attempt
 # Where a proof comes near: the margins to ask for in turn, and the share for their three gains.
-_ROOMS = ((0.05, _SHARE), (0.3, 1.0))
+_ROOMS = ((0.05, _SHARE), (0.4, 1.0), (0.55, 1.0))
 _MOST_FAILURES = 3
 
 
@@ -28,11 +29,13 @@ class Prover:
         self._plant, self._simulated = search.plant, simulated
         self._loss, self._tolerance = search.imitation.loss, search.settings.margin
 
-    def run(self, law: Law, at_most: float) -> Found:
+    def run(self, law: Law, unconstrained: Law, at_most: float) -> Found:
         """The result's loss is within `at_most`, unless `law` turns out to fail after all."""
         for _ in range(_MOST_FAILURES):
             if not isinstance(verdict := self._prove(law), Refuted):
-                return self._with_room(law, verdict, min(PROOF_IS_WORTH * self._loss(law), at_most))
+                price = _OF_SAFETY * max(self._loss(law) - self._loss(unconstrained), 0)
+                limit = min(PROOF_IS_WORTH * self._loss(law) + price, at_most)
+                return self._with_room(law, verdict, limit)
             self._simulated.sampler.remember(verdict)
             if (found := self._simulated.run(law)).safety == "unsafe":
                 return found
@@ -40,7 +43,7 @@ class Prover:
         return Found(law, "unsafe")
 
     def _with_room(self, law: Law, verdict: Verdict, at_most: float) -> Found:
-        closest = law
+        closest, tried = law, _SHARE
         for room, share in _ROOMS:
             if not (isinstance(verdict, Unknown) and self._came_near(verdict)):
                 break
@@ -50,9 +53,10 @@ class Prover:
                 or roomier.safety == "unsafe"
                 or self._loss(roomier.law) > at_most
             ):
-                verdict = self._prove_doubtful(law, 1.0)  # more work may do in place of more room
+                if tried < 1:  # more work may do in place of more room
+                    verdict = self._prove_doubtful(law, 1.0)
                 break
-            law, verdict = roomier.law, self._prove_doubtful(roomier.law, share)
+            law, verdict, tried = roomier.law, self._prove_doubtful(roomier.law, share), share
         if isinstance(verdict, Proved):
             return Found(law.rounded().map(law.parameters.new_tensor), "proved", verdict)
         if isinstance(verdict, Refuted):

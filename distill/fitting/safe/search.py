@@ -69,7 +69,7 @@ class _Search:
             at_most = (
                 np.inf if known_safe is None else max(self._loss(known_safe), self._loss(found.law))
             )
-            found = Prover(self._search, self._simulated).run(found.law, at_most)
+            found = Prover(self._search, self._simulated).run(found.law, closest, at_most)
         if "_simulated" in vars(self):
             self._search.context.kernel_steps += self._simulated.sampler.rollouts.steps_taken
         return found

@@ -20,6 +20,7 @@ from distill.verification.timescales import usual_steps
 
 ROOM = 0.005  # the margin that a sampled controller keeps, where it can, for untried starts
 _MOST_ROOM = 0.3
+_ENOUGH = 0.8  # of the room that is insisted on
 _ROUNDS, _PATIENT_ROUNDS = 12, 4  # after the latter, each asks for more room
 _FIRST_STEPS = 1000
 # A loop whose failures take too long for rollouts to show must settle within 2 to these powers.
@@ -49,7 +50,7 @@ class SimulatedSearch:
         fallback, least = Found(start, "sampled" if sample.passed else "unsafe"), _badness(sample)
         active, project = sample.starts[:0], search.suits_projection and not plant.endless
         steps = plant.interface.horizon if plant.timed else _FIRST_STEPS
-        octaves = iter(_SLOW_OCTAVES)
+        octaves, roomiest = iter(_SLOW_OCTAVES), sample.margin.min()
         for done in range(_ROUNDS):
             if sample.overlooked or done >= _PATIENT_ROUNDS:
                 room = max(room, min(1.5 * max(room, sample.overlooked), _MOST_ROOM))
@@ -77,9 +78,15 @@ class SimulatedSearch:
                 best = bests[-1]
                 stuck = not feasible and bool(run(best[None]).failed.any())
             sample = self.sample(best)
+            if sample.passed and insists:  # go on until every start has nearly that room
+                if sample.margin.min() > roomiest:
+                    fallback, roomiest = Found(best, "sampled"), sample.margin.min()
+                if roomiest >= _ENOUGH * room or done + 1 >= _PATIENT_ROUNDS:
+                    return fallback
+                continue
             if sample.passed:
                 loss = search.imitation.loss
-                closer = insists or fallback.safety == "unsafe" or loss(best) <= loss(start)
+                closer = fallback.safety == "unsafe" or loss(best) <= loss(start)
                 return Found(best, "sampled") if closer else fallback
             if fallback.safety == "unsafe" and _badness(sample) < least:
                 fallback, least = Found(best, "unsafe"), _badness(sample)

@@ -17,7 +17,7 @@ from distill.verification.reach.forms import FORMS, Region
 from distill.verification.reach.zonotopes import Zonotopes
 from tests.helpers import law_for, plant_of
 from tests.test_kernels import random_expression
-from tests.test_stepping import PYTHON
+from tests.test_stepping import PYTHON, continuous
 
 mpmath.mp.dps = 60
 EXACT = {name: getattr(mpmath, name, None) for name in (*UNARY, "atan2")} | {
@@ -215,3 +215,15 @@ def test_every_trajectory_lies_inside_the_flowpipe(seed):
         for x, own in zip(path[:, -1], samples, strict=True):
             reach = np.abs(directions @ own.generators[0, :3]).sum(1)
             assert not (np.abs(directions @ (x - own.centre[0, :3])) > reach + 1e-9).any()
+
+
+def test_the_integrators_own_error_is_enclosed_and_falls_with_the_square_of_the_substep():
+    """From one point, so that there is no other error: x(1) is tan(1)."""
+    plant, widths = plant_of(continuous(1, x=("1 + x^2", 0, 0))), []
+    for substeps in (32, 128):
+        sets = Pieces.of(plant, np.ones((1, 2))).zonotopes(np.arange(2))
+        pipe = Flowpipe(plant, law_for(plant, [[0, 0]]), sets, substeps)
+        pipe.advance()
+        widths.append(pipe.sets.region.radius[0, 0])
+        assert abs(pipe.sets.centre[0, 0] - np.tan(1)) <= widths[-1]
+    assert 12 < widths[0] / widths[1] < 24

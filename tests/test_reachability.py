@@ -62,18 +62,18 @@ def test_a_bound_just_inside_the_simulated_worst_case_is_never_proved(seed):
 
 
 @pytest.mark.parametrize("top", ["", "dt = 1", 'dt = 1\nstepping = "continuous"'])
-def test_the_remainder_of_the_linearisation_counts(top):
-    """What y gains is zero at both ends of the box, so only the remainder shows its peak."""
+@pytest.mark.parametrize(("gain", "peak"), [("x * (x + 1)", 12), ("cos(x / 2)", 1)])
+def test_the_remainder_of_the_linearisation_counts(top, gain, peak):
+    """A product's tangent passes below its peak, and so does a cosine's chord."""
     text = f"""{top}
         states.x = {{dynamics = "{0 if top else "x"}", initial = [-1, 3]}}
-        states.y = {{dynamics = "(1 + x) * (3 - x) * cos(x / 9)", initial = [0, 0]}}
+        states.y = {{dynamics = "{gain}", initial = [0, 0]}}
         actions.u.limits = [-1, 1]"""
-    x = np.linspace(-1, 3, 400_001)
-    peak = ((1 + x) * (3 - x) * np.cos(x / 9)).max().item()
-    assert not isinstance(
-        verdict_of(requiring(text, f"y <= {peak - 1e-6}", "during = [1, 1]")), Proved
+    inside, outside = (
+        verdict_of(requiring(text, f"y <= {peak + room}", "during = [1, 1]"))
+        for room in (-1e-6, 1e-4)
     )
-    assert isinstance(verdict_of(requiring(text, f"y <= {peak + 1e-4}", "during = [1, 1]")), Proved)
+    assert isinstance(inside, Refuted) and isinstance(outside, Proved)
 
 
 @pytest.mark.parametrize("bend", ["", " + 1e-30 * sin(x)"])
@@ -84,24 +84,6 @@ def test_the_time_between_substeps_counts(bend):
         for room in (-1e-6, 1e-4)
     )
     assert isinstance(inside, Refuted) and isinstance(outside, Proved)
-
-
-def test_the_motion_within_a_substep_counts():
-    """From one point, so that all the error is the integrator's: x(1) is tan(1)."""
-    text = continuous(1, x=("1 + x^2", 0, 0))
-    for side in ("<=", ">="):
-        inside, outside = (
-            verdict_of(
-                requiring(
-                    text,
-                    f"x {side} {np.tan(1) + room * (1 if side == '<=' else -1)}",
-                    "during = [1, 1]",
-                ),
-                budget=200_000,
-            )
-            for room in (-1e-6, 1e-3)
-        )
-        assert isinstance(inside, Refuted) and isinstance(outside, Proved)
 
 
 def test_splitting_finds_a_needle_that_sampling_would_not(cli):

@@ -57,13 +57,9 @@ class SimulatedSearch:
             if plant.endless and not sample.passed and sample.length.min() >= usual:
                 best, stuck = self._by_tangent(best, sigma, next(octaves, _SLOW_OCTAVES[-1]))
             elif project:
-                best = search.by_projection(
-                    best, partial(self._margins, sample.starts, steps), room
-                )
-                project, stuck = (
-                    bool(self._margins(sample.starts, steps, best[None]).min() >= 0),
-                    False,
-                )
+                margins, stuck = partial(self._margins, sample.starts, steps), False
+                best = search.by_projection(best, margins, room)
+                project = bool(margins(best[None]).min() >= 0)
             else:
                 worst = sample.by_danger()
                 worst = worst[~np.isin(_ids(sample.starts[worst]), _ids(active))]

@@ -73,6 +73,8 @@ def try_proof(
         if not isinstance(found := attempt(total, whole), Unknown):
             return found
         doubts.append(found)
+        if not (budget or plant.endless or found.came_near(plant)):
+            break  # then it was not the gains that stood in the way
     furthest = max(doubts, key=lambda doubt: doubt.covered)
     # Unless saturation stopped it, the exact proof knows best what is wrong.
     return replace(furthest, reason=exact.reason) if exact and not exact.step else furthest

@@ -30,6 +30,10 @@ class Unknown:
     pieces: int = 0
     interval: bool = False
 
+    def came_near(self, plant: Plant) -> bool:
+        """Whether some piece closed, or all of them held for half of the time that is named."""
+        return bool(self.pieces) or 2 * self.covered >= max(plant.last_step, 1)
+
     @property
     def fails(self) -> bool:
         """Until an action saturates the worst case is exact, so some episode really leaves."""

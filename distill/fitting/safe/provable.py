@@ -45,7 +45,7 @@ class Prover:
     def _with_room(self, law: Law, verdict: Verdict, at_most: float) -> Found:
         closest, tried = law, _SHARE
         for room, share in _ROOMS:
-            if not (isinstance(verdict, Unknown) and self._came_near(verdict)):
+            if not (isinstance(verdict, Unknown) and verdict.came_near(self._plant)):
                 break
             roomier = self._simulated.run(law, room)
             if (
@@ -65,14 +65,11 @@ class Prover:
                 return self._simulated.run(closest)
         return Found(closest, "sampled")
 
-    def _came_near(self, verdict: Unknown) -> bool:
-        return bool(verdict.pieces) or 2 * verdict.covered >= max(self._plant.last_step, 1)
-
     def _prove(self, law: Law) -> Verdict:
         verdict = self._attempt(law, whole=True)
         if not (self._tolerance and isinstance(verdict, Unknown)):
             return verdict
-        hopeful = self._plant.endless or self._came_near(verdict)
+        hopeful = self._plant.endless or verdict.came_near(self._plant)
         return self._attempt(law, whole=False) if hopeful else verdict
 
     def _prove_doubtful(self, law: Law, share: float) -> Verdict:

@@ -33,7 +33,7 @@ def projected_steps(
 ) -> Iterator[Standing]:
     """Minimise a distance whose curvature is about 2, with every margin at least `room`.
 
-    A step is taken where it lowers distance + price · (the worst shortfall of a margin).
+    A step is taken where it lowers distance + price · (each clause's worst shortfall, summed).
     """
     params, known, curvature, price, idle = start, margins(start[None], None)[0], 2.0, 0.0, 0
     axes = _SIGMA * torch.diag(torch.ones_like(start))
@@ -42,10 +42,13 @@ def projected_steps(
     danger, binding, most = known, np.zeros(0, int), 4 * len(start) + 64
 
     def merit(points: Tensor, own: Tensor) -> Tensor:
-        return distance(points) + price * (room - own.flatten(1).amin(1)).clamp(min=0)
+        return distance(points) + price * (room - own.amin(1)).clamp(min=0).sum(1)
 
     while idle < _PATIENCE:
         nearest = np.union1d(binding, danger.flatten().argsort(stable=True)[:most].cpu().numpy())
+        # Starts that tie in one clause must not crowd out the others.
+        each = danger.argsort(dim=0, stable=True)[: most // known.shape[1] + 1].cpu().numpy()
+        nearest = np.union1d(nearest, each * known.shape[1] + np.arange(known.shape[1]))
         starts, clauses = np.divmod(nearest, known.shape[1])
         rows, places = np.unique(starts, return_inverse=True)
         pairs = torch.cat([params + axes, params - axes])

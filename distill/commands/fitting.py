@@ -15,6 +15,7 @@ from distill.core.progress import note
 from distill.evaluation import summaries
 from distill.evaluation.figures import Refinement, read
 from distill.laws.controller import LinearController
+from distill.plants.plant import Plant
 from distill.task.sources import plant_for
 
 
@@ -82,8 +83,9 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
     with writing(report):
         controller = distill.fit(output=output, **chosen)
     lines = [*summaries.control_law(controller), "", *summaries.figures(controller.metrics)]
-    _finish(controller, output, as_json, lines)
-    if worse := summaries.shortfall(controller, plant_for(controller)):
+    plant = plant_for(controller)
+    _finish(controller, plant, output, as_json, lines)
+    if worse := summaries.shortfall(controller, plant):
         warn(worse)
     if report is not None:
         shared = ("env", "device", "workers", "env_kwargs", "trust", "seed", "horizon")
@@ -117,7 +119,7 @@ def refine(controller: Path, output: Path | None, as_json: bool | None, **flags:
     assert change is not None
     lines = [*summaries.control_law(refined), "", *summaries.figures(refined.metrics)]
     lines += summaries.before_and_after(change)
-    _finish(refined, output, as_json, lines)
+    _finish(refined, plant_for(refined), output, as_json, lines)
     if summaries.is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
         warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
     sys.exit(int(refined.safety == "unsafe"))
@@ -130,11 +132,15 @@ def _check_controller_path(output: Path) -> None:
 
 
 def _finish(
-    controller: LinearController, output: Path, as_json: bool | None, lines: list[str]
+    controller: LinearController,
+    plant: Plant | None,
+    output: Path,
+    as_json: bool | None,
+    lines: list[str],
 ) -> None:
     metrics = controller.metrics
     remarks = [
-        summaries.safety(controller, plant_for(controller)),
+        summaries.safety(controller, plant),
         summaries.resting_point(controller),
     ]
     if controller.safety == "unsafe":

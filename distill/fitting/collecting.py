@@ -42,7 +42,7 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     free = free_columns(interface.state_names, settings)
     episodes = _demonstrate(task, goal)
     samples = Samples(episodes.trace.states, episodes.trace.outputs)
-    anchor = anchor_along(teacher, episodes.trace)
+    anchor = anchor_along(teacher, episodes.trace.states, episodes.trace.step)
     plain = imitation = Imitation([samples], interface.actions, free, anchor)
     if settings.labels == "critic":
         samples = critic_samples(teacher, episodes.trace, goal.context)
@@ -71,7 +71,7 @@ def collect_around(
         Samples(visited, actions.clip(law.outputs(visited)), 1 - weight),
     ]
     # What neither set of states decides stays as it was given.
-    anchor = anchor_along(task.need_teacher(), usual.trace)
+    anchor = anchor_along(task.need_teacher(), visited, usual.trace.step)
     anchor = anchor and replace(anchor, weights=law.pieces[0].weights)
     imitation = Imitation(parts, actions, free_columns(given.state_names, settings), anchor)
     interface = replace(

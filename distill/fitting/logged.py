@@ -16,7 +16,7 @@ from distill.evaluation.distance import measure_distance
 from distill.evaluation.figures import HeldOut, TeacherName, Work, Yardstick, to_metrics
 from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
-from distill.fitting.match.anchor import anchor_at
+from distill.fitting.match.anchor import anchor_along
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.fitting.request import Request
@@ -67,7 +67,7 @@ def fit_log(
             interface = replace(interface, actions=opened.actions, action_names=names)
         targets = opened.scores(states) if opened.actions.discrete else opened(states)
         record, name = teachers.record(opened), TeacherName(opened.name)
-        anchor = anchor_at(opened, states)
+        anchor = anchor_along(opened, states, states.new_zeros(len(states), dtype=torch.long))
     interface = named(interface, settings)
 
     held = torch.tensor(_held_out(len(states), context.rng), device=device)

@@ -18,7 +18,7 @@ from distill.laws.controller import LinearController, law_of
 from distill.reporting import pages, panels
 from distill.reporting.trajectories import Course, requirements, trajectories
 from distill.sim.episodes import Episodes
-from distill.sim.flow import between_samples
+from distill.sim.flow import at_substeps
 from distill.task.controllers import controlled_plant, open_controller
 from distill.task.guesses import check_guesses
 from distill.task.opening import reopen_task
@@ -34,7 +34,7 @@ from distill.verification.verdicts import Coverage, Proved
 
 FORMATS = (".html", ".png", ".svg", ".pdf")
 _FINELY_DRAWN = 1000  # steps, beyond which the samples alone fill a plot
-_BRIEFLY = 20
+_BRIEFLY = 20  # times less than the usual budget
 
 
 class _Options(Schema):
@@ -146,7 +146,7 @@ def _course(task: Task, run: Episodes, index: int) -> Course:
     actions, steps = task.interface.actions.clip(outputs), len(outputs)
     if plant and plant.continuous and steps < _FINELY_DRAWN:
         noise = plant.noise(run.seeds[index : index + 1], np.arange(steps))[:, 0]
-        states = np.vstack([between_samples(plant, states[:-1], actions, noise), states[-1]])
+        states = np.vstack([at_substeps(plant, states[:-1], actions, noise), states[-1]])
     actions = np.vstack([actions.repeat((len(states) - 1) // steps, 0), actions[-1]])
     times = np.linspace(0, steps * (task.interface.dt or 1), len(states))
     return Course(times, np.where(np.abs(states) < 1e100, states, np.nan), actions)

@@ -103,7 +103,7 @@ class Flow:
         return nodes, time >= count
 
 
-def between_samples(plant: Plant, x: np.ndarray, u: np.ndarray, w: np.ndarray) -> np.ndarray:
+def at_substeps(plant: Plant, x: np.ndarray, u: np.ndarray, w: np.ndarray) -> np.ndarray:
     """A continuous plant's state at every substep, in order, of the periods from x [T, n]."""
     stepping = plant.stepping
     assert isinstance(stepping, Exact | RungeKutta)

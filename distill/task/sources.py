@@ -101,8 +101,9 @@ def names_a_plant(controller: LinearController, env: EnvLike | None) -> bool:
     return isinstance(resolve_env(env), Plant)
 
 
-def plant_for(controller: LinearController, env: EnvLike | None = None) -> Plant | None:
-    source = source_for(controller, env, None, False) if names_a_plant(controller, env) else None
+def plant_for(controller: LinearController) -> Plant | None:
+    """The one that it stored, if any."""
+    source = _restore(controller.env, trust=False) if names_a_plant(controller, None) else None
     return source if isinstance(source, Plant) else None
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError, warn
-from distill.sim.episodes import Trace
 from distill.teachers import teacher as teachers
 from distill.teachers.teacher import Teacher
 
@@ -51,22 +50,16 @@ class Anchor:
         return state_spread * self.steepest.max() < _QUIET * self.spread
 
 
-def anchor_along(teacher: Teacher, trace: Trace) -> Anchor | None:
-    """From the slopes at some steps of its episodes. None where it has no slope."""
-    rows = _some_rows(trace.states)
+def anchor_along(teacher: Teacher, states: Tensor, step: Tensor) -> Anchor | None:
+    """From the slopes at some rows of episodes in order of time. None where it has no slope."""
+    rows = _some_rows(states)
     back = torch.arange(teachers.depth(teacher) - 1, -1, -1, device=rows.device)
-    frames, step = trace.states[(rows[:, None] - back).clamp(min=0)], trace.step[rows]
+    frames, step = states[(rows[:, None] - back).clamp(min=0)], step[rows]
     return _anchor(
         lambda move: teachers.outputs(teacher, frames + move, step),
-        trace.states,
+        states,
         teacher.actions.discrete,
     )
-
-
-def anchor_at(teacher: Teacher, states: Tensor) -> Anchor | None:
-    """For the rows of a log."""
-    zeros = torch.zeros(len(states), dtype=torch.long, device=states.device)
-    return anchor_along(teacher, Trace(states, states[:, :0], zeros, zeros, zeros, states[:, :0]))
 
 
 def _some_rows(states: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ class Imitation:
     def solve(self, start: Law, settings: SearchSettings, context: Context) -> Law:
         """Search from `start` on the moments, then on the clipped actions where limits bind.
 
-        The result is never worse than `start`, and has no fragile gains unless it is `lstsq`'s.
+        The result is never worse than `start`, and is `steadied` unless it is `lstsq`'s.
         """
         if settings.optimizer == "lstsq":
             return min(self.least_squares(start), start, key=self.loss)

@@ -5,14 +5,16 @@
 
 import importlib
 import json
+import math
 import sys
 
-PARTS = ("match", "rollouts", "commands", "requirements", "workers", "falsification")
+PARTS = ("match", "objective", "rollouts", "commands", "requirements", "workers", "falsification")
 
-ratios = {}
-for part in sys.argv[1:] or PARTS:
+ratios, on_gpu = {}, "--gpu" in sys.argv  # as `make gpu` runs a part
+for part in sys.argv[1 + on_gpu :] or PARTS:
     if part not in PARTS:
         sys.exit(f"The parts are {', '.join(PARTS)}.")
     print(f"\n== {part}", flush=True)
-    ratios |= importlib.import_module(f"benchmarks.{part}").run()
-print(json.dumps({key: float(f"{value:.4g}") for key, value in ratios.items()}))
+    module = importlib.import_module(f"benchmarks.{part}")
+    ratios |= module.run_on_gpu() if on_gpu else module.run()
+print(json.dumps({k: None if math.isnan(v) else float(f"{v:.4g}") for k, v in ratios.items()}))

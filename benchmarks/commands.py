@@ -1,11 +1,16 @@
 """Whole commands, against the time that Python takes to import torch."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
 
-from benchmarks.common import teachers
+from benchmarks.common import teachers, third_party
+from distill.core.bundled import plant_names
+from distill.plants.file import builtin_plant
+
+GPU_FITS = [("cartpole", "safe"), ("car_platoon_8", "safe"), ("car_platoon_8", "return")]
 
 # A child's peak memory starts from its parent's, so it is read by a small parent of its own.
 MEASURE = """
@@ -29,38 +34,48 @@ def measure(*args, repeats=1):
     return min(runs)
 
 
-def fit(name, *flags, **options):
-    teacher = teachers()[name]
-    return measure(
-        "-m",
-        "distill",
-        "fit",
-        name,
-        "--teacher",
-        teacher,
-        "--quiet",
-        "--device",
-        "cpu",
-        *flags,
-        **options,
-    )
+def fit(name, *flags, device="cpu", **options):
+    return measure("-m", "distill", "fit", name, "--quiet", "--device", device, *flags, **options)
+
+
+def safe_fits(plants):
+    """The seconds for each plant with its flags. Kernels are compiled anew, as on a first run."""
+    seconds = []
+    for name, flags in plants.items():
+        with tempfile.TemporaryDirectory() as os.environ["DISTILL_CACHE"]:
+            seconds.append(fit(name, "--goal", "safe", *flags)[0])
+        del os.environ["DISTILL_CACHE"]
+        print(
+            f"fit {name} --goal safe{' --teacher' * bool(flags)}: {seconds[-1]:.1f} s", flush=True
+        )
+    return seconds
 
 
 def run():
     importing, _ = measure("-c", "import torch", repeats=3)
-    seconds, memory = fit("cartpole", repeats=3)
-    tenfold, _ = fit("cartpole", "--episodes", 20480)
+    teacher = "--teacher", teachers()["cartpole"]
+    seconds, memory = fit("cartpole", *teacher, repeats=3)
+    tenfold, _ = fit("cartpole", *teacher, "--episodes", 20480)
     print(f"import torch {importing:.2f} s; fit cartpole {seconds:.2f} s in {memory:.2f} GiB")
     print(f"with ten times the samples {tenfold:.2f} s", flush=True)
-    safe = {}
-    for name in teachers():
-        safe[name], _ = fit(name, "--goal", "safe")
-        if safe[name] == max(safe.values()):  # the slowest so far: again, with its kernel cached
-            safe[name], _ = fit(name, "--goal", "safe")
-        print(f"fit {name} --goal safe: {safe[name]:.1f} s", flush=True)
+    bundled = safe_fits({name: () for name in plant_names() if not builtin_plant(name).continuous})
+    others = safe_fits({name: ("--teacher", path) for name, path in third_party().items()})
     return {
         "fit_vs_import_torch": seconds / importing,
         "fit_peak_gib": memory,
         "tenfold_samples_vs_fit": tenfold / seconds,
-        "slowest_safe_fit_vs_import_torch": max(safe.values()) / importing,
+        "slowest_bundled_safe_fit_vs_import_torch": max(bundled) / importing,
+        "slowest_safe_fit_vs_import_torch": max(bundled + others) / importing,
     }
+
+
+def run_on_gpu():
+    """Each device's time over the CPU's. The first command only warms the disk's cache."""
+    fit("pendulum")
+    ratios = {}
+    for name, goal in GPU_FITS:
+        cpu, auto, cuda = (fit(name, "--goal", goal, device=d)[0] for d in ("cpu", "auto", "cuda"))
+        print(f"{name} {goal}: cpu {cpu:.1f} s, auto {auto:.1f} s, cuda {cuda:.1f} s", flush=True)
+        ratios[f"{name}_{goal}_auto_vs_cpu"] = auto / cpu
+        ratios[f"{name}_{goal}_cuda_vs_cpu"] = cuda / cpu
+    return ratios

@@ -76,19 +76,9 @@ def pairs_per_second(samples, actions, candidates):
     imitation = imitation_of(samples, actions)
     around = imitation.coordinates(imitation.zero())
     objective = ClippedObjective([samples], around, imitation.unit)
-    params = torch.randn(candidates, around.size, dtype=torch.float64, device=samples.states.device)
+    params = torch.randn(candidates, around.size, dtype=torch.float64)
+    objective.fuse(around.rows(params).float())
     return candidates * len(samples.states) / best_time(lambda: objective(params).sum().item(), 3)
-
-
-def on_a_gpu(samples, actions):
-    rows = torch.arange(1_000_000) % len(samples.states)
-    many, threads = Samples(samples.states[rows], samples.targets[rows]), torch.get_num_threads()
-    torch.set_num_threads(2)
-    cpu = pairs_per_second(many, actions, 4096)
-    torch.set_num_threads(threads)
-    gpu = pairs_per_second(Samples(many.states.cuda(), many.targets.cuda()), actions, 4096)
-    print(f"{torch.cuda.get_device_name()}: {gpu:.3g} pairs/s, two CPU cores: {cpu:.3g}")
-    return {"gpu_evaluations_vs_two_cores": gpu / cpu}
 
 
 def run():
@@ -114,5 +104,4 @@ def run():
             print(f"  pairs/s: batched {batched:.3g}, plain loop {plain:.3g}")
             print(f"  the plain loop ends at {worse:.3g} times the least-squares distance")
             result["evaluations_vs_plain_loop"] = batched / plain
-            result |= on_a_gpu(samples, actions) if torch.cuda.is_available() else {}
     return {"match_vs_evotorch": statistics.median(ratios), **result}

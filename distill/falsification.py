@@ -176,7 +176,7 @@ class _Hunt:
         optimizer = CEM(_POPULATION, 1.0, parents=6, floor=0.05)
         state, tried, margins = optimizer.start(0 * centres[:, 0]), [], []
         for _ in range(_GENERATIONS):
-            candidates = optimizer.ask(state, self._context.generator)
+            candidates = optimizer.ask(state, self._context.generator(like))
             tried.append((centres + radii * candidates.clamp(-1, 1)).clamp(-1, 1))
             margins.append(self._proxy_margins(seekers, tried[-1], seeds))
             state = optimizer.tell(state, candidates, margins[-1])

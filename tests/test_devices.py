@@ -3,15 +3,15 @@ import pytest
 import torch
 
 import distill
-from distill.core.bundled import plant_names
-from distill.plants.file import builtin_plant
-from distill.sim.kernels.cuda import CudaKernel
-from tests.helpers import FIXTURES, linear_toml, write
-from tests.test_kernels import agree, random_plant, watched_plant
+from distill.core.devices import resolve_device
+from distill.sim.environment import PlantEnvironment
+from distill.sim.episodes import Driver, run_episodes
+from tests.helpers import FIXTURES, linear_toml, plant_of, write
+from tests.pretend_gpu import pretend_gpu
 from tests.toy_envs import point
 
 SMALL = {"episodes": 8, "eval_episodes": 4}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+WITH_NOISE = linear_toml([[1.05, 0.1], [0, 0.5]], [[1], [0]], safe=2, limit=1, disturbance=0.01)
 
 
 def saturating(x):
@@ -20,10 +20,7 @@ def saturating(x):
 
 def everything(device):
     """Every path that makes tensors, briefly. Returns the matrices that do not depend on chaos."""
-    write(
-        "p.toml",
-        linear_toml([[1.05, 0.1], [0, 0.5]], [[1], [0]], safe=2, limit=1, disturbance=0.01),
-    )
+    write("p.toml", WITH_NOISE)
     on, brief = {"device": device}, {"device": device, "iterations": 5, **SMALL}
     fits = [
         distill.fit("p.toml", saturating, optimizer=name, **brief)
@@ -57,26 +54,98 @@ def test_no_tensor_is_made_on_the_default_device():
         np.testing.assert_equal(everything("cpu"), expected)
 
 
-@needs_cuda
-def test_cuda_agrees_with_the_cpu():
-    everything("cuda")
-    for name in ("cartpole", "lane_keeping"):
-        cpu, cuda, again = (
-            distill.fit(name, device=d, **SMALL).matrix for d in ("cpu", "cuda", "cuda")
-        )
-        np.testing.assert_allclose(cuda, cpu, rtol=1e-2, atol=1e-3)
-        assert np.array_equal(cuda, again)
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A fused kernel")
+def test_no_path_mixes_tensors_of_two_devices():
+    with pretend_gpu():
+        everything("cuda")
 
 
-@needs_cuda
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_triton_kernel_agrees_with_torch_on_a_gpu(dtype):
-    for plant in [
-        *map(builtin_plant, plant_names()),
-        *map(random_plant, range(8)),
-        *map(watched_plant, range(3)),
-    ]:
-        agree(plant, CudaKernel, dtype, torch.device("cuda"))
+def demo(device, **options):
+    return distill.fit("cartpole", goal="safe", device=device, **options)
+
+
+@pytest.mark.slow
+def test_the_demos_fit_crosses_to_the_gpu_at_most_300_times():
+    with pretend_gpu() as crossings:
+        law = demo("cuda")
+    assert (law.safety, law.metrics["device"]) == ("proved", "cuda:0")
+    assert len(law.history) <= crossings.total() <= 300, crossings
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A fused kernel")
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"optimizer": name} for name in ("es", "nes", "cem")),
+        {"ranks": True, "top_pairs": 2, "adam": True},
+        {"goal": "return"},
+        {"goal": "return", "optimizer": "cem"},
+    ],
+)
+def test_a_generation_crosses_once(options):
+    write("p.toml", WITH_NOISE)
+    counts = []
+    for iterations in (3, 3, 9):  # the first run also uploads constants
+        with pretend_gpu() as crossings:
+            law = distill.fit(
+                "p.toml", saturating, device="cuda", iterations=iterations, **SMALL, **options
+            )
+        counts.append((crossings.total(), len(law.history)))
+    crossed, generations = np.subtract(*counts[:0:-1])
+    assert generations >= 6 and crossed == generations
+
+
+def test_a_gymnasium_task_crosses_no_more_often_for_longer_episodes():
+    counts = []
+    for horizon in (5, 5, 40):
+        with pretend_gpu() as crossings:
+            options = {"horizon": horizon, "iterations": 3, "workers": 1, **SMALL}
+            law = distill.fit(point, lambda x: -0.01 * x[:, :2], device="cuda", **options)
+        counts.append(crossings.total())
+    assert law.metrics["device"] == "cuda:0" and counts[1] == counts[2]
+
+
+def test_auto_takes_a_gpu_only_for_work_that_repays_it_and_where_there_is_room():
+    with pretend_gpu() as crossings:
+        assert demo("auto", **SMALL).metrics["device"] == "cpu" and not crossings
+        assert resolve_device("auto", work=1e15).type == "cuda"
+        assert resolve_device("cpu", work=1e15).type == "cpu"
+    with pretend_gpu(free=1 << 20):
+        assert resolve_device("auto", work=1e15).type == "cpu"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A fused kernel")
+@pytest.mark.parametrize("goal", ["match", "safe", "return"])
+def test_auto_moves_a_large_search_to_the_gpu_and_its_result_back(goal, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 0)  # against which any search is large
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    write("p.toml", WITH_NOISE)
+    teacher, options = lambda x: 0.01 - 0.02 * x[:, :1], {"iterations": 20, **SMALL}
+    with pretend_gpu():
+        law = distill.fit("p.toml", teacher, goal=goal, **options)
+        refined = distill.refine(law, [1, 1], teacher=teacher, **options)
+    assert law.metrics["device"] == "cuda:0" and refined.safety == law.safety != "unsafe"
+
+
+def test_ended_episodes_stand_still_until_they_are_looked_at():
+    """x doubles, so these leave at steps 41, 2 and 34, and the last overflows at once."""
+    plant, seen = plant_of(linear_toml([[2]], [[0]], safe=1)), []
+    starts = np.array([[2.0**-40], [0.5], [0], [2.0**-33], [1e308]])
+
+    def outputs(now):
+        seen.append(now.frames)
+        return now.frames[:, 0]
+
+    env = PlantEnvironment(plant, torch.device("cpu"))
+    run = run_episodes(env, Driver(outputs), np.arange(5), 70, states=starts, record=True)
+    assert run.lengths.tolist() == [41, 2, 70, 34, 1] and env.steps_taken == 148
+    assert run.terminated.tolist() == [True, True, False, True, True]
+    assert run.final[:, 0].tolist() == [2, 2, 0, 2, np.inf] and torch.cat(seen).isfinite().all()
+    assert run.path(1)[:, 0].tolist() == [0.5, 1, 2] and len(run.trace.step) == 148
+    assert run.returns[1] == -(1 + 0.25) - (4 + 1) - plant.unsafe_cost(70)
 
 
 def test_a_missing_device_is_refused(refused):

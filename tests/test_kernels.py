@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from distill.core.bundled import plant_names
-from distill.plants.disturbances import SquareWave
+from distill.core.seeds import uniform
+from distill.plants.disturbances import Schedule, SquareWave
 from distill.plants.file import builtin_plant
 from distill.sim.environment import PlantEnvironment, environment_of
 from distill.sim.episodes import Driver, run_episodes
 from distill.sim.kernels.cache import load_module
 from distill.sim.kernels.cpu import CpuKernel
+from distill.sim.kernels.noise import Noise
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.kernels.rollouts import Rollouts, select_kernel
 from distill.sim.starts import Starts
@@ -80,10 +82,23 @@ def watched_plant(seed):
     """)
 
 
-def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20):
+def chosen_pushes(plant, count):
+    """Square waves, steady ones among them, and every fifth a schedule."""
+    rng, d = np.random.default_rng(1), len(plant.disturbed)
+    pushes = [
+        SquareWave(rng.choice([-1, 1], d), rng.choice([1, 1.5, 2.3, np.inf], d))
+        if index % 5
+        else Schedule(np.array([0, 2, 5]), rng.uniform(-1, 1, (3, d)))
+        for index in range(count)
+    ]
+    return np.array(pushes, object)
+
+
+def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20, chosen=False):
     """A count of starts that is no multiple of any vector width, each with its own gain."""
     seeds, shape = np.arange(37), (3, plant.interface.actions.size, plant.interface.states + 1)
-    starts = Starts(plant.starts(seeds), seeds, np.linspace(0.9, 1.1, 37))
+    pushes = chosen_pushes(plant, 37) if chosen else None
+    starts = Starts(plant.starts(seeds), seeds, np.linspace(0.9, 1.1, 37), pushes)
     laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, shape))
     ours, reference = (
         Rollouts(plant, device, dtype, kernel=make(plant, dtype, finals=True)).once(
@@ -146,15 +161,40 @@ def test_rollouts_judge_requirements_as_episodes_do(seed):
 def test_series_are_as_good_as_the_number_type(function, dtype):
     plant = plant_of(linear_toml([[1]], [[0]], top=f'cost = "{function}(x0)"'))
     x = torch.linspace(-60, 60, 4001, dtype=dtype)
-    nothing = x.new_zeros(0, 0, len(x))
     cost = CpuKernel(plant, dtype)(
-        law_for(plant, [[[0, 0]]]).map(x.new_tensor), x[:, None], torch.ones_like(x), nothing, 1
+        law_for(plant, [[[0, 0]]]).map(x.new_tensor), x[:, None], torch.ones_like(x), None, 1
     )[0, 0]
     near = 16 * torch.finfo(dtype).eps  # π and log 2 are rounded, and are taken off many times
     expected = getattr(torch, function)(x.double()).to(dtype)
     torch.testing.assert_close(
         cost, expected, rtol=near, atol=0 if function in ("exp", "atan", "sinh") else near
     )
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_the_table_of_disturbances_holds_those_of_episodes(chosen):
+    plant, seeds, times = random_plant(0), np.arange(2**31 - 20, 2**31), np.arange(50)
+    pushes = chosen_pushes(plant, 20) if chosen else None
+    noise = Noise(
+        plant, Starts(plant.starts(seeds), seeds, 0 * seeds, pushes), 50, CPU, torch.float64
+    )
+    expected = plant.noise(seeds, times)
+    if chosen:
+        expected = np.stack([push(times) for push in pushes], 1) * plant.noise_bound
+    np.testing.assert_array_equal(noise.table.mT, expected)
+
+
+def test_reset_seeds_draw_splitmix64_worked_out_in_whole_numbers():
+    def mix(z):
+        z = (z + 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    assert mix(0) == 0xE220A8397B1DCDAF  # its published first output
+    for seed in (0, 7, 2**31 - 1, 2**63 - 1):
+        bits = mix(mix(mix(seed) + 1) + mix(5 * 3 + 2)) >> 12
+        assert uniform(np.array([seed]), 1, 5, 3)[0, 2] == (bits + 0.5) / 2**51 - 1
 
 
 def test_kernels_give_the_returns_of_the_environment():
@@ -200,7 +240,7 @@ def test_other_devices_and_huge_plants_use_the_torch_step():
 USE_A_KERNEL = """
 from tests.test_kernels import *
 agree(builtin_plant("pendulum"), CpuKernel)
-kernel = CpuKernel(builtin_plant("pendulum"), torch.float64).module
+kernel = CpuKernel(builtin_plant("pendulum"), torch.float64, finals=True).module
 print(sum(kernel.kernel.stats.cache_hits.values()), kernel.__file__)
 """
 
@@ -247,50 +287,3 @@ def test_a_long_run_holds_each_chosen_disturbance_as_its_replay_does():
     )
     assert Rollouts(plant, CPU, torch.float64).once(law[None], starts, steps).length == 40_002
     assert replay(plant, law, starts, steps, steps).step == 40_002
-
-
-@pytest.mark.slow
-def test_triton_agrees_with_torch_in_its_interpreter():
-    pytest.importorskip("triton")
-    code = """
-from tests.test_kernels import *
-from distill.sim.kernels.cuda import CudaKernel
-plants = [*map(builtin_plant, plant_names()), *map(watched_plant, range(3))]
-plants += map(random_plant, range(6))
-for plant in plants:
-    agree(plant, CudaKernel, steps=6)
-agree(plants[-1], CudaKernel, torch.float32)
-print(len(plants))
-"""
-    assert (
-        python(code, env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}) == "25\n"
-    )
-
-
-@pytest.mark.parametrize(
-    ("plant", "kind"),
-    [
-        (builtin_plant("cartpole"), "fp32"),
-        (random_plant(0), "fp32"),
-        (random_plant(1), "fp64"),
-        (watched_plant(0), "fp64"),
-    ],
-)
-@pytest.mark.slow
-def test_triton_compiles_for_sm_90_with_the_state_in_registers(plant, kind):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from distill.sim.kernels.cuda import CudaKernel
-
-    kernel = CudaKernel(plant, torch.float32 if kind == "fp32" else torch.float64).module.kernel
-    signature = dict.fromkeys(kernel.arg_names, f"*{kind}") | {
-        "steps": "i32",
-        "hold": "i32",
-        "count": "i32",
-        "BLOCK": "constexpr",
-    }
-    source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": 128})
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 4})
-    assert compiled.asm["cubin"] and ".target sm_90" in compiled.asm["ptx"]
-    assert compiled.asm["ptx"].count("st.global") == (8 if plant.requirements else 3)

@@ -89,7 +89,7 @@ class TestContract:
 def test_orthogonal_pairs_give_the_exact_gradient_and_report_the_step():
     step = next(generations(AntitheticES(10, 0.1, 0.5), bowl, 2 * TARGET, seeded()))
     assert torch.allclose(step.mean, TARGET, atol=1e-12)
-    assert step.update_ratio.item() == pytest.approx(1)
+    assert step.update_ratio == pytest.approx(1)
 
 
 def test_l2_decay_gives_the_ridge_solution():

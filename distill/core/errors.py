@@ -3,9 +3,10 @@
 import difflib
 import importlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 
 class DistillError(ValueError):
@@ -18,6 +19,15 @@ class DistillWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, DistillWarning, stacklevel=2)
+
+
+# A condition and its error. Where the condition lies on a device, the error may come later.
+Refuse = Callable[[Any, str], None]
+
+
+def refuse_now(condition: Any, message: str) -> None:
+    if condition:
+        raise DistillError(message)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -22,7 +22,8 @@ scalars and vectors. Kernel code makes a loop of it.
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,21 @@ UNARY = (
 
 
 def like(vector: Array, values: Array) -> Array:
-    """`values` as a tensor beside `vector` where that is one, and else as they are."""
+    """`values` as a tensor beside `vector` where that is one, and else as they are.
+
+    The same constants go to a device only once, so the result must not be written to.
+    """
     if isinstance(vector, np.ndarray) or not isinstance(values, np.ndarray):
         return values
-    return vector.new_tensor(values)
+    kind = vector.device, vector.dtype, vector.is_inference()
+    if not (kept := _place_for(values.tobytes(), values.shape, values.dtype, kind)):
+        kept.append(vector.new_tensor(values))
+    return kept[0]
+
+
+@lru_cache(maxsize=64)
+def _place_for(*key: Hashable) -> list[Array]:
+    return []
 
 
 def affine(weights: Array, bias: Array, vector: Array, extra: Extra = ()) -> Array:

@@ -6,6 +6,8 @@ Reported figures use seeds below 2**30 and searches use seeds above, so the two 
 
 import numpy as np
 
+from distill.core.operations import Array
+
 _SPLIT = 1 << 30
 
 
@@ -18,20 +20,45 @@ def search_seeds(rng: np.random.Generator, count: int) -> np.ndarray:
     return rng.integers(_SPLIT, 2 * _SPLIT, count)
 
 
-def _mix(z: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
-    z = z + np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
-
-
+# SplitMix64's output function: add the increment, then in each round (z xor z >> shift) · factor.
+INCREMENT, ROUNDS = (
+    0x9E3779B97F4A7C15,
+    ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)),
+)
 START, DISTURBANCE, SENSOR = range(3)
+
+
+def _mix(z: Array) -> Array:
+    """On int64 arrays or tensors, since torch has no unsigned shifts."""
+    z = z + _signed(INCREMENT)
+    for shift, factor in ROUNDS:
+        z = (z ^ _shifted(z, shift)) * _signed(factor)
+    return z
+
+
+def _signed(value: int) -> int:
+    return value - (value >> 63 << 64)
+
+
+def _shifted(z: Array, places: int) -> Array:
+    return (z >> places) & ((1 << 64 - places) - 1)
+
+
+def keys_of(seeds: np.ndarray, stream: int) -> np.ndarray:
+    return _mix(_mix(seeds.astype(np.int64)) + stream)
+
+
+def random_bits(keys: Array, counters: Array) -> Array:
+    """52 of them for each key and counter. Entry i of `width` at step t has counter t·width + i."""
+    return _shifted(_mix(keys + _mix(counters)), 12)
+
+
+def to_unit(bits: Array) -> Array:
+    """From `random_bits` as floats, to numbers within (-1, 1)."""
+    return (bits + 0.5) * 2.0**-51 - 1
 
 
 def uniform(seeds: np.ndarray, stream: int, steps: np.ndarray | int, width: int) -> np.ndarray:
     """Numbers within (-1, 1), [*steps.shape, len(seeds), width], a pure function of the inputs."""
-    key = _mix(_mix(seeds.astype(np.uint64)) + np.uint64(stream))[:, None]
-    counter = np.asarray(steps)[..., None, None] * width + np.arange(width)
-    bits = _mix(key + _mix(counter.astype(np.uint64))) >> np.uint64(12)
-    return (bits + 0.5) * 2.0**-51 - 1
+    counters = np.asarray(steps, np.int64)[..., None, None] * width + np.arange(width)
+    return to_unit(random_bits(keys_of(seeds, stream)[:, None], counters))

@@ -1,4 +1,4 @@
-"""What the stages of one fit share: their randomness, and the history that they add to."""
+"""What the stages of one fit share: their randomness, their device and their history."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distill.core.devices import resolve_device
 from distill.core.progress import progress
 from distill.evaluation.figures import Figure, Point, to_history
 from distill.fitting.plans import Plan
@@ -20,24 +21,39 @@ _KEPT = 200  # points of history per stage
 
 @dataclass
 class Context:
-    generator: torch.Generator
+    seed: int
     rng: np.random.Generator
+    device: str  # as the user named it
     points: list[Point] = field(default_factory=list)
     kernel_steps: int = 0  # of the plant, which its environment has not counted
+    used: str = "cpu"  # the GPU, once a search has been placed there
+    _generators: dict[torch.device, torch.Generator] = field(default_factory=dict)
 
     @classmethod
-    def seeded(cls, seed: int) -> "Context":
-        return cls(torch.Generator().manual_seed(seed), np.random.default_rng(seed))
+    def seeded(cls, seed: int, device: str = "cpu") -> "Context":
+        return cls(seed, np.random.default_rng(seed), device)
+
+    def place(self, work: float) -> torch.device:
+        """The device for a search of about so many operations."""
+        device = resolve_device(self.device, work)
+        self.used = self.used if device.type == "cpu" else str(device)
+        return device
+
+    def generator(self, like: Tensor) -> torch.Generator:
+        """The one for that tensor's device."""
+        if like.device not in self._generators:
+            self._generators[like.device] = torch.Generator(like.device).manual_seed(self.seed)
+        return self._generators[like.device]
 
     def descend(
         self, stage: str, plan: Plan, objective: Objective, start: Tensor, describe: Describe
     ) -> Iterator[Generation]:
         """Run the plan's optimiser, showing and recording each generation."""
         mark, idle = torch.inf, 0
-        steps = generations(plan.optimizer, objective, start, self.generator)
+        steps = generations(plan.optimizer, objective, start, self.generator(start))
         for number, step in enumerate(islice(steps, plan.iterations), 1):
             figure, value = describe(step.best_loss)
-            self.record(stage, figure, value, update_ratio=step.update_ratio.item())
+            self.record(stage, figure, value, update_ratio=step.update_ratio)
             progress(stage, number, plan.iterations, f"{figure} {value:.5g}")
             yield step
             if step.best_loss + plan.tolerance * abs(step.best_loss) + 1e-15 < mark:

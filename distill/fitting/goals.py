@@ -107,10 +107,12 @@ class GymReturn(Return[GymTask]):
 @contextmanager
 def choose_goal(task: Task, settings: FitSettings, request: Request) -> Iterator[Goal[Any]]:
     """A long search stays resumable until the end of the `with` block."""
-    refining, context = request.caller == "refine", Context.seeded(settings.seed)
+    refining = request.caller == "refine"
+    context = Context.seeded(settings.seed, request.setup.device)
     if settings.goal == "safe":
         need_plant(task.source, "Keeping a controller safe" if refining else "--goal safe")
     task.need_teacher()
+    context.used = str(task.device)
     if settings.goal == "return" and isinstance(task, GymTask):
         if refining and not settings.budget:
             settings = settings.model_copy(update={"budget": GYM_REFINE_BUDGET})

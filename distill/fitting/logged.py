@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.core.devices import resolve_device
 from distill.core.errors import DistillError, warn
 from distill.core.spaces import Actions, Interface, numbered
 from distill.evaluation.distance import measure_distance
@@ -47,7 +46,8 @@ def fit_log(
         raise DistillError(
             "--data runs no episodes and asks no critic, so its goal is always match."
         )
-    device, context = resolve_device(setup.device), Context.seeded(settings.seed)
+    context = Context.seeded(settings.seed, setup.device)
+    device = context.place(work=0)
     known = None if source is None else interface_of(source)
     log = read_log(path, known, Choice(action_columns, settings.features, labelled=teacher is None))
     if len(log.states) < 5:
@@ -95,7 +95,7 @@ def fit_log(
         teacher=record,
         settings=settings.model_dump(),
         metrics=to_metrics(
-            ours, Yardstick(plain.policy_distance), rows, Work(str(device), 0), name
+            ours, Yardstick(plain.policy_distance), rows, Work(context.used, 0), name
         ),
         history=context.history(),
     )

@@ -72,7 +72,7 @@ def _fresh_seeds(task: Task, settings: FitSettings) -> np.ndarray:
 
 def _work(task: Task, goal: Goal[Any]) -> Work:
     """Read it before measuring, whose steps do not count."""
-    return Work(str(task.device), task.env.steps_taken + goal.context.kernel_steps)
+    return Work(goal.context.used, task.env.steps_taken + goal.context.kernel_steps)
 
 
 def _with_figures(

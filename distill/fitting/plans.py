@@ -1,4 +1,7 @@
-"""Each optimiser's defaults for each kind of search. Coordinates are whitened and of unit size."""
+"""Each optimiser's defaults for each kind of search. Coordinates are whitened and of unit size.
+
+`breadth` widens a population to fill its device.
+"""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -9,6 +12,9 @@ from distill.optimizers.cem import CEM
 from distill.optimizers.es import AntitheticES
 from distill.optimizers.nes import NES
 from distill.optimizers.optimizer import Optimizer
+from distill.plants.plant import Plant
+
+_CHECKS = 4  # operations for each state's cost and margin
 
 
 class Plan(NamedTuple):
@@ -22,11 +28,16 @@ class Plan(NamedTuple):
     patience: int | None = None
     tolerance: float = 1e-4
 
+    @property
+    def evaluations(self) -> int:
+        """How many candidates it is likely to score. Patience usually runs out early."""
+        return self.optimizer.population * self.iterations // (4 if self.patience else 1)
 
-def for_imitation(settings: SearchSettings, size: int, clipped: bool) -> Plan:
+
+def for_imitation(settings: SearchSettings, size: int, clipped: bool, breadth: int = 1) -> Plan:
     """For a smooth bowl."""
     if settings.optimizer == "es" and not (settings.adam or settings.ranks or settings.top_pairs):
-        population = settings.population or 2 * min(size, 512)
+        population = settings.population or 2 * min(size, 512 * breadth)
         # On |θ − θ*|², half of the gradient reaches θ*. Fewer pairs than D see only their share.
         share = min(population / 2 / size, 1)
         exact = AntitheticES(
@@ -49,10 +60,10 @@ def for_imitation(settings: SearchSettings, size: int, clipped: bool) -> Plan:
     return Plan(_annealed(settings, population, sigma, shrink ** (1 / iterations)), iterations)
 
 
-def for_plant(settings: SearchSettings, size: int, sigma: float) -> Plan:
+def for_plant(settings: SearchSettings, size: int, sigma: float, breadth: int = 1) -> Plan:
     """For closed-loop losses, which have cliffs and narrow valleys, so only their order counts."""
     iterations = settings.iterations or 200 + 20 * min(size, 100)
-    pairs = max(min(max(size, 16), 128), settings.top_pairs or 0)
+    pairs = max(breadth * min(max(size, 16), 128), settings.top_pairs or 0)
     if settings.optimizer == "es":
         adaptive = AdaptiveES(
             settings.population or 2 * pairs,
@@ -107,4 +118,14 @@ def _annealed(
     kind: Literal["ranks", "standardised"] = "ranks" if settings.ranks else "standardised"
     return AntitheticES(
         population, sigma, step, kind, settings.top_pairs, settings.adam, settings.l2, decay=decay
+    )
+
+
+def plant_work(settings: SearchSettings, plant: Plant, steps: int) -> float:
+    """The operations in a search whose every candidate takes so many steps of the plant."""
+    size = plant.interface.actions.size * (plant.interface.states + 1)
+    return (
+        for_plant(settings, size, 1.0).evaluations
+        * steps
+        * (plant.loop_size + _CHECKS * plant.states)
     )

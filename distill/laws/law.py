@@ -73,6 +73,12 @@ class Law:
     def numpy(self) -> "Law":
         return self.map(lambda p: p if isinstance(p, np.ndarray) else p.cpu().numpy())
 
+    def beside(self, tensor: Array) -> "Law":
+        """With its parameters as a tensor on that one's device."""
+        return self.map(
+            lambda p: tensor.new_tensor(p) if isinstance(p, np.ndarray) else p.to(tensor)
+        )
+
     def rounded(self) -> "Law":
         """With the coefficients that a float32 export holds."""
         with np.errstate(over="ignore"):

@@ -69,7 +69,7 @@ class AdaptiveES:
         rate = min(0.5, 3 * parents / ((size + 2) ** 2 + parents))
         along_path = path.outer(path) - torch.diag(path.square().mean().expand(size))
         bend = rate * (noise.T * weights) @ noise + along_path / (size + 2) ** 2
-        shape = torch.linalg.matrix_exp(bend * informed) @ state.shape
+        shape = _exp(bend * informed) @ state.shape
 
         gradient, adam = -move @ state.shape + self.l2 * state.mean, state.adam
         if self.adam:  # Adam's unit steps are scaled back to the noise of each parameter
@@ -78,3 +78,12 @@ class AdaptiveES:
         mean = state.mean - self.step_size * state.sigma * gradient
         sigma = state.sigma * (growth * informed).exp()
         return AdaptiveState(mean, sigma, state.generation + 1, shape, path, adam)
+
+
+def _exp(matrix: Tensor) -> Tensor:
+    """A cubic in a sixteenth of it, squared four times. torch's own would wait for the device."""
+    small, identity = matrix / 16, torch.diag(torch.ones_like(matrix[0]))
+    result = identity + small / 3
+    for order in (2, 1):
+        result = torch.addmm(identity, small, result, alpha=1 / order)
+    return torch.linalg.matrix_power(result, 16)

@@ -40,7 +40,7 @@ class CEM:
     def ask(self, state: CEMState, generator: Generator) -> Tensor:
         *searches, size = state.mean.shape
         noise = normal(generator, state.mean, *searches, self.population, size)
-        offsets = state.sigma[..., None, :] * noise.to(state.mean.device)
+        offsets = state.sigma[..., None, :] * noise
         return state.mean[..., None, :] + offsets.clamp(-self.clip, self.clip)
 
     def tell(self, state: CEMState, candidates: Tensor, losses: Tensor) -> CEMState:

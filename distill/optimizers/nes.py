@@ -32,7 +32,7 @@ class NES:
 
     def ask(self, state: NESState, generator: Generator) -> Tensor:
         noise = normal(generator, state.mean, self.population, len(state.mean))
-        return state.mean + state.sigma * noise.to(state.mean.device)
+        return state.mean + state.sigma * noise
 
     def tell(self, state: NESState, candidates: Tensor, losses: Tensor) -> NESState:
         losses = shaping.centred_ranks(losses) if self.ranks else shaping.worst_for_nan(losses)

@@ -38,14 +38,14 @@ class Optimizer(Protocol[S]):
 
 
 def normal(generator: Generator, like: Tensor, *shape: int) -> Tensor:
-    """Gaussian noise on the generator's device, so one seed serves any device of `like`."""
-    return torch.randn(shape, generator=generator, dtype=like.dtype, device=generator.device)
+    """Gaussian noise, drawn where it is used. The generator is one for that device."""
+    return torch.randn(shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
 @dataclass(frozen=True)
 class Generation:
     mean: Tensor  # [D]
-    update_ratio: Tensor  # |this update| / |mean|
+    update_ratio: float  # |this update| / |mean|
     best: Tensor  # [D], the best candidate so far, the start included
     best_loss: float
     improved: bool
@@ -56,8 +56,8 @@ def generations(
 ) -> Iterator[Generation]:
     """Minimise a deterministic objective for as long as the caller keeps asking.
 
-    The mean is scored in the same batch as its population, one generation late. Reading the best
-    loss is the only host synchronisation of a generation.
+    The mean is scored in the same batch as its population, one generation late. Reading its two
+    figures, together, is the only time that a generation waits for the device.
     """
     state, best, best_loss = optimizer.start(start), start, torch.inf
     while True:
@@ -65,10 +65,9 @@ def generations(
         scored = torch.cat([state.mean[None], candidates])
         losses = objective(scored)
         lowest, index = losses.nan_to_num(torch.inf, torch.inf).min(0)
-        loss = lowest.item()
-        improved = loss < best_loss
-        if improved:
-            best, best_loss = scored.index_select(0, index[None])[0], loss
         before, state = state.mean, optimizer.tell(state, candidates, losses[1:])
         size = state.mean.norm().clamp(min=torch.finfo(before.dtype).tiny)
-        yield Generation(state.mean, (state.mean - before).norm() / size, best, best_loss, improved)
+        loss, ratio = torch.stack([lowest, (state.mean - before).norm() / size]).tolist()
+        if improved := loss < best_loss:
+            best, best_loss = scored.index_select(0, index[None])[0], loss
+        yield Generation(state.mean, ratio, best, best_loss, improved)

@@ -8,16 +8,20 @@ from torch import Generator, Tensor
 from distill.optimizers.optimizer import normal
 from distill.optimizers.shaping import worst_for_nan
 
+_RIDGE = 1e-14  # above the rounding of the products, so that the factor always exists
+
 
 def directions(mean: Tensor, pairs: int, generator: Generator, equal_lengths: bool) -> Tensor:
     """The ε [pairs, D], orthogonal in blocks of D. Their lengths are √D, or a Gaussian's."""
     size = len(mean)
     block = min(size, pairs)
-    draws = normal(generator, mean, -(-pairs // block), size, block)
-    q, r = torch.linalg.qr(draws)
-    q = q * r.diagonal(dim1=-2, dim2=-1).sign()[:, None]  # makes the directions uniform
-    q = q * (math.sqrt(size) if equal_lengths else draws.norm(dim=1, keepdim=True))
-    return q.mT.reshape(-1, size)[:pairs].to(mean.device)
+    draws = normal(generator, mean, -(-pairs // block), size, block).double().mT
+    # Gram-Schmidt by a Cholesky factor, which a GPU does for all blocks at once, as it does not QR.
+    gram = draws @ draws.mT
+    gram.diagonal(dim1=1, dim2=2).add_(_RIDGE * size)
+    unit = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, draws, upper=False)
+    lengths = math.sqrt(size) if equal_lengths else draws.norm(dim=2, keepdim=True)
+    return (unit * lengths).reshape(-1, size)[:pairs].to(mean.dtype)
 
 
 def mirrored(mean: Tensor, offsets: Tensor) -> Tensor:

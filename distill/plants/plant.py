@@ -134,6 +134,12 @@ class Plant:
         seen = self.observations.size if self.observations else 0
         return f.size + seen + f.definitions.size(clauses)
 
+    @property
+    def loop_size(self) -> int:
+        """The operations that a whole step takes, under a linear law."""
+        stages = self.stepping.substeps * (4 if isinstance(self.stepping, RungeKutta) else 1)
+        return stages * self.step_size + self.interface.states * self.interface.actions.size
+
     def observe(self, state: Any, operations: Operations = NUMPY) -> Any:
         return self.observations.compute(state, operations) if self.observations else state
 

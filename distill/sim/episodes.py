@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.core import seeds as randomness
 from distill.core.errors import DistillError
+from distill.core.seeds import SENSOR, keys_of
 from distill.core.spaces import Interface
 from distill.plants.disturbances import Push
 from distill.sim.environment import Environment
 from distill.sim.runs import Tally
+from distill.sim.tensors import uniform
 
 _MOST_RECORDED = 2 << 30  # bytes; putting them in order takes as much again
 
@@ -128,6 +129,7 @@ def _run(
     final = returns.new_zeros(count, env.interface.states)
     steps: list[Trace] = []
     recorded, final_inner, tally = 0, np.zeros((count, 0)), None
+    sense = _sensor(hardware, seeds, device)
     for first in range(0, count, env.batch):
         part = slice(first, min(first + env.batch, count))
         episode = torch.arange(part.start, part.stop, device=device)
@@ -137,8 +139,9 @@ def _run(
             tally = Tally.start(env.run.plant, count)
         frames = state[:, None].expand(-1, driver.depth, -1)
         in_flight = [state.new_zeros(len(state), env.interface.actions.size)] * hardware.delay
+        done = torch.zeros_like(episode, dtype=torch.bool)
         for time in range(horizon):
-            seen = _sense(state, hardware, seeds, episode, time)[:, None]
+            seen = sense(state, episode, time)[:, None]
             frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
             clock = torch.full_like(episode, time)
             in_flight.append(driver.outputs(Moment(frames, clock, episode)))
@@ -149,19 +152,23 @@ def _run(
                 recorded += len(episode)
                 check_recording(env.interface, recorded / count, count, inner.shape[1])
             returns.index_add_(0, episode, step.reward)
-            state, done = step.observation, step.terminated | step.truncated
-            if done.any():
-                ended, on = episode[done], ~done
-                lengths[ended], terminated[ended] = time + 1, step.terminated[done]
-                final[ended] = state[done]
+            lengths.index_add_(0, episode, (~done).long())
+            done = step.terminated | step.truncated
+            if (time + 1) % env.stride and time + 1 < horizon:
+                # A policy is never shown the state that ended an episode, which may be NaN.
+                state = state.where(done[:, None], step.observation)
+                continue
+            state = step.observation
+            if (ended := env.look(done)).any():
+                terminated[episode], final[episode] = step.terminated, state
                 if env.run and tally:
-                    rows, mask = ended.cpu().numpy(), done.cpu().numpy()
-                    final_inner[rows] = _inner(env, state)[done].cpu().numpy()
-                    tally[rows] = env.run.tally[mask]
-                if not on.any():
+                    rows = episode.numpy()[ended]
+                    final_inner[rows] = _inner(env, state).numpy()[ended]
+                    tally[rows] = env.run.tally[ended]
+                if ended.all():
                     break
-                env.keep(on)
-                state, frames, episode = state[on], frames[on], episode[on]
+                env.keep(on := episode.new_tensor(np.flatnonzero(~ended)))
+                state, frames, episode, done = state[on], frames[on], episode[on], done[on]
                 in_flight = [command[on] for command in in_flight]
         if record and part.stop < count:
             check_recording(env.interface, recorded / part.stop, count)
@@ -186,17 +193,26 @@ def check_recording(env: Interface, mean_length: float, episodes: int, inner: in
         )
 
 
-def _sense(state: Tensor, hardware: Hardware, seeds: np.ndarray, at: Tensor, time: int) -> Tensor:
+def _sensor(
+    hardware: Hardware, seeds: np.ndarray, device: torch.device
+) -> Callable[[Tensor, Tensor, int], Tensor]:
+    """What is seen of the states of some episodes, at a step."""
     if hardware.noise is None:
-        return state
-    unit = randomness.uniform(seeds[at.cpu().numpy()], randomness.SENSOR, time, state.shape[1])
-    return state + state.new_tensor(unit).erfinv() * state.new_tensor(2**0.5 * hardware.noise)
+        return lambda state, episode, time: state
+    keys = torch.tensor(keys_of(seeds, SENSOR), device=device)
+    scale = torch.tensor(2**0.5 * hardware.noise, device=device)
+    return lambda state, episode, time: (
+        state + scale * uniform(keys[episode], range(time, time + 1), state.shape[1])[0].erfinv()
+    )
 
 
 def _in_episode_order(steps: list[Trace], lengths: Tensor) -> Trace:
-    trace = Trace(*(torch.cat(column) for column in zip(*steps, strict=True)))
+    """Without the steps for which an ended episode stood still. Those go to a spare row."""
+    trace, total = Trace(*map(torch.cat, zip(*steps, strict=True))), int(lengths.sum())
     place = (lengths.cumsum(0) - lengths)[trace.episode] + trace.step
-    return Trace(*(torch.empty_like(column).index_copy_(0, place, column) for column in trace))
+    place = place.where(trace.step < lengths[trace.episode], total)
+    columns = (own.new_empty(total + 1, *own.shape[1:]).index_copy_(0, place, own) for own in trace)
+    return Trace(*(column[:total] for column in columns))
 
 
 def moments_of(states: Tensor, step: Tensor, depth: int) -> Moment:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distill.plants.plant import Plant
-
 _MOST_ROWS = 1 << 15  # of chosen disturbances; a longer run holds each for several steps
 
 
@@ -30,19 +28,7 @@ class Starts:
         """The steps of a run at which its disturbance may change. They are evenly spaced."""
         return np.arange(0, steps, 1 if self.pushes is None else hold_of(steps))
 
-    def noise(self, plant: Plant, steps: int) -> np.ndarray:
-        """The disturbance [T, S, d] from each of the `noise_steps` on."""
-        at = self.noise_steps(steps)
-        if self.pushes is None:
-            return plant.noise(self.seeds, at)
-        return np.stack([push(at) for push in self.pushes], axis=1) * plant.noise_bound
-
 
 def hold_of(steps: int) -> int:
     """For how many steps a run of this length holds each chosen disturbance."""
-    return 1 << hold_bits(steps, _MOST_ROWS)
-
-
-def hold_bits(steps: int, rows: int) -> int:
-    """For `rows` of noise to last `steps`, step t takes row t >> this."""
-    return ((steps - 1) // max(rows, 1)).bit_length()
+    return 1 << ((steps - 1) // _MOST_ROWS).bit_length()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distill.core import operations as arrays
+from distill.core import seeds
 from distill.core.operations import UNARY, Extra, Operations
 
 
@@ -50,3 +51,10 @@ def torch_operations(device: torch.device, dtype: torch.dtype = torch.float64) -
         "clip": lambda vector, low, high: vector.clamp(upload(low), upload(high)),
         "room": room,
     }
+
+
+def uniform(keys: Tensor, steps: range, width: int) -> Tensor:
+    """`seeds.uniform` on the device of its keys [B], as [len(steps), B, width]."""
+    counters = torch.arange(steps.start * width, steps.stop * width, device=keys.device)
+    bits = seeds.random_bits(keys[:, None], counters.view(len(steps), 1, width))
+    return seeds.to_unit(bits.double())

@@ -3,7 +3,10 @@
 It only warns. A return never chooses how a network is read.
 """
 
+from functools import lru_cache
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError, warn
@@ -75,13 +78,14 @@ def _clearly_beats(theirs: np.ndarray, ours: np.ndarray) -> bool:
 def _returns(task: Task, readings: list[Teacher], seeds: np.ndarray, horizon: int) -> np.ndarray:
     """[readings, seeds], in one batch. NaN where a wrong reading breaks the environment."""
 
+    @lru_cache(maxsize=1)  # until some episodes end
+    def counts(episode: Tensor) -> list[int]:
+        return np.bincount(episode.cpu().numpy() // len(seeds), minlength=len(readings)).tolist()
+
     def outputs(now: Moment) -> Tensor:
-        result = now.frames.new_zeros(len(now.step), task.interface.actions.size)
-        owner = now.episode // len(seeds)
-        for index in owner.unique().tolist():
-            rows = owner == index
-            result[rows] = teachers.outputs(readings[index], now.frames[rows], now.step[rows])
-        return result
+        own = counts(now.episode)
+        parts = zip(readings, now.frames.split(own), now.step.split(own), strict=True)
+        return torch.cat([teachers.outputs(*p, task.env.refuse) for p in parts if len(p[2])])
 
     try:
         run = run_episodes(task.env, Driver(outputs), np.tile(seeds, len(readings)), horizon)

@@ -39,7 +39,7 @@ def open_task(
         task = PlantTask(source, environment_of(source, device))
     else:
         source = source if stored else as_trained(source, teacher)
-        env = GymEnvironment(source, device, setup.workers)
+        env = GymEnvironment(source, setup.workers)
         task = GymTask(replace(source, title=env.interface.name), env, workers=setup.workers)
     if controller is not None:
         controller.check_fits(task.interface)

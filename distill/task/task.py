@@ -111,7 +111,8 @@ class Task(ABC):
     ) -> Episodes:
         teacher = self.need_teacher()
         driver = Driver(
-            lambda now: teachers.outputs(teacher, now.frames, now.step), teachers.depth(teacher)
+            lambda now: teachers.outputs(teacher, now.frames, now.step, self.env.refuse),
+            teachers.depth(teacher),
         )
         record = record or teachers.normalises(teacher)  # the warning reads the states
         episodes = run_episodes(

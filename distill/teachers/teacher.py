@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.core.errors import DistillError, blame, warn
+from distill.core.errors import DistillError, Refuse, blame, refuse_now, warn
+from distill.core.operations import like
 from distill.core.spaces import Actions
 from distill.teachers.network import Network
 
@@ -27,8 +28,8 @@ class Normalizer(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         repeats = x.shape[-1] // len(self.mean)  # one set of statistics serves every frame
-        mean = x.new_tensor(self.mean).repeat(repeats)
-        spread = x.new_tensor(np.sqrt(self.variance + self.epsilon)).repeat(repeats)
+        mean = like(x, self.mean).repeat(repeats)
+        spread = like(x, np.sqrt(self.variance + self.epsilon)).repeat(repeats)
         return ((x - mean) / spread).clamp(-self.clip, self.clip)
 
 
@@ -117,7 +118,7 @@ class Teacher:
         def value(x: Tensor) -> Tensor:
             u = torch.as_tensor(action, dtype=x.dtype, device=x.device)
             if self._last:
-                u = (u - u.new_tensor(self._last[1])) / u.new_tensor(self._last[0])
+                u = (u - like(u, self._last[1])) / like(u, self._last[0])
             return critic(self._normalised(x), u).double()
 
         return _like(observation, value)
@@ -126,14 +127,13 @@ class Teacher:
         return self._stored.normalizer(x) if self._stored.normalizer else x
 
     @torch.no_grad()
-    def _outputs(self, x: Tensor) -> Tensor:
+    def _outputs(self, x: Tensor, refuse: Refuse = refuse_now) -> Tensor:
         """Clipped actions, or scores, in float64."""
         rows = x.reshape(-1, x.shape[-1])
         with blame(f"The teacher {self.name} failed on observations of size {x.shape[-1]}"):
             parts = [self._stored.network(self._normalised(part)) for part in rows.split(_CHUNK)]
         y = torch.cat(parts).to(x.device, torch.float64).reshape(len(rows), -1)
-        if y.isnan().any():
-            raise DistillError(f"The teacher {self.name} gave NaN.")
+        refuse(y.isnan().any(), f"The teacher {self.name} gave NaN.")
         y = self._as_scores(y) if self.actions.discrete else self._as_actions(y)
         return y.reshape(*x.shape[:-1], -1)
 
@@ -152,7 +152,7 @@ class Teacher:
             y = limits.from_unit(y.tanh() if squash == "tanh" else y.clamp(-1, 1))
         y = y if limits is self.actions else limits.apply(y)
         if self._last:
-            y = y * y.new_tensor(self._last[0]) + y.new_tensor(self._last[1])
+            y = y * like(y, self._last[0]) + like(y, self._last[1])
         return self.actions.apply(y)
 
 
@@ -223,13 +223,13 @@ def inputs(teacher: Teacher, frames: Tensor, step: Tensor) -> Tensor:
         frames = torch.cat([frames, left], dim=-1)
     # The Zoo stacks after normalising, so an empty frame is one that normalises to zero.
     per_frame = normalizer is not None and len(normalizer.mean) == frames.shape[-1]
-    empty = frames.new_tensor(normalizer.mean if normalizer and per_frame else 0.0)
+    empty = like(frames, normalizer.mean if normalizer and per_frame else np.zeros(1))
     return frames.where(age >= 0, empty).flatten(1)
 
 
-def outputs(teacher: Teacher, frames: Tensor, step: Tensor) -> Tensor:
+def outputs(teacher: Teacher, frames: Tensor, step: Tensor, refuse: Refuse = refuse_now) -> Tensor:
     """Clipped actions, or scores, for raw frames."""
-    return teacher._outputs(inputs(teacher, frames, step))
+    return teacher._outputs(inputs(teacher, frames, step), refuse)
 
 
 def warn_of_frozen_features(teacher: Teacher, states: Tensor) -> None:

@@ -31,7 +31,7 @@ def train_ddpg(
     actor, warm_up = scale_actor(task, hidden, horizon, rng, generator)
     replay = _Replay(actor, warm_up, settings, has_unsafe_cost=task.plant is not None)
     replay.add(warm_up)
-    learner = _Learner(actor, settings, generator, task.device)
+    learner = _Learner(actor, settings, generator)
     batch, done = task.sizes.per_round, 0
     while done < settings.max_episodes:
         count = min(batch, settings.max_episodes - done)
@@ -52,7 +52,7 @@ def train_ddpg(
 def _with_action_noise(actor: Actor, params: Tensor, noise: float, generator: Generator) -> Driver:
     def outputs(now: Moment) -> Tensor:
         unit = actor.squash(actor.raw(params, actor.unit_state(now.frames[:, 0])))
-        return actor.outputs(unit + noise * normal(generator, unit, *unit.shape).to(unit.device))
+        return actor.outputs(unit + noise * normal(generator, unit, *unit.shape))
 
     return Driver(outputs)
 
@@ -64,7 +64,7 @@ def perturbed_actors(
 
     Only weights are perturbed: the input scaling is no part of `params`.
     """
-    noise = normal(generator, params, count, len(params)).to(params.device)
+    noise = normal(generator, params, count, len(params))
     found = calibrate(lambda many: actor.squash(actor.raw(many, states)), params, noise, distance)
     if not found.reached:
         warn("The actor saturates, so parameter noise cannot reach exploration_noise.")
@@ -105,17 +105,15 @@ class _Replay:
         picks = torch.randint(
             len(self._rows), (count,), generator=generator, device=generator.device
         )
-        return self._rows[picks.to(self._rows.device)].split(self._widths, dim=1)
+        return self._rows[picks].split(self._widths, dim=1)
 
 
 class _Learner:
-    def __init__(
-        self, actor: Actor, settings: TrainSettings, generator: Generator, device: torch.device
-    ) -> None:
+    def __init__(self, actor: Actor, settings: TrainSettings, generator: Generator) -> None:
         self._actor, self._tau = actor, settings.tau
         self._critic = MLP([len(actor.centre) + actor.actions.size, *settings.critic_structure, 1])
-        self.actor_params = actor.mlp.initial(generator, device).requires_grad_()
-        self._critic_params = self._critic.initial(generator, device).requires_grad_()
+        self.actor_params = actor.mlp.initial(generator).requires_grad_()
+        self._critic_params = self._critic.initial(generator).requires_grad_()
         self._actor_target = self.actor_params.detach().clone()
         self._critic_target = self._critic_params.detach().clone()
         self._actor_step = torch.optim.Adam([self.actor_params], settings.actor_lr, fused=True)

@@ -23,13 +23,13 @@ def train_nes(
     horizon = settings.max_episode_len or task.interface.horizon
     hidden = [16] if settings.actor_structure is None else settings.actor_structure
     actor, warm_up = scale_actor(task, hidden, horizon, rng, generator)
-    params, sigma = actor.mlp.initial(generator, task.device), settings.sigma
+    params, sigma = actor.mlp.initial(generator), settings.sigma
     if settings.action_noise:
         if actor.actions.discrete:
             raise DistillError(
                 "--action-noise is a distance between continuous actions; use --sigma."
             )
-        noise = normal(generator, params, settings.population, len(params)).to(task.device)
+        noise = normal(generator, params, settings.population, len(params))
         states = warm_up.trace.states[:: len(warm_up.trace.states) // 512 + 1]
         found = calibrate(
             lambda many: actor.act(many, states), params, noise, settings.action_noise

@@ -19,13 +19,13 @@ class MLP:
 
     sizes: Sequence[int]
 
-    def initial(self, generator: Generator, device: torch.device) -> Tensor:
+    def initial(self, generator: Generator) -> Tensor:
         parts = []
         for inputs, outputs in itertools.pairwise(self.sizes):
             draw = torch.rand(outputs * (inputs + 1), generator=generator, device=generator.device)
             parts.append((2 * draw.float() - 1) / math.sqrt(inputs))
         parts[-1] *= 0.1  # start close to doing nothing
-        return torch.cat(parts).to(device)
+        return torch.cat(parts)
 
     def layers(self, params: Tensor) -> list[Layer]:
         shapes = list(itertools.pairwise(self.sizes))

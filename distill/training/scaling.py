@@ -21,7 +21,7 @@ def scale_actor(
 
     def wander(authority: float) -> Episodes:
         def outputs(now: Moment) -> Tensor:
-            noise = normal(generator, now.frames, len(now.step), actions.size).to(task.device)
+            noise = normal(generator, now.frames, len(now.step), actions.size)
             return actions.from_unit(authority * noise / 2)
 
         return run_episodes(task.env, Driver(outputs), seeds, horizon, record=True)

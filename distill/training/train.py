@@ -72,7 +72,7 @@ def _keep_the_best(task: Task, settings: TrainSettings, path: Path) -> None:
         )
 
     rng = np.random.default_rng(settings.random_seed)
-    generator = torch.Generator().manual_seed(settings.random_seed)
+    generator = torch.Generator(task.device).manual_seed(settings.random_seed)
     validation = search_seeds(rng, task.sizes.validating)
     best = -np.inf
     try:

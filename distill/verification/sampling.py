@@ -11,7 +11,7 @@ from distill.laws.law import Law
 from distill.plants.disturbances import Schedule, SquareWave
 from distill.plants.plant import Plant
 from distill.plants.requirements import is_met
-from distill.sim.kernels.rollouts import Outcome, Rollouts, select_kernel
+from distill.sim.kernels.rollouts import Outcome, Rollouts
 from distill.sim.starts import Starts
 from distill.verification.demands import demanding_starts, worst_starts
 from distill.verification.exploring import explore, lowest
@@ -63,8 +63,7 @@ class Sampler:
     ) -> None:
         self._plant, self._gains, self._pool = plant, gains, demanding_starts(plant, gains, rng)
         self._rng = rng
-        on = resolve_device(device), torch.float64
-        self.rollouts = Rollouts(plant, *on, kernel=select_kernel(plant, *on, finals=True))
+        self.rollouts = Rollouts(plant, resolve_device(device), torch.float64, finals=True)
 
     def remember(self, failure: Refuted) -> None:
         """Try that start too from now on."""

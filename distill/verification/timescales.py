@@ -4,7 +4,7 @@ import numpy as np
 
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.plants.stepping import FEWEST_SUBSTEPS, RungeKutta
+from distill.plants.stepping import FEWEST_SUBSTEPS
 from distill.sim.linearisation import jacobians, operating_point, slope_of, tangent_under
 from distill.verification.linear import states_that_matter
 
@@ -25,10 +25,7 @@ def usual_steps(plant: Plant) -> int:
 
 def most_steps(plant: Plant) -> int:
     """The longest run. It is shorter for a large plant, whose steps take longer."""
-    interface = plant.interface
-    stages = plant.stepping.substeps * (4 if isinstance(plant.stepping, RungeKutta) else 1)
-    size = stages * plant.step_size + interface.states * interface.actions.size
-    return int(np.clip(_MOST_WORK // size, usual_steps(plant), MOST_STEPS))
+    return int(np.clip(_MOST_WORK // plant.loop_size, usual_steps(plant), MOST_STEPS))
 
 
 class Spread:

@@ -27,6 +27,9 @@ class Anchor:
     steepest: Tensor  # [n], the largest slope seen in each state
     spread: float  # of the teacher's outputs
 
+    def on(self, device: torch.device) -> "Anchor":
+        return Anchor(self.weights.to(device), self.steepest.to(device), self.spread)
+
     def jitter(self, share: float) -> Tensor:
         """How far [n] each state must move, to move the outputs by that share of their spread."""
         return share * self.spread / self.steepest.clamp(min=_LEAST_SLOPE * self.steepest.max())
@@ -77,9 +80,10 @@ def _anchor(outputs: Callable[[Tensor], Tensor], states: Tensor, scores: bool) -
     usual = moved(0 * spreads)
     slopes = usual.new_zeros(*usual.shape, len(spreads))
     rounding = 1e-4 * usual.square().mean().sqrt()  # a float32 network resolves this well
-    for index, axis in enumerate(torch.diag(torch.ones_like(spreads))):
-        widest = 1e-2 * max(sizes[index].item(), spreads[index].item())
-        step = max(1e-2 * spreads[index].item(), 1e-6 * widest)
+    axes, scales = torch.diag(torch.ones_like(spreads)), torch.stack([spreads, sizes], 1).tolist()
+    for index, (axis, (deviation, size)) in enumerate(zip(axes, scales, strict=True)):
+        widest = 1e-2 * max(size, deviation)
+        step = max(1e-2 * deviation, 1e-6 * widest)
         with suppress(DistillError):  # the teacher need have no value off its own path
             while True:
                 change = moved(step * axis) - moved(-step * axis)

@@ -29,7 +29,7 @@ def critic_samples(teacher: Teacher, trace: Trace, context: Context) -> Samples:
     frames = moments_of(trace.states, trace.step, teachers.depth(teacher)).frames
     inputs = teachers.inputs(teacher, frames[rows], trace.step[rows])
     better = improve_actions(
-        teacher.critic, inputs, trace.outputs[rows], teacher.actions, context.generator
+        teacher.critic, inputs, trace.outputs[rows], teacher.actions, context.generator(inputs)
     )
     return Samples(trace.states[rows], better)
 

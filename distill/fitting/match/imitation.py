@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from distill.core.devices import breadth
 from distill.core.errors import DistillError
 from distill.core.settings import SearchSettings
 from distill.core.spaces import Actions
@@ -52,8 +53,16 @@ class Imitation:
         self.free = torch.tensor(free, device=self.moments.mean.device)
         self.unit = self.moments.target_size or 1.0
 
+    def on(self, device: torch.device) -> "Imitation":
+        """The same, for a search there."""
+        if device == self.free.device:
+            return self
+        parts = [Samples(p.states.to(device), p.targets.to(device), p.weight) for p in self.parts]
+        anchor = self.anchor and self.anchor.on(device)
+        return Imitation(parts, self.actions, self.free.cpu().numpy(), anchor)
+
     def zero(self) -> Law:
-        return Law.zero(self.moments.n, self.actions).map(self.moments.mean.new_tensor)
+        return Law.zero(self.moments.n, self.actions).beside(self.moments.mean)
 
     @property
     def searched(self) -> Tensor:
@@ -97,9 +106,12 @@ class Imitation:
         """The loss in units of `unit`²."""
         if not clipped:
             return MomentObjective(self.moments, around, self.unit)
-        most = max(_MAX_CLIPPED_WORK // (2 * max(around.size, 16) * self.actions.size), 20_000)
+        most = self._most_states(around.size) * breadth(self.free.device) ** 2
         parts = [_thinned(part, most, context.rng) for part in self.parts]
         return ClippedObjective(parts, around, self.unit)
+
+    def _most_states(self, size: int) -> int:
+        return max(_MAX_CLIPPED_WORK // (2 * max(size, 16) * self.actions.size), 20_000)
 
     def solve(self, start: Law, settings: SearchSettings, context: Context) -> Law:
         """Search from `start` on the moments, then on the clipped actions where limits bind.
@@ -149,17 +161,24 @@ class Imitation:
         self, start: Law, settings: SearchSettings, context: Context, clipped: bool
     ) -> Law:
         around = self.coordinates(start)
-        if not around.size:
+        if not (size := around.size):
             return start
+        plan = for_imitation(settings, size, clipped)
+        states = sum(min(len(part.states), self._most_states(size)) for part in self.parts)
+        # For each coefficient of a candidate: its noise, and then the states or the moments.
+        each = plan.optimizer.population // 2 + (states if clipped else len(around.basis))
+        device = context.place(plan.evaluations * size * each)
+        there = self.on(device)
+        around = Coordinates(start.beside(there.moments.mean), around.basis.to(device))
         *_, last = context.descend(
             "clipped" if clipped else "match",
-            for_imitation(settings, around.size, clipped),
-            self.objective(around, clipped, context),
+            for_imitation(settings, size, clipped, breadth(device)),
+            there.objective(around, clipped, context),
             around.zero(),
             lambda loss: ("distance", max(loss, 0) * self.unit**2),
         )
         # With L2 decay the optimiser's own mean is the answer, not the closest candidate.
-        return around.laws(last.mean if settings.l2 else last.best)
+        return around.laws(last.mean if settings.l2 else last.best).beside(self.moments.mean)
 
 
 def _thinned(part: Samples, most: int, rng: np.random.Generator) -> Samples:

@@ -1,12 +1,18 @@
 """The imitation loss of a whole population, in units of `unit`²."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from distill.fitting.match.kernels import BLOCK, MOST_FEATURES, Kernel, TorchErrors, fused_errors
 from distill.fitting.match.whitening import Coordinates, Moments, Samples
+from distill.sim.kernels.first_contact import checked
+
+_REPAYS_FUSING = {"cpu": 5e8, "cuda": 1e11}  # outputs
 
 
 class MomentObjective:
@@ -32,9 +38,12 @@ class MomentObjective:
 class ClippedObjective:
     """The mean squared error of the actions as applied, for all candidates on all states.
 
-    The work is one product per chunk, and memory does not grow with candidates × states. It runs
-    in float32 on whitened states and on the change from the origin, where that is enough.
-    `chunk` is how many outputs are worked on at a time.
+    It runs in float32 on whitened states and on the change from the origin, where that is enough.
+    clip(u) − target is u − target, clipped to shifted limits. A part's weight scales its columns.
+
+    It starts with torch, and takes up a fused `kernel` once torch has worked for about as long as
+    that takes to build. Work is counted, and not timed, so that a seed fixes the result. `chunk`
+    is how many outputs torch works on at a time.
     """
 
     def __init__(
@@ -44,31 +53,28 @@ class ClippedObjective:
         unit: float,
         chunk: int | None = None,
     ) -> None:
-        origin, basis = coordinates.origin, coordinates.basis
-        # On a CPU a chunk should stay in the cache. On a GPU it should fill the card.
-        self._chunk = chunk or 1 << (19 if basis.device.type == "cpu" else 27)
-        self._coordinates, self._parts = coordinates, []
+        origin, basis, columns = coordinates.origin, coordinates.basis, []
+        self._coordinates, self._count = coordinates, sum(len(part.states) for part in parts)
         low, high = basis.new_tensor(origin.actions.limits)
         for states, targets, weight in parts:
             features = basis @ pad(states, (0, 1), value=1.0).T
             errors = [(outputs - targets).T for outputs in (origin.outputs(states), low, high)]
-            columns = [(column / unit).float().contiguous() for column in (features, *errors)]
-            self._parts.append((columns, weight / len(states)))
+            scale = (weight * self._count / len(states)) ** 0.5 / unit
+            columns.append(torch.cat([features, *errors]).mul_(scale).float())
+        self.table = pad(torch.cat(columns, 1), (0, -self._count % BLOCK))
+        self.kernel: Kernel = TorchErrors(basis.device, chunk)
+        self._until_fused = _REPAYS_FUSING[basis.device.type]
 
     def __call__(self, params: Tensor) -> Tensor:
         rows = self._coordinates.rows(params).float()
-        groups = rows.split(max(self._chunk // (1024 * rows.shape[1]), 1))
-        return torch.cat([self._score(group) for group in groups])
+        self._until_fused -= rows.shape[0] * rows.shape[1] * self._count
+        if self._until_fused < 0 and rows.shape[2] <= MOST_FEATURES:
+            self.fuse(rows)
+        # The fused clip would turn NaN into a limit.
+        return self.kernel(rows, self.table) / self._count + 0 * rows.sum((1, 2))
 
-    def _score(self, rows: Tensor) -> Tensor:
-        """For coefficients [P, m, r]. clip(u) − target is u − target, clipped to shifted limits."""
-        total, flat = rows.new_zeros(len(rows), dtype=torch.float64), rows.flatten(0, 1)
-        width = max(self._chunk // len(flat), 1)
-        for columns, weight in self._parts:
-            for features, residual, low, high in zip(
-                *(c.split(width, 1) for c in columns), strict=True
-            ):
-                errors = (flat @ features).view(len(rows), *residual.shape)
-                errors = errors.add_(residual).clamp_(low, high).flatten(1)
-                total.add_(torch.linalg.vector_norm(errors, dim=1).double().square(), alpha=weight)
-        return total
+    def fuse(self, rows: Tensor) -> None:
+        """Take up the fused kernel, if it agrees with torch on some of these rows [P, m, r]."""
+        few, table = rows[:: max(len(rows) // 70, 1)], self.table[:, : 3 * BLOCK].contiguous()
+        build, self._until_fused = partial(fused_errors, rows.device), math.inf
+        self.kernel = checked(build, self.kernel, lambda kernel: kernel(few, table)[None])

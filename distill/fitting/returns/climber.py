@@ -56,7 +56,7 @@ class Climber:
     def ask(self, scale: float) -> Law:
         """A population, with noise and step multiplied by `scale`."""
         self._around = self._coordinates(scale)
-        self._candidates = self._optimizer.ask(self._state, self._context.generator)
+        self._candidates = self._optimizer.ask(self._state, self._context.generator(self._mean))
         return self._around.laws(self._candidates)
 
     def seeds(self, count: int) -> np.ndarray:

@@ -23,7 +23,7 @@ def starting_sigma(
         raise DistillError("--action-noise is a distance between continuous actions; use --sigma.")
     states = imitation.parts[-1].states
     states = states[:: len(states) // 2048 + 1]
-    noise = normal(context.generator, around.basis, 64, around.size).to(states.device)
+    noise = normal(context.generator(states), around.basis, 64, around.size)
     found = calibrate(
         lambda params: around.laws(params)(states), around.zero(), noise, settings.action_noise
     )

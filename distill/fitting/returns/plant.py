@@ -4,11 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distill.core.devices import breadth
 from distill.core.seeds import search_seeds
 from distill.core.settings import FitSettings
 from distill.fitting.context import Context
 from distill.fitting.data import Data
-from distill.fitting.plans import for_plant
+from distill.fitting.plans import for_plant, plant_work
 from distill.fitting.returns.noise import starting_sigma
 from distill.laws.law import Law
 from distill.plants.plant import Plant
@@ -26,9 +27,13 @@ def maximise_return(
     task: PlantTask, start: Law, data: Data, settings: FitSettings, context: Context
 ) -> Law:
     """All candidates face the same starts. Corners are among them, for their safety alone."""
-    plant, imitation, focus = task.source, data.imitation, data.focus
-    seeds = search_seeds(context.rng, _STARTS + _CORNERS)
-    corners = plant.corners(_CORNERS, context.rng)
+    plant, focus = task.source, data.focus
+    work = plant_work(settings, plant, (_STARTS + _CORNERS) * task.horizon)
+    device = context.place(min(work, (settings.budget or np.inf) * plant.loop_size))
+    imitation = data.imitation.on(device)
+    wider = 1 if settings.budget else breadth(device)  # a budget is better spent on generations
+    seeds = search_seeds(context.rng, wider * (_STARTS + _CORNERS))
+    corners = plant.corners(wider * _CORNERS, context.rng)
     random = len(seeds) - len(corners)
     states = np.vstack([plant.starts(seeds[:random]), corners])
     shares = np.append(np.full(random, 1 / random), np.zeros(len(corners)))
@@ -40,14 +45,14 @@ def maximise_return(
             [states, plant.starts(focus.seeds) if focus.states is None else focus.states]
         )
         seeds = np.append(seeds, focus.seeds)
-    rollouts = Rollouts(plant, task.device, torch.float32)
+    rollouts = Rollouts(plant, device, torch.float32)
     run = rollouts.prepare(Starts(states, seeds, np.ones(len(seeds))), task.horizon)
     variance = imitation.moments.state_covariance.diagonal()
     cost_shares, risk_shares = variance.new_tensor(shares), variance.new_tensor(risks)
     unsafe_cost = plant.unsafe_cost(task.horizon)
     # The best law may go where the teacher does not, so the starts have a say in the whitening.
     spread = 0.01 * variance.new_tensor(plant.observe(states).var(0)) + 1e-3 * variance
-    around = imitation.coordinates(start, spread, imitation.searched)
+    around = imitation.coordinates(start.beside(spread), spread, imitation.searched)
     if not around.size:
         return start
 
@@ -63,7 +68,7 @@ def maximise_return(
         return losses(around.laws(params))
 
     sigma = starting_sigma(around, imitation, settings, context, default=0.1)
-    plan = for_plant(settings, around.size, sigma)
+    plan = for_plant(settings, around.size, sigma, wider)
     left, best = (settings.budget or np.inf) - task.env.steps_taken, around.zero()
     per_generation = (plan.optimizer.population + 1) * len(seeds) * task.horizon
     plan = plan._replace(
@@ -83,7 +88,7 @@ def maximise_return(
         own = losses(Law(torch.stack([law.parameters for law in versions]), found.actions))
         found = versions[int((own <= own[-1] + _PRICE * own[-1].abs()).int().argmax())]
     context.kernel_steps += rollouts.steps_taken
-    return found
+    return found.beside(data.imitation.moments.mean)
 
 
 def _broken(outcome: Outcome, plant: Plant) -> Tensor:
@@ -91,7 +96,7 @@ def _broken(outcome: Outcome, plant: Plant) -> Tensor:
     misses, owners = (-outcome.margins[..., 1:]).clamp(min=0).double(), clause_owners(plant)
     total = torch.zeros_like(misses[..., 0])
     for each in plant.requirements:
-        miss = misses[..., [owner is each for owner in owners]].sum(-1).clamp(max=1e9)
+        miss = misses[..., owners.index(each) :][..., : owners.count(each)].sum(-1).clamp(max=1e9)
         cut_short = outcome.left & (outcome.length < each.window.last)
         total += (miss > 0).logical_or(cut_short) + miss.log1p() / (1 + miss.log1p())
     return total

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 from torch import Tensor
 
+from distill.core.devices import breadth
 from distill.core.progress import progress
 from distill.core.settings import FitSettings, SearchSettings
 from distill.evaluation.figures import Figure
@@ -70,7 +71,8 @@ class Constrained:
                 return "distance", loss / (1 - loss) * self.imitation.unit**2
             return "violation", loss - 1
 
-        plan = for_plant(self.settings, around.size, sigma)._replace(tolerance=1e-3)
+        plan = for_plant(self.settings, around.size, sigma, breadth(self.free.device))
+        plan = plan._replace(tolerance=1e-3)
         steps = self.context.descend("safe", plan, objective, around.zero(), describe)
         bests = [(around.laws(step.best), step.best_loss < 1) for step in steps if step.improved]
         safe = [law for law, fine in bests if fine]

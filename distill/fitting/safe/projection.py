@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 
 from distill.optimizers.optimizer import Objective
@@ -81,6 +80,8 @@ def _step(
 
     The dual of that is a non-negative least-squares problem.
     """
+    from scipy.optimize import nnls  # slow to import, and few runs come here
+
     sizes = np.linalg.norm(slopes, axis=0).clip(min=1e-9)
     soft, goal = _SOFTNESS**0.5, curvature * (lacking.clip(-1e9, 1e9) / sizes).clip(-10, 10)
     matrix = np.vstack([slopes / sizes, soft * np.eye(len(sizes))])

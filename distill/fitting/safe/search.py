@@ -1,7 +1,7 @@
 """Goal `safe`: the closest controller that keeps to the plant's safe box and requirements."""
 
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 from torch import Tensor
@@ -11,9 +11,11 @@ from distill.core.settings import FitSettings
 from distill.fitting.context import Context
 from distill.fitting.data import Found
 from distill.fitting.match.imitation import Imitation
+from distill.fitting.plans import plant_work
 from distill.fitting.safe.constrained import Constrained
 from distill.fitting.safe.provable import PROOF_IS_WORTH, Prover
-from distill.fitting.safe.simulated import SimulatedSearch
+from distill.fitting.safe.simulated import SimulatedSearch, usual_work
+from distill.fitting.safe.stabilising import stabilised
 from distill.fitting.safe.worst_case import MAX_STATES, WorstCase
 from distill.laws.law import Law
 from distill.plants.plant import Plant
@@ -21,6 +23,7 @@ from distill.verification import linear
 from distill.verification.verdicts import Proved, actuator_gains
 
 _STEADIER_TRIES = 3
+_ROOM = 1e-3  # that projected steps keep, since they only come near their linearised margins
 
 
 def closest_safe(
@@ -35,17 +38,27 @@ def closest_safe(
 
     States that the teacher barely excites keep its slope, unless nothing is safe that way.
     """
+    gains = actuator_gains(settings.margin)
+    if _is_proved(plant, closest, gains):
+        return Found(closest, "proved", Proved(interval=len(gains) == 1))
+    there = imitation.on(context.place(plant_work(settings, plant, usual_work(plant))))
+    start = closest.beside(there.moments.mean)
+    known = None if known_safe is None else known_safe.beside(there.moments.mean)
 
     def searching(free: Tensor) -> Found:
-        return _Search(Constrained(plant, imitation, settings, context, free)).run(
-            closest, known_safe
-        )
+        return _Search(Constrained(plant, there, settings, context, free)).run(start, known)
 
-    found = searching(imitation.searched)
-    if found.safety == "unsafe" and not imitation.searched.equal(imitation.free):
-        bolder = searching(imitation.free)
-        return found if bolder.safety == "unsafe" else bolder
-    return found
+    found = searching(there.searched)
+    if found.safety == "unsafe" and not there.searched.equal(there.free):
+        bolder = searching(there.free)
+        found = found if bolder.safety == "unsafe" else bolder
+    return found._replace(law=found.law.beside(imitation.moments.mean))
+
+
+def _is_proved(plant: Plant, law: Law, gains: list[float]) -> bool:
+    """By the linear proof; also once rounded to float32, as an export may be."""
+    own = law.numpy()
+    return not any(linear.doubts_of(plant, version, gains) for version in (own, own.rounded()))
 
 
 class _Search:
@@ -75,8 +88,6 @@ class _Search:
         return found
 
     def _closest(self, closest: Law, known_safe: Law | None) -> Found:
-        if self._proved(closest):
-            return Found(closest, "proved")
         plant, loss, proved = self._plant, self._loss, None
         start = closest if known_safe is None else known_safe
         if linear.applies_to(plant) and plant.states <= MAX_STATES:
@@ -109,12 +120,29 @@ class _Search:
         return found
 
     def _proved(self, law: Law) -> bool:
-        """By the linear proof; also once rounded to float32, as an export may be."""
-        versions = law.numpy(), law.rounded()
-        return not any(linear.doubts_of(self._plant, version, self._gains) for version in versions)
+        return _is_proved(self._plant, law, self._gains)
+
+    def _stable_start(self, worst_case: WorstCase, law: Law) -> Law:
+        """The closest safe one of the law and its LQR corrections, or else the least unsafe."""
+        if self._plant.observations or not self._search.free.all():
+            return law
+        own = law.numpy()
+        nearby = np.stack([each.parameters for each in (own, *stabilised(self._plant, own))])
+        laws = Law(nearby, law.actions).beside(law.parameters)
+        ranked = zip(worst_case.violation(laws).tolist(), map(self._loss, laws), count())
+        return laws[min(ranked)[-1]]
 
     def _by_worst_case(self, worst_case: WorstCase, start: Law) -> Law | None:
         """The grid can miss a peak, so go back through the search's bests until one is proved."""
+        if self._search.suits_projection:
+            start = self._stable_start(worst_case, start)
+            # A start on a face of the safe box leaves no room there, whatever the law.
+            if self._plant.safe.margins(self._plant.initial).min() > 2 * _ROOM:
+                law = self._search.by_projection(
+                    start, lambda laws, _: -worst_case.excess(laws)[:, None], _ROOM
+                )
+                if self._proved(law):
+                    return law
         for sigma in (0.05, 0.5, 5.0):
             bests, feasible = self._search.by_ranks(start, worst_case.violation, sigma)
             if not feasible:

@@ -7,10 +7,12 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from distill.core.devices import breadth
 from distill.fitting.data import Found
 from distill.fitting.safe.constrained import Constrained
 from distill.fitting.safe.worst_case import MAX_STATES, WorstCase
 from distill.laws.law import Law
+from distill.plants.plant import Plant
 from distill.sim.kernels.rollouts import Outcome
 from distill.sim.linearisation import operating_point, tangent_under
 from distill.sim.starts import Starts
@@ -23,8 +25,18 @@ _MOST_ROOM = 0.3
 _ENOUGH = 0.8  # of the room that is insisted on
 _ROUNDS, _PATIENT_ROUNDS = 12, 4  # after the latter, each asks for more room
 _FIRST_STEPS = 1000
+_ADDED = 8  # starts in each round, and twice that in the first
 # A loop whose failures take too long for rollouts to show must settle within 2 to these powers.
 _SLOW_OCTAVES = (20, 16, 13, 10)
+
+
+def usual_work(plant: Plant) -> int:
+    """The steps that a candidate takes, over all its starts, once a few rounds have added some."""
+    return 4 * _ADDED * _first_steps(plant)
+
+
+def _first_steps(plant: Plant) -> int:
+    return plant.interface.horizon if plant.timed else _FIRST_STEPS
 
 
 class SimulatedSearch:
@@ -49,7 +61,7 @@ class SimulatedSearch:
         best, sample, sigma, usual = start, self.sample(start), 0.05, usual_steps(plant)
         fallback, least = Found(start, "sampled" if sample.passed else "unsafe"), _badness(sample)
         active, project = sample.starts[:0], search.suits_projection and not plant.endless
-        steps = plant.interface.horizon if plant.timed else _FIRST_STEPS
+        steps = _first_steps(plant)
         octaves, roomiest = iter(_SLOW_OCTAVES), sample.margin.min()
         for done in range(_ROUNDS):
             if sample.overlooked or done >= _PATIENT_ROUNDS:
@@ -63,7 +75,7 @@ class SimulatedSearch:
             else:
                 worst = sample.by_danger()
                 worst = worst[~np.isin(_ids(sample.starts[worst]), _ids(active))]
-                added = worst[: 8 if len(active) else 16]
+                added = worst[: breadth(self._device) * (_ADDED if len(active) else 2 * _ADDED)]
                 active += sample.starts[added]
                 last_exit = sample.length[added][sample.failed[added]].max(initial=0)
                 steps = min(max(steps, 2 * int(last_exit)), usual)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink, pad
 
+from distill.core.devices import Chunks
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.plants.stepping import FEWEST_SUBSTEPS
@@ -65,7 +66,7 @@ class WorstCase:
         strides = np.repeat(2.0 ** np.arange(1, octaves - doublings + 1), 2 ** (doublings - 1))
         self._strides = tensor(np.append(np.ones(2**doublings), strides))[:, None]
         grid = len(gains) * 2**doublings * self._bounds.shape[1] * (n + 1)
-        self._chunk = max((1 << 18 if device.type == "cpu" else 1 << 26) // grid, 1)
+        self._chunks = Chunks((1 << 19 if device.type == "cpu" else 1 << 26) // grid)
 
     def excess(self, laws: Law) -> Tensor:
         """The scaled excess [P, k] past each bounded state's box, then each action's limits.
@@ -74,7 +75,7 @@ class WorstCase:
         """
         weights, bias = feedback(self._plant, laws)
         matrices = torch.cat([weights, bias[..., None]], -1)
-        return torch.cat([self._excess(part) for part in matrices.split(self._chunk)])
+        return torch.cat(self._chunks.map(lambda part: self._excess(matrices[part]), len(laws)))
 
     def violation(self, laws: Law) -> Tensor:
         """Zero [P] where the worst case is within all bounds, and else positive."""
@@ -90,18 +91,21 @@ class WorstCase:
         for _ in range(self._doublings):  # rows · Mᵗ for t = 0, 1, 2, ...
             grid, power = torch.cat([grid, grid @ power], 2), power @ power
         grid = grid.unflatten(2, (-1, k))
-        seen, earlier = [self._measure(grid)], grid[:, :, ::2]
+        half, earlier = grid.shape[2] // 4, grid[:, :, ::2].contiguous()
+        seen, later, spare = [self._measure(grid)], *(torch.empty_like(earlier) for _ in range(2))
         for _ in range(self._octaves - self._doublings):  # every other time so far, one span later
-            later = (earlier.flatten(2, 3) @ power).view(earlier.shape)
+            torch.matmul(earlier.flatten(2, 3), power, out=later.flatten(2, 3))
+            spare[:, :, :half], spare[:, :, half:] = earlier[:, :, ::2], later[:, :, ::2]
+            earlier, spare = spare, earlier
             seen.append(self._measure(later))
-            earlier = torch.cat([earlier[:, :, ::2], later[:, :, ::2]], 2)
             power = hardshrink(power @ power, 1e-12)  # before it becomes denormal, and slow
-            if not power[..., :-1, :-1].nan_to_num(0, 0, 0).any():
+            # Once it has died out nothing changes. A GPU would lose more by being asked.
+            if power.device.type == "cpu" and not power[..., :-1, :-1].nan_to_num(0, 0, 0).any():
                 break
-        middle, spread, pushes = torch.cat(seen, 2).unbind(-1)
-        pushed = (pushes * self._strides[: pushes.shape[2]]).cumsum(2)
-        radius = spread + pad(pushed[:, :, :-1], (0, 0, 1, 0))
-        past = torch.maximum(middle + radius - self._bounds[1], self._bounds[0] - middle + radius)
+        middle, radius, *pushes = (torch.cat(part, 2) for part in zip(*seen, strict=True))
+        for each in pushes:
+            radius[:, :, 1:] += (each * self._strides[: each.shape[2]]).cumsum(2)[:, :, :-1]
+        past = torch.maximum(middle - self._bounds[1], self._bounds[0] - middle).add_(radius)
         # Between two samples a peak can rise by an eighth of the second difference. Allow double.
         dense = 2**self._doublings
         past[:, :, dense - 1 : -1] += (
@@ -113,10 +117,12 @@ class WorstCase:
         unsettled = (growth - np.log(1e-3)).nan_to_num(torch.inf)[:, None]
         return past.where(unsettled <= 0, _UNSTABLE + unsettled.clamp(max=1e12).log1p())
 
-    def _measure(self, rows: Tensor) -> Tensor:
-        """Each row's value at the centre, and its radius from the box and from one step's noise."""
-        pushes = (rows @ self._noise).abs().sum(-1)
-        return torch.stack([rows @ self._centre, rows.abs() @ self._radius, pushes], -1)
+    def _measure(self, rows: Tensor) -> list[Tensor]:
+        """Each row's value at the centre, and its radius from the box and from any one step's
+        noise. It writes over the rows."""
+        middle = rows @ self._centre
+        pushes = [(rows @ self._noise).abs_().sum(-1)] if self._noise.numel() else []
+        return [middle, rows.abs_() @ self._radius, *pushes]
 
 
 def _growth(power: Tensor, octaves: int) -> Tensor:

@@ -6,24 +6,22 @@ from torch import Tensor
 
 from distill.core.errors import DistillError
 from distill.plants.disturbances import Push
-from distill.sim.environment import Step
+from distill.sim.environment import Environment, Step, on_cpu
 from distill.sim.gym.source import GymSource, describe
 from distill.sim.gym.workers.bank import Advance, Reset
 from distill.sim.gym.workers.process import default_workers
 from distill.sim.gym.workers.spread import SpreadBank
 from distill.sim.gym.wrappers import warn_of_normalised_observations
-from distill.sim.runs import Run
 
 
-class GymEnvironment:
-    run: Run | None = None
+class GymEnvironment(Environment):
+    batch = 64
+    # A batch is too small for torch's threads, which would spin on the workers' cores. They
+    # change the rounding, so there is one whether or not workers run.
+    threads = 1
 
-    def __init__(self, source: GymSource, device: torch.device, workers: int | None = None) -> None:
-        self.source, self.device = source, device
-        # A batch is too small for torch's threads, which would spin on the workers' cores. They
-        # change the rounding, so there is one whether or not workers run.
-        self.threads: int | None = 1
-        self.batch, self.steps_taken = 64, 0
+    def __init__(self, source: GymSource, workers: int | None = None) -> None:
+        self.source = source
         # A script that watches its own objects would not see a worker's copies change.
         most = workers or (1 if source.scripted else default_workers())
         self._bank = SpreadBank(source, most)
@@ -37,7 +35,7 @@ class GymEnvironment:
         return self._finite(observations, "an observation")
 
     def step(self, outputs: Tensor, gain: float = 1.0, push: Push | None = None) -> Step:
-        actions = gain * self.interface.actions.apply(outputs.cpu().numpy())
+        actions = gain * self.interface.actions.apply(outputs.numpy())
         self._left -= 1
         self.steps_taken += len(actions)
         observations, rewards, terminated, truncated = self._bank.run(
@@ -46,12 +44,12 @@ class GymEnvironment:
         return Step(
             self._finite(observations, "an observation"),
             self._finite(rewards, "a reward"),
-            torch.tensor(terminated, device=self.device),
-            torch.tensor(truncated | (self._left <= 0), device=self.device),
+            on_cpu(terminated, torch.bool),
+            on_cpu(truncated | (self._left <= 0), torch.bool),
         )
 
-    def keep(self, mask: Tensor) -> None:
-        self._running = self._running[mask.cpu().numpy()]
+    def keep(self, rows: Tensor) -> None:
+        self._running = self._running[rows.numpy()]
 
     def close(self) -> None:
         self._bank.close()
@@ -61,4 +59,4 @@ class GymEnvironment:
             raise DistillError(
                 f"The environment {self.interface.name} gave {what} that is NaN or inf."
             )
-        return torch.tensor(values, dtype=torch.float64, device=self.device)
+        return on_cpu(values)

@@ -122,3 +122,18 @@ def if_ge(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">=", args[0], args[1]), args[2], args[3])
 
     return a(a, b, then, otherwise), generate
+
+
+@intrinsic
+def total(typing: Any, lanes: Any) -> Any:
+    """The sum of the lanes, half onto half."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (vector,) = args
+        while (half := vector.type.count // 2) > 0:
+            places = (range(half), range(half, 2 * half))
+            masks = [ir.Constant(ir.VectorType(_INT, half), list(own)) for own in places]
+            vector = builder.fadd(*(builder.shuffle_vector(vector, vector, m) for m in masks))
+        return builder.extract_element(vector, _INT(0))
+
+    return lanes.dtype(lanes), generate

@@ -1,14 +1,13 @@
 """Closed-loop rollouts of a population, on the fastest kernel that the device has."""
 
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from distill.core.devices import Chunks, breadth
 from distill.core.progress import note
 from distill.laws.law import Law
 from distill.plants.plant import Plant
@@ -16,14 +15,17 @@ from distill.plants.requirements import is_met
 from distill.sim.kernels.closed_loop import clause_owners
 from distill.sim.kernels.cpu import CpuKernel
 from distill.sim.kernels.cuda import CudaKernel
+from distill.sim.kernels.first_contact import checked
+from distill.sim.kernels.noise import Noise
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.starts import Starts
 
-# (P laws, starts [S, n], gains [S], noise [T, d, S], steps) → [·, P, S]; see `hold_bits`.
+# (P laws, starts [S, n], gains [S], their noise, steps) → [·, P, S].
 # The rows are `Figures.results`, and with `finals` the n states after the last step.
-Kernel = Callable[[Law, Tensor, Tensor, Tensor, int], Tensor]
+Kernel = Callable[[Law, Tensor, Tensor, Noise, int], Tensor]
 MAX_COEFFICIENTS = 1500  # straight-line code for more takes minutes to compile
 _NOISE_PER_BATCH = 1 << 23
+_TRIAL_STARTS, _TRIAL_STEPS = 70, 2  # too few steps for rounding to grow
 
 
 class Outcome(NamedTuple):
@@ -52,43 +54,56 @@ def select_kernel(
     plant: Plant, device: torch.device, dtype: torch.dtype, finals: bool = False
 ) -> Kernel:
     law = plant.interface.actions.size * (plant.interface.states + 1)
-    if law + plant.step_size > MAX_COEFFICIENTS:
-        return TorchKernel(plant, dtype, finals)
-    if device.type == "cpu":
-        return CpuKernel(plant, dtype, finals)
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
-        return CudaKernel(plant, dtype, finals)
-    note(f"There is no fused kernel for {device} here, so rollouts use the slower torch step.")
+    if law + plant.step_size <= MAX_COEFFICIENTS:
+        if device.type == "cpu":
+            return CpuKernel(plant, dtype, finals)
+        if device.type == "cuda" and (fused := CudaKernel(plant, dtype, finals)).compiles_in_time:
+            return fused
+    note(f"{plant.name} is too large for a fused kernel, so rollouts use the slower torch step.")
     return TorchKernel(plant, dtype, finals)
 
 
 class Rollouts:
+    """Unless a `kernel` is given, the device's own is used, once it has agreed with torch."""
+
     def __init__(
         self,
         plant: Plant,
         device: torch.device,
         dtype: torch.dtype,
         kernel: Kernel | None = None,
+        finals: bool = False,
     ) -> None:
         self.plant, self.device, self.dtype = plant, device, dtype
-        self._kernel = kernel or select_kernel(plant, device, dtype)
-        self.steps_taken = 0
+        self.kernel, self._finals, self.steps_taken = kernel, finals, 0
 
     def prepare(self, starts: Starts, steps: int) -> Callable[[Law], Outcome]:
         """Put the starts and their noise on the device once, for many populations to face."""
-        disturbed = len(self.plant.disturbed)
-        noise = starts.noise(self.plant, steps) if disturbed else np.zeros((0, len(starts), 0))
-        arrays = starts.states, starts.gains, np.ascontiguousarray(noise.swapaxes(1, 2))
-        states, gains, draws = (
-            torch.tensor(a, dtype=self.dtype, device=self.device) for a in arrays
-        )
+        inputs = self.inputs(starts, steps)
 
         def run(laws: Law) -> Outcome:
-            self.steps_taken += len(laws) * len(states) * steps
+            self.steps_taken += len(laws) * len(starts) * steps
             laws = laws.map(partial(torch.as_tensor, dtype=self.dtype, device=self.device))
-            return self._outcome(self._kernel(laws, states, gains, draws, steps), steps)
+            self.kernel = self.kernel or self._first_contact(laws, starts)
+            return self._outcome(self.kernel(laws, *inputs), steps)
 
         return run
+
+    def inputs(self, starts: Starts, steps: int) -> tuple[Tensor, Tensor, Noise, int]:
+        """What a kernel takes after the laws."""
+        tensor = partial(torch.tensor, dtype=self.dtype, device=self.device)
+        noise = Noise(self.plant, starts, steps, self.device, self.dtype)
+        return tensor(starts.states), tensor(starts.gains), noise, steps
+
+    def _first_contact(self, laws: Law, starts: Starts) -> Kernel:
+        few = laws.map(lambda own: torch.stack([own[0], 0.7 * own[-1], 0.4 * own[0]]))
+        inputs = self.inputs(starts[:: max(len(starts) // _TRIAL_STARTS, 1)], _TRIAL_STEPS)
+        reference: Kernel = TorchKernel(self.plant, self.dtype, self._finals)
+        return checked(
+            lambda: select_kernel(self.plant, self.device, self.dtype, self._finals),
+            reference,
+            lambda kernel: kernel(few, *inputs).flatten(1),
+        )
 
     def _outcome(self, results: Tensor, steps: int) -> Outcome:
         cost, box, length, *rest = results
@@ -105,7 +120,6 @@ class Rollouts:
     def once(self, laws: Law, starts: Starts, steps: int) -> Outcome:
         """For many starts and steps: their noise is made a batch at a time."""
         per_start = len(starts.noise_steps(steps)) * len(self.plant.disturbed)
-        size = max(_NOISE_PER_BATCH // (per_start or 1), 1)
-        cuts = range(0, len(starts), size)
-        parts = [self.prepare(starts[at : at + size], steps)(laws) for at in cuts]
+        chunks = Chunks(_NOISE_PER_BATCH * breadth(self.device) ** 2 // (per_start or 1))
+        parts = chunks.map(lambda rows: self.prepare(starts[rows], steps)(laws), len(starts))
         return Outcome(*(torch.cat(field, dim=1) for field in zip(*parts, strict=True)))

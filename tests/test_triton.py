@@ -1,0 +1,89 @@
+"""What can be known of the Triton kernels without a GPU."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from distill.fitting.match.kernels import TritonErrors
+from distill.plants.file import builtin_plant
+from distill.sim.kernels.cuda import CudaKernel
+from distill.sim.kernels.launching import TRITON_OPTIONS
+from distill.sim.kernels.reference import TorchKernel
+from distill.sim.kernels.rollouts import select_kernel
+from tests.helpers import ROOT, linear_toml, plant_of, python
+from tests.test_kernels import random_plant, watched_plant
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+INTERPRETED = """
+from tests.test_kernels import *
+from tests.test_objective import SHAPES, gives_the_loss
+from distill.fitting.match.kernels import TritonErrors
+from distill.sim.kernels.cuda import CudaKernel
+plants = [*map(builtin_plant, plant_names()), *map(watched_plant, range(3))]
+plants += map(random_plant, range(6))
+for plant in plants:
+    agree(plant, CudaKernel, steps=6)
+for dtype, chosen in [(torch.float32, False), (torch.float32, True), (torch.float64, True)]:
+    agree(plants[-1], CudaKernel, dtype, chosen=chosen)
+for shape in SHAPES:
+    gives_the_loss(TritonErrors(), *shape)
+print(len(plants))
+"""
+
+
+def test_every_kernel_agrees_with_torch_in_the_interpreter():
+    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}
+    assert python(INTERPRETED, env=env) == "25\n"
+
+
+def ptx(kernel, pointers, constants, capability, **options):
+    signature = dict.fromkeys(kernel.arg_names, "i32") | pointers
+    source = triton.compiler.ASTSource(
+        kernel, signature | dict.fromkeys(constants, "constexpr"), constants
+    )
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    compiled = triton.compile(source, target=target, options=TRITON_OPTIONS | options)
+    assert compiled.asm["cubin"] and f".target sm_{capability}" in compiled.asm["ptx"]
+    return compiled.asm["ptx"]
+
+
+def rollout_ptx(plant, bits, drawn, capability):
+    kernel = CudaKernel(plant, getattr(torch, f"float{bits}"), finals=True).module.kernel
+    pointers = dict.fromkeys(["parameters", "results"], f"*fp{bits}")
+    pointers |= {"starts": "*fp64", "schedules": "*fp64", "keys": "*i64"}
+    return ptx(kernel, pointers, {"DRAWN": drawn}, capability, num_warps=1)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("plant", "bits", "drawn"),
+    [
+        (builtin_plant("cartpole"), 32, True),
+        (random_plant(0), 32, True),
+        (random_plant(1), 64, False),
+        (watched_plant(0), 64, False),
+    ],
+)
+def test_rollouts_compile_with_fused_multiply_add(plant, bits, drawn, capability):
+    code = rollout_ptx(plant, bits, drawn, capability)
+    assert f"fma.rn.f{bits}" in code and "st.shared" not in code
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("features", [5, 18])
+def test_the_objective_compiles_and_stores_only_its_sums(features, capability):
+    kernel, pointers = TritonErrors(), dict.fromkeys(["rows", "table", "sums"], "*fp32")
+    code = ptx(kernel.module.kernel, pointers, kernel.tiling(features), capability)
+    assert code.count("st.global") == 1 and ("mma" in code) == (features > 8)
+
+
+def test_a_plant_that_would_compile_for_long_uses_the_torch_step():
+    A, B = np.ones((30, 30)) / 7, np.ones((30, 8)) / 3
+    calm, disturbed = (
+        plant_of(linear_toml(A * np.arange(1, 31)[:, None], B, disturbance=size)) for size in (0, 1)
+    )
+    assert isinstance(select_kernel(calm, torch.device("cuda"), torch.float64), CudaKernel)
+    assert isinstance(select_kernel(disturbed, torch.device("cuda"), torch.float64), TorchKernel)

@@ -1,9 +1,10 @@
 # Each target makes and fills .venv by itself.
 PYTHON ?= python3
+# The torch to try first. Where a platform lacks it, pip takes any that pyproject.toml allows.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo quick test lint bench
+.PHONY: demo quick test lint bench gpu
 
 demo: .venv/has-base
 	$(BIN)/distill fit cartpole --goal safe -o controller.json
@@ -23,13 +24,16 @@ lint: .venv/has-test
 bench: .venv/has-bench
 	@$(BIN)/python -m benchmarks $(ONLY)
 
+gpu: .venv/has-pytest
+	@$(BIN)/python -m benchmarks.gpu
+
 .venv/has-base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)" || true
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/has-test .venv/has-bench: .venv/has-%: .venv/has-base
+.venv/has-pytest .venv/has-test .venv/has-bench: .venv/has-%: .venv/has-base
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@

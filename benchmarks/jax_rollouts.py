@@ -39,15 +39,18 @@ def rollouts(matrices, starts):
 """
 
 
-def per_state(plant, steps, unrolled):
-    """One array per state, from the very same straight-line code as our kernel."""
+def per_state(plant, steps, pack="tuple"):
+    """One array per state, from the very same straight-line code as our kernel.
+
+    `pack` is how a continuous plant's are carried from substep to substep.
+    """
     loop = closed_loop(plant, DIALECT, "float32")
     source = PER_STATE.format(
         weights=", ".join(loop.parameters),
         states=", ".join(loop.states),
         carried=loop.step[-1].partition(" = ")[0],
         before=indent(loop.before, 1),
-        step=indent(loop.step if unrolled else with_jax_loop(loop.step), 2),
+        step=indent(with_jax_loop(loop.step, pack) if plant.continuous else loop.step, 2),
         steps=steps,
         figures=", ".join(loop.figures),
     )
@@ -56,8 +59,8 @@ def per_state(plant, steps, unrolled):
     return scope["rollouts"]
 
 
-def with_jax_loop(lines):
-    """Tracing unrolls a Python loop. Make the one over substeps a loop of JAX's own."""
+def with_jax_loop(lines, pack):
+    """Make the loop over substeps JAX's own. Unrolled, it runs slower and compiles for minutes."""
     first = next(index for index, line in enumerate(lines) if line.startswith("for "))
     end = next(index for index in range(first + 1, len(lines)) if lines[index][0] != " ")
     names, count = lines[first - 1].partition(" = ")[0], lines[first].split("(")[1][:-2]
@@ -66,8 +69,8 @@ def with_jax_loop(lines):
         "def substep(_, carried):",
         f"    {names} = carried",
         *lines[first + 1 : end],
-        f"    return full({names})",
-        f"{names} = jax.lax.fori_loop(0, {count}, substep, full({names}))",
+        f"    return {pack}(full({names}))",
+        f"{names} = jax.lax.fori_loop(0, {count}, substep, {pack}(full({names})))",
         *lines[end:],
     ]
 
@@ -101,9 +104,9 @@ def by_matrices(plant, steps):
 def versions(plant, steps, device, matrices, starts):
     """Functions that run and wait, by name. It raises RuntimeError where JAX lacks the device."""
     own = [jax.device_put(np.float32(a), jax.devices(device)[0]) for a in (matrices, starts)]
-    ways = {"JAX per state": per_state(plant, steps, unrolled=True)}
+    ways = {"JAX per state": per_state(plant, steps)}
     if plant.continuous:
-        ways["JAX with a loop"] = per_state(plant, steps, unrolled=False)
+        ways["JAX stacked"] = per_state(plant, steps, "jnp.stack")
     else:
         ways["JAX matrices"] = by_matrices(plant, steps)
     compiled = {name: jax.jit(way) for name, way in ways.items()}

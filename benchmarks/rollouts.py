@@ -77,7 +77,7 @@ def compare(name, device, candidates, starts):
         np.testing.assert_allclose(means, totals, rtol=1e-3, err_msg=label)
         repeats = 1 if label == "torch step" else 7
         rates[label] = candidates * starts * steps / best_time(function, repeats)
-    shown = "   ".join(f"{label} {rate / 1e6:,.1f}" for label, rate in rates.items())
+    shown = "   ".join(f"{label} {rate / 1e6:,.2f}" for label, rate in rates.items())
     print(f"{plant.name:18} M steps/s: {shown}   compiled in {compiling:.1f} s", flush=True)
     return rates["fused"], max((r for label, r in rates.items() if "JAX" in label), default=np.nan)
 
@@ -91,7 +91,7 @@ def run():
     with tempfile.TemporaryDirectory() as os.environ["DISTILL_CACHE"]:  # so that it compiles
         result = {
             "rollouts_vs_jax": least_ratio(LINEAR, 256, 256),
-            "continuous_rollouts_vs_jax": least_ratio(CONTINUOUS, 32, 256),
+            "continuous_rollouts_vs_jax": least_ratio(CONTINUOUS, 16, 256),
         }
     del os.environ["DISTILL_CACHE"]
     return result

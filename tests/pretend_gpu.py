@@ -1,7 +1,7 @@
 """A stand-in for a GPU, which shows what would cross to one and what would wait for it.
 
 Tensors stay on the CPU, and those that were asked for on `cuda` say that they lie there. Mixing
-the two kinds fails as it does on a GPU. `test_devices` checks the counts against a real one.
+the two kinds fails as it does on a GPU. `test_cuda` counts the waits on a real one.
 """
 
 import contextlib
@@ -12,6 +12,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from distill.sim.kernels import rollouts
+from distill.sim.kernels.cpu import CpuKernel
 
 CUDA = torch.device("cuda", 0)
 READS = {"item", "tolist", "cpu", "equal", "__bool__", "__int__", "__float__", "__index__"}
@@ -101,13 +104,26 @@ class PretendGpu(TorchFunctionMode):
         return name == "__setitem__" and not isinstance(args[2], Tensor)
 
 
+class Kernel(CpuKernel):
+    """In place of Triton's rollouts: one launch, on what lies there already."""
+
+    compiles_in_time = True
+
+    def __call__(self, laws, starts, gains, noise, steps):
+        assert all(map(_there, (laws.parameters, starts, gains, noise.keys)))
+        with torch._C.DisableTorchFunction():
+            results = super().__call__(laws, starts, gains, noise, steps)
+        results.on_the_gpu = True
+        return results
+
+
 @contextlib.contextmanager
 def pretend_gpu(free=80 << 30):
-    """Triton has no driver here, so its kernels cannot be built."""
     cuda = {"is_available": lambda: True, "device_count": lambda: 1}
     with (
         mock.patch.multiple(torch.cuda, mem_get_info=lambda _: (free, 80 << 30), **cuda),
         mock.patch.object(torch, "Generator", Generator),
+        mock.patch.object(rollouts, "CudaKernel", Kernel),
         PretendGpu() as mode,
     ):
         yield mode.crossings

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import distill
+from distill.core import devices
 from distill.core.devices import resolve_device
 from distill.sim.environment import PlantEnvironment
 from distill.sim.episodes import Driver, run_episodes
@@ -55,7 +56,6 @@ def test_no_tensor_is_made_on_the_default_device():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:A fused kernel")
 def test_no_path_mixes_tensors_of_two_devices():
     with pretend_gpu():
         everything("cuda")
@@ -74,7 +74,6 @@ def test_the_demos_fit_crosses_to_the_gpu_at_most_300_times():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:A fused kernel")
 @pytest.mark.parametrize(
     "options",
     [
@@ -117,11 +116,9 @@ def test_auto_takes_a_gpu_only_for_work_that_repays_it_and_where_there_is_room()
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:A fused kernel")
 @pytest.mark.parametrize("goal", ["match", "safe", "return"])
 def test_auto_moves_a_large_search_to_the_gpu_and_its_result_back(goal, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 0)  # against which any search is large
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(devices, "REPAYS_A_GPU", 1)
     write("p.toml", WITH_NOISE)
     teacher, options = lambda x: 0.01 - 0.02 * x[:, :1], {"iterations": 20, **SMALL}
     with pretend_gpu():

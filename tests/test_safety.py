@@ -138,6 +138,17 @@ def test_the_searchs_batched_bound_is_the_worst_case_and_what_it_passes_is_prove
     assert 10 <= passed <= 90
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("safe", "further"), [(3, 1.05), (1, 1.5)])
+def test_a_large_unstable_imitation_is_made_safe_near_its_teacher(safe, further):
+    """Each of six states grows by itself, and its teacher does next to nothing. The least gain
+    that is safe is u = −0.02 x / 0.95. In the box of 1 the starts lie on its faces."""
+    write("six.toml", linear_toml(1.02 * np.eye(6), np.eye(6), safe=safe))
+    law = distill.fit("six.toml", lambda x: 1e-3 * x, goal="safe", episodes=64, eval_episodes=8)
+    assert law.safety == "proved"
+    assert np.linalg.norm(law.weights) <= further * np.linalg.norm(0.02 / 0.95 * np.eye(6))
+
+
 def test_margins_and_equilibrium_by_hand():
     result = distill.certify(scalar(1, -0.5, 0.1, safe=2))
     assert result.spectral_radius == 0.5 and result.equilibrium == pytest.approx([0.2])

@@ -2,6 +2,9 @@
 
 import logging
 import os
+import sys
+import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -136,3 +139,19 @@ def test_a_failure_on_a_worker_is_named_and_leaves_none_running():
     with pytest.raises(DistillError, match="failed in step: division by zero"):
         distill.evaluate(breaks_there, teacher=Watcher(), workers=2, **LONG)
     assert not workers_of(psutil.Process())
+
+
+@pytest.mark.slow
+def test_a_worker_makes_its_environment_with_no_thread_waiting_and_nothing_to_read():
+    parent = os.getpid()
+
+    def asks_for_input():
+        if os.getpid() != parent and not hasattr(sys, "asked"):
+            sys.asked = True
+            assert threading.active_count() == 1 and sys.stdin.read() == ""
+        return slow()
+
+    watcher = Watcher()
+    with warnings.catch_warnings(action="error", category=DistillWarning):
+        distill.evaluate(asks_for_input, teacher=watcher, workers=2, **LONG)
+    assert watcher.workers == 1

@@ -52,5 +52,8 @@ def main(args: Sequence[str] | None = None) -> None:
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "memory" not in str(error):
                 raise
-            console.tell(f"Error: out of memory; ask for less work at once. {first_line(error)}")
+            other = ", or use --device cpu" * ("CUDA" in str(error))
+            console.tell(
+                f"Error: out of memory; ask for less work at once{other}. {first_line(error)}"
+            )
             sys.exit(2)

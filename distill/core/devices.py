@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # Operations for each CPU thread. A GPU takes seconds to start and to compile for, and each of its
 # small operations is slower than the CPU's, so a search that is smaller ends sooner on the CPU.
-_REPAYS_A_GPU = 1e11
+REPAYS_A_GPU = 1e11
 _LEAST_FREE = 2 << 30  # bytes, without which `auto` leaves a GPU to whoever is using it
 
 
@@ -28,7 +28,7 @@ def resolve_device(name: str, work: float = 0.0) -> "torch.device":
     import torch
 
     if name == "auto":
-        name = "cuda" if work > _REPAYS_A_GPU * torch.get_num_threads() and _has_room() else "cpu"
+        name = "cuda" if work > REPAYS_A_GPU * torch.get_num_threads() and _has_room() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
     match = re.fullmatch(r"cuda(?::(\d+))?", name)

@@ -5,18 +5,23 @@ import pickle
 import queue
 import sys
 import threading
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from distill.core.errors import DistillError, blame
 
 
-def _listen(requests: BinaryIO, jobs: "queue.SimpleQueue[Any]") -> None:
-    """Exit at once when the parent is gone, even in the middle of an episode."""
+def _read(requests: BinaryIO) -> Any:
     try:
-        while True:
-            jobs.put(pickle.load(requests))
-    finally:
+        return pickle.load(requests)
+    except Exception:  # the parent is gone
         os._exit(0)
+
+
+def _listen(requests: BinaryIO, jobs: "queue.SimpleQueue[Any]") -> None:
+    """So that it exits at once with its parent, even in the middle of an episode."""
+    while True:
+        jobs.put(_read(requests))
 
 
 class Host:
@@ -26,12 +31,15 @@ class Host:
         self._recipe = recipe
         self._made: Any = None
 
+    def start(self) -> None:
+        if self._made is None:
+            with blame("Cannot load the environment"):
+                make, source = pickle.loads(self._recipe)
+            self._made = make(source)
+
     def answer(self, request: Any) -> Any:
         try:
-            if self._made is None:
-                with blame("Cannot load the environment"):
-                    make, source = pickle.loads(self._recipe)
-                self._made = make(source)
+            self.start()
             return self._made.run(request)
         except DistillError as error:
             started = self._made is not None
@@ -39,12 +47,17 @@ class Host:
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever an environment prints must not land among the replies
-    jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(sys.stdin.buffer, jobs), daemon=True).start()
-    sys.path[:], recipe = jobs.get()
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # An environment must neither read the requests, nor print among the replies.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.path[:], recipe = _read(requests)
     host = Host(recipe)
+    # On Windows, loading a library can hang while another thread waits on a pipe.
+    with suppress(DistillError):  # the first answer reports it
+        host.start()
+    jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
     while True:
         reply = host.answer(jobs.get())
         try:

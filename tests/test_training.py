@@ -80,7 +80,7 @@ def test_parameter_noise_has_its_size_in_action_space_and_leaves_the_actor():
     rng, mlp, one = torch.Generator().manual_seed(0), MLP([3, 16, 2]), torch.ones(1)
     actor, params = (
         Actor(mlp, 0 * one, one, Actions.box([-1, -1], [1, 1]), 1.0, False),
-        mlp.initial(rng, "cpu"),
+        mlp.initial(rng),
     )
     original, states = params.clone(), torch.randn(100, 3, generator=rng)
     many = perturbed_actors(actor, params, states, 8, 0.2, rng)

@@ -103,6 +103,16 @@ def _shift_to_exponent(builder: Any, a: Any) -> Any:
     return builder.bitcast(builder.shl(builder.bitcast(a, whole), places), a.type)
 
 
+def _passing_nan(order: str) -> Callable[..., Any]:
+    """LLVM's own minimum and maximum would abort the process, with the LLVM of Numba 0.61."""
+
+    def build(builder: Any, a: Any, b: Any) -> Any:
+        first = builder.or_(builder.fcmp_ordered(order, a, b), builder.fcmp_unordered("uno", a, a))
+        return builder.select(first, a, b)
+
+    return build
+
+
 _FUSABLE = ("contract",)  # fused multiply-add, and none of fast-math's other liberties
 add = _binary(lambda builder, a, b: builder.fadd(a, b, flags=_FUSABLE))
 sub = _binary(lambda builder, a, b: builder.fsub(a, b, flags=_FUSABLE))
@@ -111,7 +121,7 @@ div = _binary(lambda builder, a, b: builder.fdiv(a, b))
 # One instruction each, for where NaN is dealt with elsewhere. `minimum` and `maximum` pass it on.
 lesser = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 greater = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
-minimum, maximum = (_binary(_llvm(name)) for name in ("minimum", "maximum"))
+minimum, maximum = _binary(_passing_nan("<")), _binary(_passing_nan(">"))
 fabs, sqrt, log, rint = (_unary(_llvm(name)) for name in ("fabs", "sqrt", "log", "rint"))
 shift_to_exponent = _unary(_shift_to_exponent)
 

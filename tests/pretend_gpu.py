@@ -120,6 +120,7 @@ class Kernel(CpuKernel):
 @contextlib.contextmanager
 def pretend_gpu(free=80 << 30):
     cuda = {"is_available": lambda: True, "device_count": lambda: 1}
+    cuda["is_current_stream_capturing"] = lambda: False  # Adam asks, where torch is built for CUDA
     with (
         mock.patch.multiple(torch.cuda, mem_get_info=lambda _: (free, 80 << 30), **cuda),
         mock.patch.object(torch, "Generator", Generator),

@@ -87,7 +87,11 @@ stored_env = option(
 )
 seed = option("--seed N", "Seed of every random choice.  [default: 0]", int, RUN)
 horizon = option("--horizon N", "Steps per episode.  [default: the environment's]", int, RUN)
-device = option("--device DEVICE", "auto, cpu, cuda or cuda:N.  [default: auto]", heading=RUN)
+device = option(
+    "--device DEVICE",
+    "cpu, cuda, cuda:N, or auto: a GPU for large searches.  [default: auto]",
+    heading=RUN,
+)
 config = option("--config FILE", "A configs.json to lay over the bundled one.", FILE, RUN)
 quiet = option("--quiet", "Show no progress and no notes.", bool)
 printing = together(option("--json as_json", "Print one JSON object.", bool), quiet)

@@ -3,6 +3,9 @@
 import time
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
+
 from distill.core.bundled import ENVS, plant_names
 from distill.core.config import Config
 from distill.task.opening import open_task
@@ -10,6 +13,7 @@ from distill.task.setup import Setup
 from distill.task.sources import resolve_env
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+RESULTS = Path(__file__).parent / "results"
 
 
 def third_party():
@@ -34,3 +38,17 @@ def teachers():
 
 def task_for(env, teacher, horizon=None, device="cpu"):
     return open_task(resolve_env(env), teacher, Setup(device=device), Config(), horizon)
+
+
+def mean_return(env_id, act):
+    """Of 100 episodes in a plain loop, on seeds that no search uses."""
+    total = 0.0
+    with gym.make(env_id) as env:
+        low, high = env.action_space.low, env.action_space.high
+        for seed in range(10_000, 10_100):
+            observation, done = env.reset(seed=seed)[0], False
+            while not done:
+                action = np.clip(act(observation), low, high).astype(low.dtype)
+                observation, reward, terminated, truncated, _ = env.step(action)
+                total, done = total + float(reward), terminated or truncated
+    return total / 100

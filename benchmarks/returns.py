@@ -10,14 +10,12 @@ import json
 import statistics
 import warnings
 from contextlib import closing, suppress
-from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 
 import distill
 from benchmarks.ars import train_ars
-from benchmarks.common import DATA
+from benchmarks.common import DATA, RESULTS, mean_return
 from distill.core.config import Config
 from distill.core.seeds import search_seeds
 from distill.fitting.match.imitation import Imitation
@@ -30,8 +28,7 @@ from distill.sim.gym.workers.pools import InProcess
 from distill.task.opening import open_task
 from distill.task.setup import Setup
 
-BUDGET, EPISODES = 1_000_000, 100
-RESULTS = Path(__file__).parent / "results"
+BUDGET = 1_000_000
 TASKS = {
     "Hopper-v4": ("sac/Hopper-v3_1", 2800),
     "HalfCheetah-v4": ("sac/HalfCheetah-v3_1", 3000),
@@ -84,17 +81,7 @@ WORKERS = None
 
 
 def score(env_id, matrix):
-    """The mean return of the bare matrix in a plain loop, on seeds that no search uses."""
-    total = 0.0
-    with gym.make(env_id) as env:
-        low, high = env.action_space.low, env.action_space.high
-        for seed in range(10_000, 10_000 + EPISODES):
-            observation, done = env.reset(seed=seed)[0], False
-            while not done:
-                action = np.clip(matrix[:, :-1] @ observation + matrix[:, -1], low, high)
-                observation, reward, terminated, truncated, _ = env.step(action.astype(low.dtype))
-                total, done = total + float(reward), terminated or truncated
-    return total / EPISODES
+    return mean_return(env_id, lambda x: matrix[:, :-1] @ x + matrix[:, -1])
 
 
 def run(env_id, method, seed):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from distill.falsification import falsify
     from distill.fitting.fit import fit
     from distill.fitting.refine import refine
-    from distill.laws.controller import LinearController
+    from distill.laws.controller import LinearController, ScheduledController, load
     from distill.reporting.report import report
     from distill.task.teachers import load_teacher
     from distill.training.train import train
@@ -26,12 +26,14 @@ __all__ = [
     "DistillError",
     "DistillWarning",
     "LinearController",
+    "ScheduledController",
     "certify",
     "closed_loop_system",
     "evaluate",
     "export",
     "falsify",
     "fit",
+    "load",
     "load_teacher",
     "refine",
     "report",
@@ -40,12 +42,14 @@ __all__ = [
 
 _HOMES = {
     "LinearController": "laws.controller",
+    "ScheduledController": "laws.controller",
     "certify": "verification.certify",
     "closed_loop_system": "verification.certify",
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
     "falsify": "falsification",
     "fit": "fitting.fit",
+    "load": "laws.controller",
     "load_teacher": "task.teachers",
     "refine": "fitting.refine",
     "report": "reporting.report",

@@ -75,7 +75,7 @@ def shared_fit(env, teacher=None, **options):
     path = Path(os.environ["SHARED_FITS"], hashlib.sha256(repr(asked).encode()).hexdigest())
     if not path.exists():
         distill.fit(env, teacher, **options).save(path)
-    return distill.LinearController.load(path)
+    return distill.load(path)
 
 
 def lqr(A, B):
@@ -126,3 +126,19 @@ def workers_of(process):
         with suppress(psutil.Error):
             found += [child] * ("workers.worker" in " ".join(child.cmdline()))
     return found
+
+
+def scheduled_for(env, blocks):
+    """`blocks` hold, for each region, its gate's row and then its law's rows."""
+    plant = resolve_env(env) if isinstance(env, str) else env
+    law = Law.of_blocks(np.array(blocks, float), plant.interface.actions)
+    return controller_of(law, plant.interface, env=env_record(plant))
+
+
+def by_regions(blocks, x):
+    """The region and its outputs for one observation, in plain Python."""
+    rows = [
+        [sum(k * v for k, v in zip(row, [*x, 1], strict=True)) for row in own] for own in blocks
+    ]
+    region = max(range(len(rows)), key=lambda k: rows[k][0])
+    return region, rows[region][1:]

@@ -73,6 +73,11 @@ def test_the_rollout_kernel_agrees_with_torch(plant, dtype):
 
 
 @needs_triton
+def test_so_it_does_for_several_laws():
+    agree(random_plant(0), CudaKernel, torch.float64, CUDA, regions=3)
+
+
+@needs_triton
 @pytest.mark.parametrize("shape", [*SHAPES, (4, 1, 300, 100_000), (17, 3, 200, 50_000)])
 def test_the_objective_kernel_gives_the_loss(shape):
     gives_the_loss(TritonErrors(), *shape, device=CUDA)

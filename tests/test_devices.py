@@ -40,6 +40,10 @@ def everything(device):
     )
     distill.certify(nonlinear, **on)
     distill.fit(point, lambda x: -x[:, :2], goal="return", budget=20_000, workers=1, **brief)
+    several = distill.fit(
+        "p.toml", lambda x: -0.3 * x[:, :1] - 0.1 * abs(x[:, 1:]), goal="return", regions=2, **brief
+    )
+    distill.refine(several, [1, 1], teacher=saturating, goal="safe", **brief)
     distill.falsify("p.toml", saturating, rollouts=20, **on)
     distill.train("p.toml", "a.safetensors", max_episodes=2, exploration="parameter", **on)
     distill.train("p.toml", "a.safetensors", max_episodes=2, **on)

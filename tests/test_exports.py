@@ -17,6 +17,8 @@ from scipy.io import loadmat, savemat
 import distill
 from distill import DistillError, DistillWarning, LinearController
 from distill.core.spaces import Actions, Interface
+from distill.laws.controller import with_law
+from distill.laws.law import Law
 from distill.readers.matrices import read_matrix
 from tests.helpers import FIXTURES, QUICK, controller_for, linear_toml, plant_of, write
 
@@ -33,6 +35,13 @@ BOX = LinearController(
 CHOICE = replace(BOX, action=Actions.choices(3, start=-1), dt=None)
 STATES = RNG.normal(size=(1000, 4))
 both_kinds = pytest.mark.parametrize("law", [BOX, CHOICE], ids=["box", "discrete"])
+BLOCKS = RNG.normal(size=(5, 4, 5))
+BLOCKS[:, 0, :4] = 3 * np.eye(4)[[0, 1, 2, 1, 3]] + BLOCKS[:, 0, :4] / 3
+BLOCKS[[1, 3], 0] = [0, 4, 0, 0, 0]  # a tie that no rounding breaks, wherever region 1 leads
+SEVERAL = [with_law(own, Law.of_blocks(BLOCKS, own.action)) for own in (BOX, CHOICE)]
+every_kind = pytest.mark.parametrize(
+    "law", [BOX, CHOICE, *SEVERAL], ids=["box", "discrete", "scheduled", "scheduled-discrete"]
+)
 
 
 def test_the_law_is_the_formula_for_arrays_tensors_and_populations():
@@ -67,7 +76,7 @@ int main(void) {
 """
 
 
-@both_kinds
+@every_kind
 @pytest.mark.parametrize("precision", ["float", "double"])
 @pytest.mark.parametrize("compiler", [["gcc", "-std=c99"], ["g++", "-x", "c++"]])
 def test_the_header_compiles_cleanly_and_gives_the_same_actions(law, precision, compiler):
@@ -89,7 +98,7 @@ def test_the_header_compiles_cleanly_and_gives_the_same_actions(law, precision, 
     assert ran.stderr == "|".join(NAMES) and "#include" not in Path("2 law.h").read_text()
 
 
-@both_kinds
+@every_kind
 def test_onnx_gives_the_same_actions(law):
     distill.export(law, "c.onnx")
     onnx.checker.check_model("c.onnx", full_check=True)
@@ -101,13 +110,15 @@ def test_onnx_gives_the_same_actions(law):
     assert tuple(json.loads("[" + names.replace('" "', '","') + "]")) == NAMES
 
 
-@both_kinds
+@every_kind
 def test_the_python_module_gives_the_same_actions(law):
     distill.export(law, "law.py")
     spec = importlib.util.spec_from_file_location("law", "law.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    np.testing.assert_array_equal(module.act(STATES), law(STATES))
+    rounding = 1e-14 * (law in SEVERAL)  # they sum in another order
+    np.testing.assert_allclose(module.act(STATES), law(STATES), rtol=0, atol=rounding)
+    np.testing.assert_allclose(module.act(STATES[0].tolist()), law(STATES)[0])
     assert (NAMES, law.dt) == (module.STATE_NAMES, module.DT)
 
 
@@ -232,7 +243,7 @@ class TestControllerFile:
     @pytest.mark.parametrize(
         ("change", "naming"),
         [
-            ({"format": 2, "novel": 1}, "format 2"),
+            ({"format": 3, "novel": 1}, "format 3"),
             ({"weights": [[1, 2], [3]]}, "weights"),
             ({"weights": [[1, float("nan")]]}, "finite"),
             ({"bias": [1, 2]}, "bias: expected 1"),

@@ -9,6 +9,7 @@ import torch
 
 from distill.core.bundled import plant_names
 from distill.core.seeds import uniform
+from distill.laws.law import Law
 from distill.plants.disturbances import Schedule, SquareWave
 from distill.plants.file import builtin_plant
 from distill.sim.environment import PlantEnvironment, environment_of
@@ -94,14 +95,15 @@ def chosen_pushes(plant, count):
     return np.array(pushes, object)
 
 
-def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20, chosen=False):
+def agree(plant, make_kernel, dtype=torch.float64, device=CPU, steps=20, chosen=False, regions=1):
     """A count of starts that is no multiple of any vector width, each with its own gain."""
-    seeds, shape = np.arange(37), (3, plant.interface.actions.size, plant.interface.states + 1)
+    zero = Law.zero(plant.interface.states, plant.interface.actions, regions)
+    seeds, shape = np.arange(37), (3, len(zero.matrix), plant.interface.states + 1)
     pushes = chosen_pushes(plant, 37) if chosen else None
     starts = Starts(plant.starts(seeds), seeds, np.linspace(0.9, 1.1, 37), pushes)
     laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, shape))
     ours, reference = (
-        Rollouts(plant, device, dtype, kernel=make(plant, dtype, finals=True)).once(
+        Rollouts(plant, device, dtype, kernel=make(plant, dtype, True, regions)).once(
             laws, starts, steps
         )
         for make in (make_kernel, TorchKernel)
@@ -132,6 +134,12 @@ def test_numba_agrees_with_torch_on_random_equations(seed):
 @pytest.mark.slow
 def test_numba_agrees_with_torch_on_plants_with_requirements(seed):
     agree(watched_plant(seed), CpuKernel)
+
+
+@pytest.mark.parametrize("plant", [random_plant(0), watched_plant(1)])
+@pytest.mark.slow
+def test_numba_agrees_with_torch_on_several_laws(plant):
+    agree(plant, CpuKernel, regions=3)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -28,6 +28,7 @@ for plant in plants:
     agree(plant, CudaKernel, steps=6)
 for dtype, chosen in [(torch.float32, False), (torch.float32, True), (torch.float64, True)]:
     agree(plants[-1], CudaKernel, dtype, chosen=chosen)
+agree(plants[-1], CudaKernel, regions=3)
 for shape in SHAPES:
     gives_the_loss(TritonErrors(), *shape)
 print(len(plants))
@@ -36,7 +37,7 @@ print(len(plants))
 
 def test_every_kernel_agrees_with_torch_in_the_interpreter():
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}
-    assert python(INTERPRETED, env=env) == "25\n"
+    assert python(INTERPRETED, env=env) == "26\n"
 
 
 def ptx(kernel, pointers, constants, capability, **options):

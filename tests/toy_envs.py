@@ -66,3 +66,21 @@ class Slow(gym.Wrapper):
 
 def slow(name=None):
     return Slow(gym.make(name) if name else point())
+
+
+class Ledge(gym.Env):
+    """An unstable point that earns 1 for each step within ±2, and a `prize` beyond 0.05."""
+
+    observation_space = action_space = gym.spaces.Box(-3, 3, (1,))
+
+    def __init__(self, prize=0):
+        self.prize = prize
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = np.float32(self.np_random.uniform(-1, 1, 1))
+        return self.x, {}
+
+    def step(self, action):
+        self.x = 1.2 * self.x + action
+        return self.x, 1 + self.prize * (self.x[0] > 0.05), bool(abs(self.x[0]) > 2), False, {}

@@ -59,7 +59,7 @@ def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
             flags["disturbance"] = json.load(sys.stdin)["failure"]["disturbance"]
     result = distill.evaluate(subject, **o.keywords(flags))
     document = asdict(result)
-    lines = summaries.figures(document)
+    lines = summaries.figures(document) + summaries.switching(document)
     if result.student is None:
         document = {key: document[key] for key in ("teacher", "teacher_name", "device")}
     if (run := result.student or result.teacher) and result.episodes > 1:

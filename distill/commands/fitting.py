@@ -14,7 +14,8 @@ from distill.core.files import writing
 from distill.core.progress import note
 from distill.evaluation import summaries
 from distill.evaluation.figures import Refinement, read
-from distill.laws.controller import LinearController
+from distill.evaluation.formulas import control_law
+from distill.laws.controller import Controller
 from distill.plants.plant import Plant
 from distill.task.sources import plant_for
 
@@ -39,6 +40,12 @@ from distill.task.sources import plant_for
     "--margin X",
     "Goal safe: also safe with the action scaled by 1 ± X.  [default: 0.05]",
     float,
+    "The law",
+)
+@o.option(
+    "--regions K",
+    "Up to K linear laws, and a linear gate that picks one.  [default: 1]",
+    int,
     "The law",
 )
 @o.option("--features A,B", "Use only these states.", o.name_list, "The law")
@@ -82,7 +89,7 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
         note("The configs.json in this folder is read only with --config configs.json.")
     with writing(report):
         controller = distill.fit(output=output, **chosen)
-    lines = [*summaries.control_law(controller), "", *summaries.figures(controller.metrics)]
+    lines = [*control_law(controller), "", *summaries.figures(controller.metrics)]
     plant = plant_for(controller)
     _finish(controller, plant, output, as_json, lines)
     if worse := summaries.shortfall(controller, plant):
@@ -117,7 +124,7 @@ def refine(controller: Path, output: Path | None, as_json: bool | None, **flags:
     refined = distill.refine(controller, output=output, **o.keywords(flags))
     change = read(Refinement, refined.metrics)
     assert change is not None
-    lines = [*summaries.control_law(refined), "", *summaries.figures(refined.metrics)]
+    lines = [*control_law(refined), "", *summaries.figures(refined.metrics)]
     lines += summaries.before_and_after(change)
     _finish(refined, plant_for(refined), output, as_json, lines)
     if summaries.is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
@@ -132,7 +139,7 @@ def _check_controller_path(output: Path) -> None:
 
 
 def _finish(
-    controller: LinearController,
+    controller: Controller,
     plant: Plant | None,
     output: Path,
     as_json: bool | None,
@@ -142,12 +149,17 @@ def _finish(
     remarks = [
         summaries.safety(controller, plant),
         summaries.resting_point(controller),
+        summaries.descent(controller),
+        summaries.poor_match(controller),
     ]
     if controller.safety == "unsafe":
         remarks.append("Try a smaller --margin or initial box, wider limits, or more --features.")
     steps = f"{metrics['env_steps']:,} environment steps, " if metrics["env_steps"] else ""
     remarks.append(f"Saved {output} ({steps}{metrics['seconds']:.1f} s on {metrics['device']}).")
-    law = {"weights": controller.weights, "bias": controller.bias, "safety": controller.safety}
+    keys = "gate", "gate_bias", "weights", "bias", "safety"
+    law = {key: getattr(controller, key) for key in keys if hasattr(controller, key)}
     console.show(
-        as_json, metrics | law | {"output": str(output)}, [*lines, "", *filter(None, remarks)]
+        as_json,
+        metrics | law | {"output": str(output)},
+        [*lines, *summaries.switching(metrics), "", *filter(None, remarks)],
     )

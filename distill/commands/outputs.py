@@ -12,7 +12,7 @@ from distill.core.errors import DistillError
 from distill.core.files import writing
 from distill.core.progress import note
 from distill.exporting.csv import to_csv
-from distill.laws.file import convention
+from distill.exporting.describing import in_words
 from distill.task.controllers import open_controller
 from distill.verification.claims import with_checked_claim
 
@@ -33,7 +33,7 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
         opened = open_controller(controller, flags["env"])
     if output is not None:
         distill.export(opened, output, **o.keywords(flags))
-        note(f"Wrote {output}: {convention(opened.action)}.")
+        note(f"Wrote {output}: {in_words(opened)}.")
     elif flags["precision"] == "float":
         raise DistillError("--precision float is for a C header. Add -o NAME.h.")
     else:

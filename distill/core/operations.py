@@ -15,6 +15,8 @@ On vectors:
     shift(v, k, w)             v + k w, for k above zero
     affine(W, b, v, extra)     W v + b, and for each (rows, values) of `extra`, values on those rows
     clip(v, low, high)
+    switch(v, count)           v holds `count` blocks, each led by a score: the rest of the first
+                               block whose score is the highest
     room(v, low, high, unit)   the least of (v − low) / unit and (high − v) / unit
 
 `repeat(count, body, carried)` applies `body(*carried)` to its own results, which are a tuple of
@@ -79,6 +81,17 @@ def clip(vector: Array, low: Array, high: Array) -> Array:
     return vector.clamp(like(vector, low), like(vector, high))
 
 
+def switch(vector: Array, count: int) -> Array:
+    """For arrays and tensors."""
+    blocks = vector.reshape(*vector.shape[:-1], count, vector.shape[-1] // count)
+    if not isinstance(vector, np.ndarray):
+        return blocks[..., 1:].take_along_dim(blocks[..., :1].argmax(-2, True), -2)[..., 0, :]
+    if vector.ndim == 1:  # a worker's step
+        return blocks[blocks[:, 0].argmax(), 1:]
+    best = blocks[..., :1].argmax(-2, keepdims=True)
+    return np.take_along_axis(blocks[..., 1:], best, -2)[..., 0, :]
+
+
 def shift(vector: Array, factor: Any, other: Array) -> Array:
     return factor * other + vector
 
@@ -106,5 +119,6 @@ NUMPY: Operations = {
     "repeat": repeat,
     "affine": affine,
     "clip": clip,
+    "switch": switch,
     "room": lambda v, low, high, unit: (np.minimum(v - low, high - v) / unit).min(-1),
 }

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from distill.core.errors import DistillError, suggest
 
-MAX_STATES, MAX_HORIZON = 1024, 1_000_000
+MAX_STATES, MAX_REGIONS, MAX_HORIZON = 1024, 64, 1_000_000
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]

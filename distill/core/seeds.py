@@ -62,3 +62,10 @@ def uniform(seeds: np.ndarray, stream: int, steps: np.ndarray | int, width: int)
     """Numbers within (-1, 1), [*steps.shape, len(seeds), width], a pure function of the inputs."""
     counters = np.asarray(steps, np.int64)[..., None, None] * width + np.arange(width)
     return to_unit(random_bits(keys_of(seeds, stream)[:, None], counters))
+
+
+def held_out(count: int, rng: np.random.Generator) -> np.ndarray:
+    """A fifth of so many rows, in whole blocks, since neighbours are nearly the same."""
+    blocks = min(100, count)
+    chosen = rng.permutation(blocks) < round(blocks / 5)
+    return chosen[np.arange(count) * blocks // count]

@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from distill.core.schema import Count, Horizon, NonNegative, Positive, Schema, Seed, Share
+from distill.core.schema import (
+    MAX_REGIONS,
+    Count,
+    Horizon,
+    NonNegative,
+    Positive,
+    Schema,
+    Seed,
+    Share,
+)
 
 GoalName = Literal["match", "safe", "return"]
 Layers = Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(max_length=100)]
@@ -43,6 +52,7 @@ class SearchSettings(Schema):
 
 class FitSettings(SearchSettings):
     goal: GoalName = "match"
+    regions: Annotated[int, Field(ge=1, le=MAX_REGIONS)] = 1
     seed: Seed = 0
     episodes: EpisodeCount | None = None
     eval_episodes: EpisodeCount | None = None

@@ -7,7 +7,8 @@ import numpy as np
 
 from distill.core.progress import progress
 from distill.evaluation.distance import measure_distance
-from distill.evaluation.figures import Evaluation, Performance, RestingPoint
+from distill.evaluation.figures import Evaluation, Performance, RestingPoint, Switching
+from distill.evaluation.switching import Switches
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.sim.episodes import Episodes, Hardware
@@ -71,9 +72,24 @@ def run_both(
             outputs = visited.outputs if clean else task.label(visited.states, visited.step)
             result = replace(result, **vars(measure_distance(law, visited.states, outputs)))
         progress("evaluating the controller")
-        runs.append(task.run_student(law, seeds, states, hardware, record))
-        result = replace(result, student=performance(task, runs[-1]))
+        run, switching = run_counting(task, law, seeds, states, hardware, record)
+        result = replace(result, student=performance(task, run), switching=switching)
+        runs.append(run)
     return result, runs
+
+
+def run_counting(
+    task: Task,
+    law: Law,
+    seeds: np.ndarray,
+    states: np.ndarray | None = None,
+    hardware: Hardware | None = None,
+    record: bool = False,
+) -> tuple[Episodes, Switching | None]:
+    """A law's episodes, and its switches if it has any."""
+    switches = Switches(law, len(seeds), task.device) if law.switches else None
+    run = task.run_student(law, seeds, states, hardware, record, switches)
+    return run, switches.figures(task.interface.dt) if switches else None
 
 
 def resting_point(task: Task, law: Law) -> RestingPoint | None:
@@ -84,4 +100,4 @@ def resting_point(task: Task, law: Law) -> RestingPoint | None:
     if (rest := loop.equilibrium) is None:
         return RestingPoint(None, None, loop.spectral_radius(), names)
     safe = plant.may_rest(rest, law.numpy()(plant.observe(rest)))
-    return RestingPoint(rest.tolist(), bool(safe), loop.spectral_radius(), names)
+    return RestingPoint(rest.tolist(), bool(safe), loop.spectral_radius(), names, loop.on_boundary)

@@ -16,7 +16,7 @@ from distill.core.seeds import report_seeds
 from distill.evaluation.closed_loop import run_both
 from distill.evaluation.figures import Evaluation
 from distill.evaluation.trajectories import write_trajectories
-from distill.laws.controller import LinearController, law_of
+from distill.laws.controller import Controller, law_of
 from distill.plants.disturbances import Schedule
 from distill.readers.matrices import SUFFIXES
 from distill.readers.states import parse_numbers
@@ -40,7 +40,7 @@ class _Options(Schema):
 
 
 def evaluate(
-    subject: LinearController | EnvLike,
+    subject: Controller | EnvLike,
     *,
     env: EnvLike | None = None,
     teacher: Any = None,
@@ -61,7 +61,7 @@ def evaluate(
     chosen = validate(_Options, rest, "evaluate")
     with writing(trajectories):
         controller = None
-        if isinstance(subject, LinearController) or env is not None or _is_controller_file(subject):
+        if isinstance(subject, Controller) or env is not None or _is_controller_file(subject):
             controller = open_controller(subject, env, setup.env_kwargs)
             task = reopen_task(controller, env, teacher, setup, chosen.horizon)
         else:

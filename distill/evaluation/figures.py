@@ -15,6 +15,7 @@ from distill.core.settings import given
 
 Record = TypeVar("Record")
 Figure = Literal["distance", "violation", "return"]
+Origin = Literal["imitation", "zero"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,24 @@ class Performance:
 
 
 @dataclass(frozen=True)
+class Switching:
+    """How a controller used its regions. The rows of a log give only the shares.
+
+    A jump is the largest change in any action, from the step before a switch to the step after.
+    """
+
+    shares: list[float]  # of the time
+    switches_per_step: float | None = None
+    switches_per_second: float | None = None
+    largest_jump: float | None = None
+
+
+@dataclass(frozen=True)
+class Regions:
+    switching: Switching
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """What is missing, such as the student when only a teacher was evaluated, is None."""
 
@@ -47,6 +66,7 @@ class Evaluation:
     episodes: int
     device: str
     teacher_name: str | None = None
+    switching: Switching | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +105,7 @@ class RestingPoint:
     equilibrium_is_safe: bool | None
     spectral_radius: float
     equilibrium_names: list[str] | None = None  # where the states are not what is observed
+    equilibrium_on_boundary: bool = False  # between regions
 
 
 @dataclass(frozen=True)
@@ -104,6 +125,14 @@ class Standing:
 class Refinement:
     before: Standing
     after: Standing
+
+
+@dataclass(frozen=True)
+class Descent:
+    """Of a search on return: the start that its result came from, and whether it ended early."""
+
+    descends_from: Origin
+    at_highest_return: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,23 +5,26 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from distill.core.schema import MAX_REGIONS
 from distill.evaluation.figures import (
+    Descent,
     Distance,
     Evaluation,
     HeldOut,
     Performance,
     Refinement,
+    Regions,
     RestingPoint,
     TeacherName,
     Yardstick,
     read,
 )
-from distill.laws.controller import LinearController, kept_settings
+from distill.laws.controller import Controller, kept_settings, law_of
 from distill.plants.plant import Plant
 from distill.sim.linearisation import stability
 from distill.verification.verdicts import Coverage
 
-_MOST_TERMS = 160  # coefficients that are worth reading as a formula
+_POOR_MATCH = 0.8  # R², or the share of choices that agree
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -44,31 +47,6 @@ def assignments(names: Sequence[str], values: Sequence[float]) -> str:
     return ", ".join(pairs[:20]) + ", ..." * (len(pairs) > 20)
 
 
-def control_law(controller: LinearController) -> list[str]:
-    actions, (m, n) = controller.action, controller.weights.shape
-    if controller.matrix.size > _MOST_TERMS:
-        return [f"A law of {m} × {n + 1} coefficients; `distill export` prints them."]
-    lines = ["The action is the choice with the highest score:"] * actions.discrete
-    for row, name, low, high in zip(
-        controller.matrix, controller.action_names, actions.low, actions.high, strict=True
-    ):
-        factors = [f"*{printable(state)}" for state in controller.state_names] + [""]
-        terms = [
-            f"{'-' if k < 0 else '+'}\0{abs(k):.4g}{x}"
-            for k, x in zip(row, factors, strict=True)
-            if k
-        ]
-        law = " ".join(terms).removeprefix("+\0") or "0"
-        law = "-" + law[2:] if law.startswith("-\0") else law
-        if not (low == -high == float("-inf")):
-            law = f"clip({law}, {low:g},\0{high:g})"
-        wrapped = textwrap.wrap(
-            f"{printable(name)} = {law}", 96, subsequent_indent="    ", break_on_hyphens=False
-        )
-        lines += [line.replace("\0", " ") for line in wrapped]
-    return lines
-
-
 def figures(metrics: dict[str, Any]) -> list[str]:
     """Those there are of the teacher's name, the distance, the log's rows and the returns."""
     lines = [teacher(named.teacher_name)] if (named := read(TeacherName, metrics)) else []
@@ -79,6 +57,31 @@ def figures(metrics: dict[str, Any]) -> list[str]:
     if run := read(Evaluation, metrics):
         lines += ["", *performances(run.episodes, teacher=run.teacher, controller=run.student)]
     return lines
+
+
+def switching(metrics: dict[str, Any]) -> list[str]:
+    if not (counted := read(Regions, metrics)):
+        return []
+    shares, per_step, per_second, jump = vars(counted.switching).values()
+    listed = ", ".join(f"{k}:\0{share(own)}" for k, own in enumerate(shares))
+    lines = textwrap.wrap(f"Share of the time by region: {listed}.", 96, subsequent_indent="    ")
+    if per_step:
+        rate = f"{number(per_second, 3)} per second" if per_second else f"{per_step:.3g} per step"
+        largest = f" The largest jump in an action at one is {number(jump, 3)}."
+        lines.append(f"Switches: {rate}." + largest * (jump is not None))
+    elif per_step is not None:
+        lines.append("It never switched within an episode.")
+    return ["", *(line.replace("\0", " ") for line in lines)]
+
+
+def descent(controller: Controller) -> str:
+    if not (found := read(Descent, controller.metrics)):
+        return ""
+    start = "the start from zero, which beat " * (found.descends_from == "zero") + "the imitation"
+    early = (
+        "\nThe search stopped early: every step of every episode earned the highest reward seen."
+    )
+    return f"The result descends from {start}." + early * found.at_highest_return
 
 
 def teacher(name: str) -> str:
@@ -154,7 +157,7 @@ def share(value: float) -> str:
     return f"{min(value, 0.999) if value < 1 else value:.1%}"
 
 
-def safety(controller: LinearController, plant: Plant | None) -> str:
+def safety(controller: Controller, plant: Plant | None) -> str:
     if plant is None or controller.safety == "unchecked":
         return ""
     tolerance, dt = kept_settings(controller).margin, plant.interface.dt
@@ -182,12 +185,14 @@ def safety(controller: LinearController, plant: Plant | None) -> str:
     }[controller.safety]
 
 
-def resting_point(controller: LinearController) -> str:
+def resting_point(controller: Controller) -> str:
     rest = read(RestingPoint, controller.metrics)
     if rest is None:
         return ""
     if rest.equilibrium is None:
         return "No resting point was found."
+    if rest.equilibrium_on_boundary:
+        return "Its equilibrium lies on a boundary between regions, so it may not come to rest."
     if (kind := stability(rest.spectral_radius)) != "stable":
         radius = number(rest.spectral_radius, 10)
         return f"It need not come to rest: its equilibrium is {kind} (spectral radius {radius})."
@@ -204,7 +209,25 @@ def is_less_safe(rate: float | None, than: float | None) -> bool:
     return rate is not None and than is not None and rate < than - 0.005
 
 
-def shortfall(controller: LinearController, plant: Plant | None) -> str | None:
+def more_regions(controller: Controller) -> str | None:
+    """The flag to try next, unless the fit left some of the regions that it was allowed unused."""
+    count = law_of(controller).regions
+    if count < controller.settings.get("regions", 1) or count == MAX_REGIONS:
+        return None
+    return f"--regions {min(4 * count, MAX_REGIONS)}"
+
+
+def poor_match(controller: Controller) -> str:
+    distance, more = read(Distance, controller.metrics), more_regions(controller)
+    if not (distance and more) or kept_settings(controller).goal == "return":
+        return ""
+    explained = 1 - distance.policy_distance if controller.action.discrete else distance.r_squared
+    if explained is None or explained >= _POOR_MATCH:
+        return ""
+    return f"More linear laws may come much closer to this teacher: try {more}."
+
+
+def shortfall(controller: Controller, plant: Plant | None) -> str | None:
     """Where a fitted controller does clearly worse than its teacher: how, and what to try."""
     run, goal = read(Evaluation, controller.metrics), kept_settings(controller).goal
     if not (run and run.teacher and run.student) or controller.safety == "unsafe":
@@ -233,12 +256,11 @@ def shortfall(controller: LinearController, plant: Plant | None) -> str | None:
     noise = 2 * math.hypot(theirs.return_stderr or 0, ours.return_stderr or 0)
     if gap <= max(noise, 0.1 * abs(theirs.return_mean)):
         return None
-    advice = "Try --goal return."
+    more = more_regions(controller)
+    advice = "Try --goal return" + f", or more laws with {more}" * bool(more) + "."
     if goal == "return":
-        advice = (
-            "This is the best found. A larger --budget or another --seed may help, "
-            "unless no linear law can do this task."
-        )
+        advice = "This is the best found. A larger --budget or another --seed may help"
+        advice += f", or more laws with {more}" * bool(more) + "."
     return (
         f"The controller does clearly worse than its teacher in closed loop: its return is "
         f"{number(ours.return_mean)} against {number(theirs.return_mean)}, "

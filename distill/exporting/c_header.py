@@ -1,15 +1,16 @@
 """A C99 header with no includes and no allocation, which also compiles as C++."""
 
 import re
+import textwrap
 from collections.abc import Iterable
 
 import numpy as np
 
 from distill.exporting.describing import comment
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller, ScheduledController
 
 _TEMPLATE = """\
-/* A linear controller, exported by distill.
+/* A controller, exported by distill.
 {comment} */
 #ifndef {NAME}_H
 #define {NAME}_H
@@ -21,21 +22,37 @@ _TEMPLATE = """\
 {dt}
 typedef {real} {name}_real;
 
-static const {name}_real {name}_W[{NAME}_ACTIONS][{NAME}_STATES] = {{
-{weights}
-}};
-static const {name}_real {name}_b[{NAME}_ACTIONS] = {bias};
+{gate}static const {name}_real {name}_W{regions}[{NAME}_ACTIONS][{NAME}_STATES] = {weights};
+static const {name}_real {name}_b{regions}[{NAME}_ACTIONS] = {bias};
 
 {head}
-    int i, j;
+    int i, j{pick};
     for (i = 0; i < {NAME}_ACTIONS; ++i) {{
-        {name}_real sum = {name}_b[i];
-        for (j = 0; j < {NAME}_STATES; ++j) sum += {name}_W[i][j] * x[j];
+        {name}_real sum = {name}_b{k}[i];
+        for (j = 0; j < {NAME}_STATES; ++j) sum += {name}_W{k}[i][j] * x[j];
 {use}
     }}
 {tail}}}
 
 #endif
+"""
+_GATE = """\
+#define {NAME}_REGIONS {count}
+static const {name}_real {name}_gate[{NAME}_REGIONS][{NAME}_STATES] = {gate};
+static const {name}_real {name}_gate_bias[{NAME}_REGIONS] = {gate_bias};
+
+/* Returns the region in force at the state x: the first with the highest score. */
+static inline int {name}_region(const {name}_real *x) {{
+    {name}_real highest = 0;
+    int best = 0, k, j;
+    for (k = 0; k < {NAME}_REGIONS; ++k) {{
+        {name}_real score = {name}_gate_bias[k];
+        for (j = 0; j < {NAME}_STATES; ++j) score += {name}_gate[k][j] * x[j];
+        if (k == 0 || score > highest) {{ highest = score; best = k; }}
+    }}
+    return best;
+}}
+
 """
 _CONTINUOUS = """\
 /* Writes the actions for the state x into u, which must not overlap x. */
@@ -47,7 +64,7 @@ static inline int {name}_act(const {name}_real *x) {{
     int best = 0;"""
 
 
-def to_c_header(controller: LinearController, stem: str, real: str) -> str:
+def to_c_header(controller: Controller, stem: str, real: str) -> str:
     """Every identifier starts with `stem`, so several controllers fit in one program."""
     name = re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_")
     name = name if name[:1].isalpha() else f"controller_{name}".rstrip("_")
@@ -56,6 +73,15 @@ def to_c_header(controller: LinearController, stem: str, real: str) -> str:
     def number(value: float) -> str:
         return f"{np.float32(value)!s}f" if real == "float" else repr(float(value))
 
+    def array(values: np.ndarray) -> str:
+        if values.ndim == 1:
+            return _braces(map(number, values))
+        return "{\n" + textwrap.indent(",\n".join(map(array, values)), "    ") + "\n}"
+
+    gate = ""
+    if isinstance(controller, ScheduledController):
+        own = {"gate": array(controller.gate), "gate_bias": array(controller.gate_bias)}
+        gate = _GATE.format(name=name, NAME=name.upper(), count=len(controller.gate), **own)
     if actions.discrete:
         use = "        if (i == 0 || sum > highest) { highest = sum; best = i; }"
         tail = f"    return best + ({actions.start});\n"
@@ -77,8 +103,12 @@ def to_c_header(controller: LinearController, stem: str, real: str) -> str:
         if controller.dt
         else "",
         real=real,
-        weights=",\n".join("    " + _braces(map(number, row)) for row in controller.weights),
-        bias=_braces(map(number, controller.bias)),
+        weights=array(controller.weights),
+        bias=array(controller.bias),
+        gate=gate,
+        regions=gate and f"[{name.upper()}_REGIONS]",
+        pick=gate and f", k = {name}_region(x)",
+        k=gate and "[k]",
         head=(_DISCRETE if actions.discrete else _CONTINUOUS).format(name=name),
         use=use,
         tail=tail,

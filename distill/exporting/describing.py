@@ -2,7 +2,7 @@
 
 import re
 
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller, law_of
 from distill.laws.file import convention
 
 
@@ -16,13 +16,17 @@ def quoted(name: str) -> str:
     return '"' + re.sub(r"[^A-Za-z0-9_ .()\[\]-]", escape, name) + '"'
 
 
-def facts(controller: LinearController) -> dict[str, str]:
+def in_words(controller: Controller) -> str:
+    return convention(controller.action, law_of(controller).switches)
+
+
+def facts(controller: Controller) -> dict[str, str]:
     """No value holds a comma, a semicolon or a line break."""
     actions = controller.action
     until = controller.metrics.get("until") if controller.safety == "proved" else None
     limits = {"low": actions.low, "high": actions.high}
     return {
-        "convention": convention(actions).replace(";", ":"),
+        "convention": in_words(controller).replace(";", ":"),
         "states": " ".join(map(quoted, controller.state_names)),
         "actions": " ".join(map(quoted, controller.action_names)),
         **{
@@ -36,5 +40,5 @@ def facts(controller: LinearController) -> dict[str, str]:
     }
 
 
-def comment(controller: LinearController, mark: str) -> str:
+def comment(controller: Controller, mark: str) -> str:
     return "".join(f"{mark} {key}: {value}\n" for key, value in facts(controller).items())

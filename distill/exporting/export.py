@@ -11,12 +11,12 @@ from distill.exporting.mat import to_mat
 from distill.exporting.npy import to_npy
 from distill.exporting.onnx import to_onnx
 from distill.exporting.python_module import to_python
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller
 from distill.task.controllers import open_controller
 from distill.task.sources import EnvLike
 from distill.verification.claims import with_checked_claim
 
-_WRITERS: dict[str, Callable[[LinearController], str | bytes]] = {
+_WRITERS: dict[str, Callable[[Controller], str | bytes]] = {
     ".csv": to_csv,
     ".npy": to_npy,
     ".mat": to_mat,
@@ -27,7 +27,7 @@ FORMATS = (".json", ".h", *_WRITERS)
 
 
 def export(
-    controller: LinearController | PathLike,
+    controller: Controller | PathLike,
     output: PathLike,
     *,
     precision: str = "double",

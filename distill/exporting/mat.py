@@ -1,18 +1,19 @@
 """A MATLAB file. Vectors are columns, so that `W * x + b` works as it stands."""
 
 import io
+from typing import Any
 
 import numpy as np
 
-from distill.laws.controller import LinearController
-from distill.laws.file import convention
+from distill.exporting.describing import in_words
+from distill.laws.controller import Controller, ScheduledController
 
 
-def to_mat(controller: LinearController) -> bytes:
+def to_mat(controller: Controller) -> bytes:
     from scipy.io import savemat
 
     actions, buffer = controller.action, io.BytesIO()
-    variables = {
+    variables: dict[str, Any] = {
         "W": controller.weights,
         "b": controller.bias,
         "u_min": actions.low,
@@ -21,8 +22,11 @@ def to_mat(controller: LinearController) -> bytes:
         "state_names": np.array(controller.state_names, object),
         "action_names": np.array(controller.action_names, object),
         "action_kind": actions.kind,
-        "convention": convention(actions),
+        "convention": in_words(controller),
         "safety": controller.safety,
     }
+    if isinstance(controller, ScheduledController):  # a region is a page of W and a column of b
+        variables |= {"W": controller.weights.transpose(1, 2, 0), "b": controller.bias.T}
+        variables |= {"gate": controller.gate, "gate_bias": controller.gate_bias}
     savemat(buffer, variables, oned_as="column")
     return buffer.getvalue()

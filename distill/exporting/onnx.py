@@ -4,14 +4,25 @@ import numpy as np
 
 from distill.core.errors import import_extra
 from distill.exporting.describing import facts
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller, ScheduledController
 
 
-def to_onnx(controller: LinearController) -> bytes:
+def to_onnx(controller: Controller) -> bytes:
     onnx = import_extra("onnx", "onnx", "Writing an ONNX file")
     make, kinds, actions = onnx.helper, onnx.TensorProto, controller.action
     constants = {"W": controller.weights.astype("f4"), "b": controller.bias.astype("f4")}
     nodes = [make.make_node("Gemm", ["state", "W", "b"], ["outputs"], transB=1)]
+    if isinstance(controller, ScheduledController):
+        constants["gate"] = controller.gate.astype("f4")
+        constants["gate_bias"] = controller.gate_bias.astype("f4")
+        nodes = [
+            make.make_node("Gemm", ["state", "gate", "gate_bias"], ["scores"], transB=1),
+            make.make_node("ArgMax", ["scores"], ["region"], axis=1, keepdims=0),
+            make.make_node("Gather", ["W", "region"], ["own_W"]),
+            make.make_node("Gather", ["b", "region"], ["own_b"]),
+            make.make_node("Einsum", ["own_W", "state"], ["products"], equation="bij,bj->bi"),
+            make.make_node("Add", ["products", "own_b"], ["outputs"]),
+        ]
     if actions.discrete:
         constants["first"] = np.array(actions.start, np.int64)
         nodes.append(make.make_node("ArgMax", ["outputs"], ["index"], axis=1, keepdims=0))

@@ -1,12 +1,14 @@
 """A Python module that needs numpy alone."""
 
+import textwrap
+
 import numpy as np
 
-from distill.laws.controller import LinearController
-from distill.laws.file import convention
+from distill.exporting.describing import in_words
+from distill.laws.controller import Controller, ScheduledController
 
 _TEMPLATE = '''\
-"""A linear controller, exported by distill: {convention}."""
+"""A controller, exported by distill: {convention}."""
 
 import numpy as np
 
@@ -14,32 +16,43 @@ STATE_NAMES = {c.state_names!a}
 ACTION_NAMES = {c.action_names!a}
 DT = {c.dt!r}
 SAFETY = {c.safety!r}
-W = np.array([
-{weights}
-])
-b = np.array({bias})
-{limits}
+{arrays}{limits}{region}
 
 def act(x):
     """Map a state [n], or states [..., n], to actions."""
-    outputs = np.asarray(x, dtype=float) @ W.T + b
+    {outputs}
     return {result}
 '''
+_OUTPUTS = "outputs = np.asarray(x, dtype=float) @ W.T + b"
+_REGION = '''
+
+def region(x):
+    """The index of the law in force at a state [n], or at states [..., n]."""
+    return np.argmax(np.asarray(x, dtype=float) @ GATE.T + GATE_BIAS, axis=-1)
+'''
+_OUTPUTS_BY_REGION = """k = region(x)
+    outputs = (W[k] @ np.asarray(x, dtype=float)[..., None])[..., 0] + b[k]"""
 
 
-def to_python(controller: LinearController) -> str:
+def to_python(controller: Controller) -> str:
     actions = controller.action
     limits = f"U_MIN = np.array({_list(actions.low)})\nU_MAX = np.array({_list(actions.high)})\n"
     choice = f"np.argmax(outputs, axis=-1) + {actions.start}"
+    arrays = {"W": controller.weights, "b": controller.bias}
+    if isinstance(controller, ScheduledController):
+        arrays = {"GATE": controller.gate, "GATE_BIAS": controller.gate_bias} | arrays
     return _TEMPLATE.format(
         c=controller,
-        convention=convention(actions),
-        weights="\n".join(f"    {_list(row)}," for row in controller.weights),
-        bias=_list(controller.bias),
+        convention=in_words(controller),
+        arrays="".join(f"{name} = np.array({_list(own)})\n" for name, own in arrays.items()),
+        region=_REGION if "GATE" in arrays else "",
+        outputs=_OUTPUTS_BY_REGION if "GATE" in arrays else _OUTPUTS,
         limits="" if actions.discrete else limits,
         result=choice if actions.discrete else "np.clip(outputs, U_MIN, U_MAX)",
     )
 
 
 def _list(values: np.ndarray) -> str:
+    if values.ndim > 1:
+        return "[\n" + textwrap.indent("".join(f"{_list(row)},\n" for row in values), "    ") + "]"
     return repr(values.tolist()).replace("inf", "np.inf")

@@ -17,7 +17,8 @@ from distill.fitting.match.anchor import anchor_along
 from distill.fitting.match.critic_labels import critic_samples
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
-from distill.laws.controller import LinearController, law_of
+from distill.fitting.regions.by_region import ByRegion
+from distill.laws.controller import Controller, law_of
 from distill.sim.episodes import Episodes, check_recording
 from distill.task.guesses import check_guesses
 from distill.task.task import Task
@@ -51,7 +52,7 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
 
 
 def collect_around(
-    task: Task, goal: Goal[Any], given: LinearController, states: np.ndarray | None, where: Where
+    task: Task, goal: Goal[Any], given: Controller, states: np.ndarray | None, where: Where
 ) -> Data:
     """For `refine`: the distance to the teacher from there, and to `given` everywhere else."""
     actions, settings = task.interface.actions, goal.settings
@@ -72,12 +73,17 @@ def collect_around(
     ]
     # What neither set of states decides stays as it was given.
     anchor = anchor_along(task.need_teacher(), visited, usual.trace.step)
-    anchor = anchor and replace(anchor, weights=law.pieces[0].weights)
+    anchor = anchor and anchor.holding_to(law)
     imitation = Imitation(parts, actions, free_columns(given.state_names, settings), anchor)
+    regions = [0]
+    if law.switches:
+        own = task.run_student(law, seeds, states, record=True).trace.states
+        regions = law.region(own).unique().tolist()
+        imitation = ByRegion(imitation, law, regions)
     interface = replace(
         task.interface, state_names=given.state_names, action_names=given.action_names, dt=given.dt
     )
-    focus = Focus(seeds, states, where.weight, local, law)
+    focus = Focus(seeds, states, where.weight, local, law, regions)
     return Data(interface, usual, imitation, imitation, focus)
 
 

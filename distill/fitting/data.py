@@ -7,8 +7,9 @@ import numpy as np
 
 from distill.core.settings import FitSettings
 from distill.core.spaces import Interface
+from distill.evaluation.figures import Descent
 from distill.fitting.match.imitation import Imitation
-from distill.laws.controller import LinearController, controller_of
+from distill.laws.controller import Controller, controller_of
 from distill.laws.file import Safety
 from distill.laws.law import Law
 from distill.sim.episodes import Episodes
@@ -27,6 +28,7 @@ class Focus:
     weight: float  # their share of the objective
     episodes: Episodes  # the teacher's, from there
     given: Law
+    regions: list[int]  # that it visits from there, which alone may change
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,10 @@ class Found(NamedTuple):
     law: Law
     safety: Safety = "unchecked"
     proof: Proved | None = None
+    descent: Descent | None = None
 
 
-def as_controller(found: Found, task: Task, data: Data, settings: FitSettings) -> LinearController:
+def as_controller(found: Found, task: Task, data: Data, settings: FitSettings) -> Controller:
     """With how it was made, and no figures yet."""
     return controller_of(
         found.law,

@@ -11,7 +11,7 @@ from distill.fitting.goals import choose_goal
 from distill.fitting.logged import fit_log
 from distill.fitting.measuring import measure
 from distill.fitting.request import Request
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller
 from distill.task.opening import config_for, open_task
 from distill.task.sources import EnvLike, resolve_env
 
@@ -24,7 +24,7 @@ def fit(
     actions: Sequence[str] | None = None,
     output: PathLike | None = None,
     **options: Any,
-) -> LinearController:
+) -> Controller:
     """Distil `teacher` into u = clip(Wx + b). The result's `metrics` hold its fresh figures.
 
     `env` is a plant's file, a built-in plant, a Gymnasium id, `module:factory` or a function that
@@ -32,9 +32,11 @@ def fit(
     `predict`; built-in plants have their own. `data` is a log to fit instead of episodes, and
     `actions` names its action columns. `output` is saved to, also while a long search runs.
 
+    With `regions` above 1 the result is a `ScheduledController`, unless one law does as well.
+
     `options` are the command's flags, as keywords:
 
-    - what to find: `goal`, `margin`, `labels`, `bias`, `features`, `names`
+    - what to find: `goal`, `regions`, `margin`, `labels`, `bias`, `features`, `names`
     - how much to run: `seed`, `episodes`, `eval_episodes`, `horizon`, `budget`
     - the optimiser: `optimizer`, `population`, `iterations`, `sigma`, `step_size`, `adam`, `l2`,
       `ranks`, `top_pairs`, `action_noise`

@@ -4,19 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from distill.core.errors import warn
 from distill.core.settings import FitSettings, SearchSettings
 from distill.evaluation.distance import distance_along
+from distill.evaluation.figures import Descent
 from distill.fitting.context import Context
 from distill.fitting.data import Data, Found
+from distill.fitting.regions.scheduling import schedule
 from distill.fitting.request import Request
 from distill.fitting.returns.gym_fit import ReturnSearch
 from distill.fitting.returns.gym_refine import refine_return
 from distill.fitting.returns.plant import maximise_return
 from distill.fitting.returns.resuming import LongSearch
 from distill.fitting.safe.search import closest_safe
+from distill.fitting.safe.several import closest_safe_of_several
 from distill.laws.law import Law
 from distill.task.sources import need_plant
 from distill.task.task import GymTask, PlantTask, Task
@@ -32,7 +36,11 @@ class Goal(ABC, Generic[T]):
 
     settings: FitSettings
     context: Context
-    teacher_share: ClassVar[float] = 1.0  # of the budget, for the teacher's episodes
+
+    @property
+    def teacher_share(self) -> float:
+        """Of the budget, for the teacher's episodes."""
+        return 1.0
 
     @property
     def budget(self) -> int | None:
@@ -41,6 +49,11 @@ class Goal(ABC, Generic[T]):
     def imitate(self, data: Data) -> Law:
         """The law to improve. The optimiser's options are kept for the goal's own search."""
         return data.imitation.solve(data.start, SearchSettings(), self.context)
+
+    def scheduled(self, law: Law, data: Data, search: SearchSettings) -> Law:
+        """The imitation, with as many regions as were asked for. `refine` keeps those it has."""
+        regions = 1 if data.focus else self.settings.regions
+        return schedule(data.imitation, law, regions, search, self.context)
 
     @abstractmethod
     def improve(self, task: T, law: Law, data: Data) -> Found: ...
@@ -54,7 +67,7 @@ class Match(Goal[Task]):
 
     def improve(self, task: Task, law: Law, data: Data) -> Found:
         if (focus := data.focus) is None or not law.actions.discrete:
-            return Found(law)
+            return Found(self.scheduled(law, data, self.settings))
         # Closer scores do not always mean fewer different choices.
         return Found(min(law, focus.given, key=lambda own: distance_along(own, focus.episodes)))
 
@@ -63,10 +76,14 @@ class Safe(Goal[PlantTask]):
     """The least distance among the laws that keep the plant safe."""
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
-        plant, found = task.source, Found(law)
-        if plant.constrained:
-            given = data.focus.given if data.focus else None
-            found = closest_safe(plant, data.imitation, self.settings, self.context, law, given)
+        plant, closest = task.source, self.scheduled(law, data, SearchSettings())
+        search = partial(closest_safe, plant, self.settings, self.context)
+        if not plant.constrained:
+            found = Found(closest)
+        elif closest is law:
+            found = search(data.imitation, law, data.focus.given if data.focus else None)
+        else:
+            found = closest_safe_of_several(search, data.imitation, law, closest)
         warn_of_caveats(plant, found.law.numpy(), safe=found.safety != "unsafe")
         return found
 
@@ -80,16 +97,23 @@ class Return(Goal[T]):
 
 
 class PlantReturn(Return[PlantTask]):
-    teacher_share = 0.1
+    @property
+    def teacher_share(self) -> float:
+        return 0.1
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
-        return Found(maximise_return(task, law, data, self.settings, self.context))
+        start = self.scheduled(law, data, SearchSettings())
+        found = maximise_return(task, start, data, self.settings, self.context)
+        return Found(found, descent=None if data.focus else Descent("imitation"))
 
 
 @dataclass(frozen=True)
 class GymReturn(Return[GymTask]):
     long_search: LongSearch
-    teacher_share = 0.006
+
+    @property
+    def teacher_share(self) -> float:
+        return 0.006 if self.settings.regions == 1 else 0.035
 
     @property
     def budget(self) -> int:
@@ -99,9 +123,9 @@ class GymReturn(Return[GymTask]):
         with self.long_search.running(task, law, data, self.settings, self.budget) as simulator:
             if data.focus:
                 refine_return(simulator, data.imitation, data.focus, self.settings, self.context)
-            else:
-                ReturnSearch(simulator, self.settings, self.context).run(law, data)
-        return Found(simulator.best)
+                return Found(simulator.best)
+            descent = ReturnSearch(simulator, self.settings, self.context).run(law, data)
+            return Found(simulator.best, descent=descent)
 
 
 @contextmanager

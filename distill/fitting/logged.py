@@ -10,16 +10,26 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError, warn
+from distill.core.seeds import held_out
 from distill.core.spaces import Actions, Interface, numbered
 from distill.evaluation.distance import measure_distance
-from distill.evaluation.figures import HeldOut, TeacherName, Work, Yardstick, to_metrics
+from distill.evaluation.figures import (
+    HeldOut,
+    Regions,
+    Switching,
+    TeacherName,
+    Work,
+    Yardstick,
+    to_metrics,
+)
 from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
 from distill.fitting.match.anchor import anchor_along
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
+from distill.fitting.regions.scheduling import schedule
 from distill.fitting.request import Request
-from distill.laws.controller import LinearController, controller_of
+from distill.laws.controller import Controller, controller_of
 from distill.readers.columns import Choice, Log
 from distill.readers.logs import read_log
 from distill.task.opening import config_for
@@ -27,7 +37,6 @@ from distill.task.sources import EnvLike, env_record, interface_of, resolve_env
 from distill.task.teachers import open_teacher
 from distill.teachers import teacher as teachers
 
-_BLOCKS, _HELD_OUT = 100, 0.2
 _TIED, _FAR, _NEXT_TO_NOTHING = 2e-3, 10, 0.05
 
 
@@ -37,7 +46,7 @@ def fit_log(
     env: EnvLike | None,
     teacher: Any,
     request: Request,
-) -> LinearController:
+) -> Controller:
     """An environment, where given, only supplies the names, the limits and the sample period."""
     setup = request.setup
     source = None if env is None else resolve_env(env, setup.env_kwargs)
@@ -70,12 +79,13 @@ def fit_log(
         anchor = anchor_along(opened, states, states.new_zeros(len(states), dtype=torch.long))
     interface = named(interface, settings)
 
-    held = torch.tensor(_held_out(len(states), context.rng), device=device)
+    held = torch.tensor(held_out(len(states), context.rng), device=device)
     by_column = set(settings.features or ()) - set(interface.state_names)
     by_title = by_column and by_column <= set(log.state_names)  # the log's names, not the plant's
     free = free_columns(log.state_names if by_title else interface.state_names, settings)
     imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free, anchor)
     law = imitation.solve(imitation.zero(), settings, context)
+    law = schedule(imitation, law, settings.regions, settings, context)
     if (anchor is None or settings.optimizer == "lstsq") and (loose := _loose(imitation)).any():
         listed = ", ".join(np.array(interface.state_names)[loose])
         warn(
@@ -88,6 +98,8 @@ def fit_log(
         for own in (law, imitation.least_squares(imitation.zero()))
     )
     rows = HeldOut(imitation.moments.spread.tolist(), len(states), int(held.sum()))
+    shares = law.region(states).bincount(minlength=law.regions).double() / len(states)
+    used = Regions(Switching(shares.tolist())) if law.switches else None
     return controller_of(
         law,
         interface,
@@ -95,7 +107,7 @@ def fit_log(
         teacher=record,
         settings=settings.model_dump(),
         metrics=to_metrics(
-            ours, Yardstick(plain.policy_distance), rows, Work(context.used, 0), name
+            ours, Yardstick(plain.policy_distance), rows, Work(context.used, 0), name, used
         ),
         history=context.history(),
     )
@@ -148,10 +160,3 @@ def _logged_targets(path: Path, log: Log, actions: Actions, like: Tensor) -> Ten
     if not one_hot.any(1).all():
         raise DistillError(f"{path} has an action that is not {actions}.")
     return like.new_tensor(one_hot)
-
-
-def _held_out(count: int, rng: np.random.Generator) -> np.ndarray:
-    """Whole blocks of rows, since neighbours in a log are nearly copies of each other."""
-    blocks = min(_BLOCKS, count)
-    chosen = rng.permutation(blocks) < round(_HELD_OUT * blocks)
-    return chosen[np.arange(count) * blocks // count]

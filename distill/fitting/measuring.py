@@ -7,10 +7,11 @@ import numpy as np
 
 from distill.core.seeds import report_seeds
 from distill.core.settings import FitSettings
-from distill.evaluation.closed_loop import performance, resting_point, run_both
+from distill.evaluation.closed_loop import performance, resting_point, run_both, run_counting
 from distill.evaluation.distance import distance_along
 from distill.evaluation.figures import (
     Refinement,
+    Regions,
     Standing,
     TeacherName,
     Work,
@@ -19,20 +20,19 @@ from distill.evaluation.figures import (
 )
 from distill.fitting.data import Data, Found, as_controller
 from distill.fitting.goals import Goal
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller
 from distill.laws.law import Law
+from distill.sim.episodes import Episodes
 from distill.task.task import Task
 from distill.verification.verdicts import Coverage
 
 
-def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> LinearController:
+def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> Controller:
     """Beside its teacher, and with the distance of plain least squares for scale."""
     work, imitation = _work(task, goal), data.imitation
     if imitation.anchor:
-        weights = imitation.moments.mean.new_tensor(found.law.numpy().pieces[0].weights)
-        imitation.anchor.warn_of_fragile(
-            weights, imitation.moments.spread, data.interface.state_names
-        )
+        spread, names = imitation.moments.spread, data.interface.state_names
+        imitation.anchor.warn_of_fragile(found.law.beside(spread), spread, names)
     evaluation, (teacher_run, _) = run_both(task, found.law, _fresh_seeds(task, goal.settings))
     yardstick = Yardstick(distance_along(data.plain.least_squares(data.plain.zero()), teacher_run))
     return _with_figures(task, goal, found, data, evaluation, yardstick, work)
@@ -40,7 +40,7 @@ def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> LinearCont
 
 def measure_change(
     task: Task, goal: Goal[Any], found: Found, data: Data, before: Law
-) -> LinearController:
+) -> Controller:
     """Beside the law that it was refined from."""
     work, seeds, focus = _work(task, goal), _fresh_seeds(task, goal.settings), data.focus
     assert focus is not None
@@ -48,8 +48,8 @@ def measure_change(
         seeds = np.where(np.isin(seeds, focus.seeds), seeds.max() + 1, seeds)
     fresh = task.run_teacher(seeds)
 
-    def standing(law: Law) -> Standing:
-        overall = performance(task, task.run_student(law, seeds))
+    def standing(law: Law, run: Episodes) -> Standing:
+        overall = performance(task, run)
         return Standing(
             local_distance=distance_along(law, focus.episodes),
             local_return=float(task.run_student(law, focus.seeds, focus.states).returns.mean()),
@@ -60,9 +60,17 @@ def measure_change(
             requirements=overall.requirements,
         )
 
-    change = Refinement(standing(before), standing(found.law))
+    run, switching = run_counting(task, found.law, seeds)
+    change = Refinement(standing(before, task.run_student(before, seeds)), standing(found.law, run))
     return _with_figures(
-        task, goal, found, data, change, work, TeacherName(task.need_teacher().name)
+        task,
+        goal,
+        found,
+        data,
+        change,
+        work,
+        TeacherName(task.need_teacher().name),
+        switching and Regions(switching),
     )
 
 
@@ -77,12 +85,12 @@ def _work(task: Task, goal: Goal[Any]) -> Work:
 
 def _with_figures(
     task: Task, goal: Goal[Any], found: Found, data: Data, *figures: Any
-) -> LinearController:
+) -> Controller:
     covered = (
         found.proof and task.plant and Coverage.of(found.proof, task.plant, goal.settings.margin)
     )
     return replace(
         as_controller(found, task, data, goal.settings),
-        metrics=to_metrics(*figures, resting_point(task, found.law), covered),
+        metrics=to_metrics(*figures, resting_point(task, found.law), covered, found.descent),
         history=goal.context.history(),
     )

@@ -6,7 +6,7 @@
 import math
 from typing import Any, Literal, NamedTuple
 
-from distill.core.settings import SearchSettings
+from distill.core.settings import FitSettings, SearchSettings
 from distill.optimizers.adaptive_es import AdaptiveES
 from distill.optimizers.cem import CEM
 from distill.optimizers.es import AntitheticES
@@ -121,9 +121,9 @@ def _annealed(
     )
 
 
-def plant_work(settings: SearchSettings, plant: Plant, steps: int) -> float:
+def plant_work(settings: FitSettings, plant: Plant, steps: int) -> float:
     """The operations in a search whose every candidate takes so many steps of the plant."""
-    size = plant.interface.actions.size * (plant.interface.states + 1)
+    size = settings.regions * plant.interface.actions.size * (plant.interface.states + 1)
     return (
         for_plant(settings, size, 1.0).evaluations
         * steps

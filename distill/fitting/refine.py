@@ -12,27 +12,27 @@ from distill.fitting.collecting import Where, collect_around
 from distill.fitting.goals import choose_goal
 from distill.fitting.measuring import measure_change
 from distill.fitting.request import Request
-from distill.laws.controller import LinearController, kept_settings, law_of
+from distill.laws.controller import Controller, kept_settings, law_of
 from distill.task.controllers import open_controller
 from distill.task.opening import reopen_task
 from distill.task.sources import EnvLike
 
 
 def refine(
-    controller: LinearController | PathLike,
+    controller: Controller | PathLike,
     state: Any = None,
     *,
     env: EnvLike | None = None,
     teacher: Any = None,
     output: PathLike | None = None,
     **options: Any,
-) -> LinearController:
+) -> Controller:
     """Minimise weight · local distance + (1 − weight) · drift from `controller`. Keep its goal.
 
     Give `state` (numbers, text or a file of states) or `reset_seed`. `radius` adds starts around
     it, as a share of each state's spread. For goal `return` the two terms are the return from there
     and the return overall. Other `options` are those of `fit`. The result's `metrics` hold
-    `before` and `after`.
+    `before` and `after`. Of several laws, only those that it uses from there change.
     """
     request = Request.parse("refine", output, options)
     where, rest = split_off(Where, request.keywords, "refine")
@@ -41,6 +41,8 @@ def refine(
 
     given = open_controller(controller, env, request.setup.env_kwargs)
     settings = replace(request, keywords=rest).settings(_inherited(given))
+    if settings.regions != law_of(given).regions:
+        raise DistillError("refine keeps a controller's regions. For another number, fit again.")
     with writing(output):  # it may replace the controller itself, and no other input
         task = reopen_task(given, env, teacher, request.setup, settings.horizon)
         starts = None if state is None else task.parse_starts(state, given.state_names)
@@ -54,7 +56,7 @@ def refine(
     return request.deliver(refined)
 
 
-def _inherited(given: LinearController) -> dict[str, Any]:
+def _inherited(given: Controller) -> dict[str, Any]:
     """A safe controller stays safe, whatever it was fitted for."""
-    kept = kept_settings(given).model_dump(exclude_none=True)
+    kept = kept_settings(given).model_dump(exclude_none=True) | {"regions": law_of(given).regions}
     return kept | ({"goal": "safe"} if given.safety in ("proved", "sampled") else {})

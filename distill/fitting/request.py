@@ -9,7 +9,7 @@ from distill.core.files import PathLike
 from distill.core.schema import Schema, split_off, validate
 from distill.core.settings import FitSettings
 from distill.evaluation.figures import Timing, to_metrics
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller
 from distill.task.setup import Setup, split_setup
 
 
@@ -39,7 +39,7 @@ class Request:
     def settings(self, defaults: dict[str, Any]) -> FitSettings:
         return validate(FitSettings, defaults | self.keywords, self.caller)
 
-    def deliver(self, controller: LinearController) -> LinearController:
+    def deliver(self, controller: Controller) -> Controller:
         """Add the time taken, and save it where that was asked for."""
         timing = to_metrics(Timing(time.perf_counter() - self.began))
         controller = replace(controller, metrics=controller.metrics | timing)

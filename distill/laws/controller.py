@@ -1,8 +1,8 @@
-"""The linear controller: a law with its names, and with how it was made."""
+"""Controllers: a law with its names, and with how it was made."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,13 +16,8 @@ from distill.laws.law import Law, Piece
 
 
 @dataclass(frozen=True, eq=False)
-class LinearController:
-    """u = clip(weights · x + bias, low, high), on raw observations in the environment's units.
-
-    With discrete actions, the action is the index of the largest output. `weights` is [m, n] and
-    `bias` is [m]. With a leading population axis, [P, m, n] and [P, m], it maps observations
-    [B, n] or [P, B, n] to actions [P, B, m].
-    """
+class Controller:
+    """What both kinds share. They take raw observations, in the environment's units."""
 
     weights: np.ndarray
     bias: np.ndarray
@@ -44,6 +39,9 @@ class LinearController:
 
     def __call__(self, observation: Any) -> Any:
         """Map observations [..., n] to actions, as a tensor if given one and else as an array."""
+        return law_of(self)(self._checked(observation))
+
+    def _checked(self, observation: Any) -> Any:
         if hasattr(observation, "new_tensor"):
             x = observation if observation.is_floating_point() else observation.double()
         else:
@@ -53,7 +51,7 @@ class LinearController:
                 f"The controller takes {self.weights.shape[-1]} states "
                 f"({', '.join(self.state_names)}); got shape {tuple(x.shape)}."
             )
-        return law_of(self)(x)
+        return x
 
     def predict(
         self,
@@ -84,32 +82,98 @@ class LinearController:
             warn(f"The controller's dt is {self.dt:g}, but it is run at {env.name}'s {env.dt:g}.")
 
     @classmethod
-    def load(cls, path: PathLike) -> "LinearController":
-        return cls(**read_controller(Path(path)))
+    def load(cls, path: PathLike) -> Self:
+        own = read_controller(Path(path))
+        if ("gate" in own) != issubclass(cls, ScheduledController):
+            holds = "several laws" if "gate" in own else "one law"
+            raise DistillError(f"{path} holds {holds}. distill.load opens either kind.")
+        return cls(**own)
 
     def save(self, path: PathLike) -> None:
-        write_controller(Path(path), {f.name: getattr(self, f.name) for f in fields(self)})
+        write_controller(Path(path), _fields_of(self, type(self)))
 
 
-def law_of(controller: LinearController) -> Law:
+@dataclass(frozen=True, eq=False)
+class LinearController(Controller):
+    """u = clip(weights · x + bias, low, high), on raw observations in the environment's units.
+
+    With discrete actions, the action is the index of the largest output. `weights` is [m, n] and
+    `bias` is [m]. With a leading population axis, [P, m, n] and [P, m], it maps observations
+    [B, n] or [P, B, n] to actions [P, B, m].
+    """
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScheduledController(Controller):
+    """K linear laws, `weights` [K, m, n] and `bias` [K, m], and a linear gate that picks one.
+
+    The region in force has the largest `gate` [K, n] · x + `gate_bias` [K]; the first, on a tie.
+    """
+
+    gate: np.ndarray
+    gate_bias: np.ndarray
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """K × (1 + m) × (n + 1): for each region [gate | gate_bias], and then [weights | bias]."""
+        weights = np.concatenate([self.gate[:, None], self.weights], axis=1)
+        return np.dstack([weights, np.column_stack([self.gate_bias, self.bias])])
+
+    @property
+    def laws(self) -> list[LinearController]:
+        """Each region's law on its own. Figures and proofs of the whole are not passed on."""
+        own = _fields_of(self, Controller)
+        own.update(safety="unchecked", metrics={}, history=[])
+        own["settings"] = self.settings | {"regions": 1}
+        return [
+            LinearController(**own | piece._asdict())
+            for piece in map(Piece, self.weights, self.bias)
+        ]
+
+    def region(self, observation: Any) -> Any:
+        """The index of the region in force, for observations [..., n]."""
+        return law_of(self).region(self._checked(observation))
+
+
+def load(path: PathLike) -> Controller:
+    """A controller's file, as a `LinearController` or a `ScheduledController`."""
+    own = read_controller(Path(path))
+    return (ScheduledController if "gate" in own else LinearController)(**own)
+
+
+def law_of(controller: Controller) -> Law:
+    if isinstance(controller, ScheduledController):
+        return Law.of_blocks(controller.matrix, controller.action)
     return Law.of_piece(Piece(controller.weights, controller.bias), controller.action)
 
 
-def controller_of(law: Law, interface: Interface, **details: Any) -> LinearController:
+def controller_of(law: Law, interface: Interface, **details: Any) -> Controller:
     """The controller that runs `law` on an environment."""
-    names = interface.state_names, interface.action_names
-    return LinearController(*_coefficients(law), law.actions, *names, interface.dt, **details)
+    own = {key: getattr(interface, key) for key in ("state_names", "action_names", "dt")}
+    return _running(law, own | details)
 
 
-def with_law(controller: LinearController, law: Law, **details: Any) -> LinearController:
-    weights, bias = _coefficients(law)
-    return replace(controller, weights=weights, bias=bias, action=law.actions, **details)
+def with_law(controller: Controller, law: Law, **details: Any) -> Controller:
+    return _running(law, _fields_of(controller, Controller) | details)
 
 
-def _coefficients(law: Law) -> Piece:
-    (piece,) = law.numpy().pieces
-    return Piece(piece.weights + 0.0, piece.bias + 0.0)  # adding zero turns -0.0 into 0.0
+def _running(law: Law, details: dict[str, Any]) -> Controller:
+    law = law.numpy().map(lambda own: own + 0.0)  # adding zero turns -0.0 into 0.0
+    details = details | {"action": law.actions}
+    if not law.switches:
+        return LinearController(**details | _copied(law.pieces[0])._asdict())
+    gate, gate_bias = _copied(law.gate)
+    laws = _copied(Piece.of(law.blocks[:, 1:]))._asdict()
+    return ScheduledController(**details | laws, gate=gate, gate_bias=gate_bias)
 
 
-def kept_settings(controller: LinearController) -> KeptSettings:
+def _copied(piece: Piece) -> Piece:
+    return Piece(piece.weights.copy(), piece.bias.copy())
+
+
+def _fields_of(controller: Controller, kind: type[Controller]) -> dict[str, Any]:
+    return {f.name: getattr(controller, f.name) for f in fields(kind)}
+
+
+def kept_settings(controller: Controller) -> KeptSettings:
     return validate(KeptSettings, controller.settings, "The controller's settings")

@@ -1,7 +1,8 @@
-"""The controller's JSON file, to and from the fields of a `LinearController`."""
+"""The controller's JSON file, to and from the fields of a `Controller`."""
 
 import os
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,26 +11,38 @@ from pydantic import Field, model_validator
 
 from distill.core.errors import DistillError
 from distill.core.files import dump_json, read_json, write_atomically
-from distill.core.schema import Finite, Positive, Schema, check_format, check_state_count, validate
+from distill.core.schema import (
+    MAX_REGIONS,
+    Finite,
+    Positive,
+    Schema,
+    check_format,
+    check_state_count,
+    validate,
+)
 from distill.core.spaces import Actions, numbered
 
-FORMAT = 1
+FORMAT = 2  # for several laws. One is written as format 1.
 Safety = Literal["proved", "sampled", "unsafe", "unchecked"]
+_OF_A_REGION = "gate", "gate_bias", "weights", "bias"
 
 
 def read_controller(path: Path) -> dict[str, Any]:
     data = read_json(path)
     if isinstance(data, dict):
         check_format(data.get("format", FORMAT), FORMAT, path)
-    if not isinstance(data, dict) or "weights" not in data:
-        raise DistillError(f"{path} is not a controller file: it has no weights.")
-    file = validate(_File, data, path)
-    m, n = len(file.weights), len(file.weights[0])
+    if not isinstance(data, dict) or not {"weights", "regions"} & set(data):
+        raise DistillError(f"{path} is not a controller file: it has no weights or regions.")
+    file: _File = validate(_Scheduled if "regions" in data else _Linear, data, path)
+    laws = file.laws()
+    m, n = len(laws[0].weights), len(laws[0].weights[0])
     check_state_count(n, path)
-    fields = {key: value for key, value in file if key not in ("format", "convention")}
+    fields = {key: value for key, value in file if key not in ("format", "convention", "regions")}
+    if len(laws) > 1:
+        fields |= {key: np.array([getattr(law, key) for law in laws]) for key in _OF_A_REGION}
+    else:
+        fields |= {"weights": np.array(laws[0].weights), "bias": np.array(laws[0].bias)}
     fields |= {
-        "weights": np.array(file.weights),
-        "bias": np.array(file.bias),
         "action": file.action.actions(m),
         "state_names": tuple(file.state_names or numbered("x", n)),
         "action_names": tuple(file.action_names or numbered("u", m)),
@@ -38,11 +51,16 @@ def read_controller(path: Path) -> dict[str, Any]:
 
 
 def write_controller(path: Path, fields: dict[str, Any]) -> None:
-    weights, bias, actions = fields["weights"], fields["bias"], fields["action"]
-    if weights.ndim != 2 or not (np.isfinite(weights).all() and np.isfinite(bias).all()):
+    fields, actions, several = dict(fields), fields["action"], "gate" in fields
+    law = {key: fields.pop(key) for key in _OF_A_REGION if key in fields}
+    if law["weights"].ndim != 2 + several or not all(np.isfinite(a).all() for a in law.values()):
         raise DistillError("Only a single controller with finite coefficients can be saved.")
-    document = {"format": FORMAT, "convention": convention(actions)}
-    document |= _move_paths(fields, lambda name: _relative(name, path.resolve().parent))
+    if several:
+        regions = [dict(zip(law, own, strict=True)) for own in zip(*law.values(), strict=True)]
+        several = len(regions) > 1
+        law = {"regions": regions} if several else {k: regions[0][k] for k in ("weights", "bias")}
+    document = {"format": FORMAT if several else 1, "convention": convention(actions, several)}
+    document |= law | _move_paths(fields, lambda name: _relative(name, path.resolve().parent))
     if actions.discrete:
         document["action"] = {"kind": "discrete", "n": actions.size, "start": actions.start}
     else:
@@ -50,13 +68,13 @@ def write_controller(path: Path, fields: dict[str, Any]) -> None:
     write_atomically(path, dump_json(document))
 
 
-def convention(actions: Actions) -> str:
+def convention(actions: Actions, several: bool) -> str:
     """The control law in words, with no comma, so that a CSV comment stays one cell."""
+    gate = "take W and b from the first region with the largest gate x + gate_bias; " * several
     if actions.discrete:
-        return (
-            f"the action is the index of the largest entry of W x + b counting from {actions.start}"
-        )
-    return "u = W x + b clipped to the limits; for u = -K x take K = -W"
+        choice = "the action is the index of the largest entry of W x + b"
+        return f"{gate}{choice} counting from {actions.start}"
+    return gate + "u = W x + b clipped to the limits; for u = -K x take K = -W"
 
 
 def _relative(name: str, folder: Path) -> str:
@@ -93,11 +111,19 @@ class _Action(Schema):
         return Actions.box(low, high)
 
 
+class _Law(Schema):
+    weights: list[list[Finite]] = Field(min_length=1)
+    bias: list[Finite]
+
+
+class _Region(_Law):
+    gate: list[Finite]
+    gate_bias: Finite
+
+
 class _File(Schema):
     format: int = FORMAT
     convention: str = ""
-    weights: list[list[Finite]] = Field(min_length=1)
-    bias: list[Finite]
     action: _Action
     state_names: list[str] | None = None
     action_names: list[str] | None = None
@@ -109,14 +135,22 @@ class _File(Schema):
     metrics: dict[str, Any] = Field(default_factory=dict)
     history: list[Any] = Field(default_factory=list)
 
+    @abstractmethod
+    def laws(self) -> Sequence[_Law]: ...
+
     @model_validator(mode="after")
     def _sizes_agree(self) -> "_File":
-        m, n = len(self.weights), len(self.weights[0])
-        if n == 0 or any(len(row) != n for row in self.weights):
-            raise ValueError("weights: every row should hold one number per state.")
+        laws = self.laws()
+        m, n = len(laws[0].weights), len(laws[0].weights[0])
         actions = self.action.actions(m)
-        sized: dict[str, tuple[Any, int]] = {
-            "bias": (self.bias, m),
+        sized: dict[str, tuple[Any, int]] = {}
+        for index, law in enumerate(laws):
+            where = f"regions.{index}." * isinstance(law, _Region)
+            if n == 0 or any(len(row) != n for row in law.weights):
+                raise ValueError(f"{where}weights: every row should hold one number per state.")
+            sized |= {f"{where}weights": (law.weights, m), f"{where}bias": (law.bias, m)}
+            sized[f"{where}gate"] = getattr(law, "gate", None), n
+        sized |= {
             "action.low": (actions.low, m),
             "action.high": (actions.high, m),
             "action_names": (self.action_names, m),
@@ -128,3 +162,16 @@ class _File(Schema):
         if (actions.low > actions.high).any():
             raise ValueError("action: low is above high.")
         return self
+
+
+class _Linear(_File, _Law):
+    def laws(self) -> Sequence[_Law]:
+        return [self]
+
+
+class _Scheduled(_File):
+    format: Literal[2] = 2
+    regions: list[_Region] = Field(min_length=1, max_length=MAX_REGIONS)
+
+    def laws(self) -> Sequence[_Law]:
+        return self.regions

@@ -17,54 +17,120 @@ class Piece(NamedTuple):
     weights: Array  # [..., m, n]
     bias: Array  # [..., m]
 
+    @classmethod
+    def of(cls, matrix: Array) -> "Piece":
+        return cls(matrix[..., :-1], matrix[..., -1])
+
 
 @dataclass(frozen=True, eq=False)
 class Law:
     """u = clip(W x + b), or with discrete actions the index of the largest entry of W x + b.
 
-    `parameters` [..., D] hold the rows of [W | b] one after another. With a leading axis it is a
-    batch of P laws, which maps observations [B, n] or [P, B, n] to [P, B, m].
+    With K `regions`, each has its own W and b, and a gate score g · x + c. The first region with
+    the highest score is in force.
+
+    `parameters` [..., D] hold the rows of the `matrix` one after another. With a leading axis it is
+    a batch of P laws, which maps observations [B, n] or [P, B, n] to [P, B, m].
     """
 
     parameters: Array
     actions: Actions
+    regions: int = 1
 
     @classmethod
     def of(cls, matrix: Array, actions: Actions) -> "Law":
-        """From the coefficient matrix [..., m, n + 1]."""
-        return cls(matrix.reshape(*matrix.shape[:-2], -1), actions)
+        regions = max(matrix.shape[-2] // (1 + actions.size), 1)
+        return cls(matrix.reshape(*matrix.shape[:-2], -1), actions, regions)
 
     @classmethod
     def of_piece(cls, piece: Piece, actions: Actions) -> "Law":
         return cls.of(np.concatenate([piece.weights, piece.bias[..., None]], axis=-1), actions)
 
     @classmethod
-    def zero(cls, observations: int, actions: Actions) -> "Law":
-        return cls.of(np.zeros((actions.size, observations + 1)), actions)
+    def of_blocks(cls, blocks: Array, actions: Actions) -> "Law":
+        """A single region needs no gate."""
+        if blocks.shape[-3] == 1:
+            return cls.of(blocks[..., 0, 1:, :], actions)
+        return cls.of(blocks.reshape(*blocks.shape[:-3], -1, blocks.shape[-1]), actions)
+
+    @classmethod
+    def zero(cls, observations: int, actions: Actions, regions: int = 1) -> "Law":
+        return cls.of_blocks(np.zeros((regions, 1 + actions.size, observations + 1)), actions)
 
     @property
     def matrix(self) -> Array:
-        return self.parameters.reshape(*self.parameters.shape[:-1], self.actions.size, -1)
+        """[W | b], [..., m, n + 1]; or the `blocks`, one under another."""
+        rows = self.regions * (self.switches + self.actions.size)
+        return self.parameters.reshape(*self.parameters.shape[:-1], rows, -1)
+
+    @property
+    def switches(self) -> bool:
+        return self.regions > 1
+
+    @property
+    def blocks(self) -> Array:
+        """Of a law that switches, [..., K, 1 + m, n + 1]: each region's [g | c], then [W | b]."""
+        assert self.switches
+        shape = *self.parameters.shape[:-1], self.regions, 1 + self.actions.size, -1
+        return self.parameters.reshape(shape)
+
+    @cached_property
+    def gate(self) -> Piece:
+        return Piece.of(self.blocks[..., 0, :])
 
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
-        """The affine maps that it is made of. A linear law has one."""
-        return (Piece(self.matrix[..., :-1], self.matrix[..., -1]),)
+        """The affine map of each region."""
+        return tuple(Piece.of(self.local(region).matrix) for region in range(self.regions))
+
+    @cached_property
+    def _rows(self) -> Piece:
+        return Piece.of(self.matrix)
+
+    @property
+    def reads(self) -> Array:
+        """The observations [n] that its actions may depend on."""
+        return self._rows.weights.any(-2)
+
+    def local(self, region: int) -> "Law":
+        """That region's law, in force everywhere."""
+        return Law.of(self.blocks[..., region, 1:, :], self.actions) if self.switches else self
+
+    def region(self, observations: Array) -> Array:
+        """The one in force [...], for arrays or tensors."""
+        scores = NUMPY["affine"](*self._rows, observations)
+        return scores[..., :: 1 + self.actions.size].argmax(-1)
+
+    def at(self, observation: np.ndarray) -> "Law":
+        """The one law that is in force there."""
+        return self.local(int(self.region(observation)))
 
     def outputs(self, observations: Any, operations: Operations = NUMPY) -> Any:
         """The actions before clipping, or one score per choice."""
-        (piece,) = self.pieces
-        return operations["affine"](piece.weights, piece.bias, observations)
+        rows = operations["affine"](*self._rows, observations)
+        return operations["switch"](rows, self.regions) if self.switches else rows
 
     def __call__(self, observations: Array) -> Array:
         """The actions [..., m], or the choices [...], for arrays or tensors."""
         return self.actions.apply(self.outputs(observations))
 
     def amplified(self, factor: float, about: Array) -> "Law":
-        """The law whose outputs swing `factor` times as far about the outputs `about` [m]."""
+        """The one law whose outputs swing `factor` times as far about the outputs `about` [m]."""
         matrix = factor * self.matrix
         matrix[..., -1] -= (factor - 1) * about
         return Law.of(matrix, self.actions)
+
+    def with_locals(self, matrices: Array) -> "Law":
+        """With the same gate, and [W | b] from [K, m, n + 1], or from one for every region."""
+        if not self.switches:
+            return Law.of(0 * self.matrix + matrices, self.actions)
+        blocks = self.blocks + 0.0
+        blocks[..., 1:, :] = matrices
+        return Law.of_blocks(blocks, self.actions)
+
+    def only(self, regions: list[int]) -> "Law":
+        """Without the others, whose states go to their neighbours."""
+        return Law.of_blocks(self.blocks[regions], self.actions) if self.switches else self
 
     def map(self, change: Callable[[Array], Array]) -> "Law":
         """The same kind of law, with `change` applied to its parameters."""
@@ -92,4 +158,4 @@ class Law:
         return self.map(lambda p: p[index])
 
     def __iter__(self) -> Iterator["Law"]:
-        return (Law(parameters, self.actions) for parameters in self.parameters)
+        return (replace(self, parameters=parameters) for parameters in self.parameters)

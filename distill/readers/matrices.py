@@ -1,29 +1,45 @@
 """Bare coefficient matrices in CSV, NPY and MAT files."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from distill.core.errors import DistillError, blame, warn
 from distill.core.files import MIB, require_file
-from distill.core.schema import MAX_STATES, check_state_count
+from distill.core.schema import MAX_REGIONS, MAX_STATES, check_state_count
 from distill.core.spaces import Interface, numbered
-from distill.readers.tables import Table, read_table, real_array
+from distill.readers.tables import Table, map_npy, read_table, real_array
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".mat")
 MAX_BYTES = 64 * MIB
 _BIAS = ("bias", "offset", "intercept", "const", "constant", "b")
+_OF_A_LAW = ("W", "b", "gate", "gate_bias")
 
 
 def read_matrix(path: Path, interface: Interface) -> np.ndarray:
-    """[W | b] for that environment."""
+    """[W | b] for that environment; or for several laws, their blocks [K, 1 + m, n + 1]."""
     require_file(path, MAX_BYTES)
-    if path.suffix.lower() == ".mat":
+    m, n, suffix = interface.actions.size, interface.states, path.suffix.lower()
+    if suffix == ".mat":
         matrix = _read_mat(path)
+    elif suffix == ".npy" and (array := map_npy(path)).ndim == 3:
+        matrix = _pages(array, path)
+    elif _numbers_regions(table := read_table(path), m, n):
+        titles = table.header and table.header[1:]
+        order = _in_order(Table(path, titles, table.whole()[:, 1:], {}), interface.state_names)
+        matrix = order.reshape(-1, 1 + m, order.shape[1])
     else:
-        matrix = _in_order(read_table(path), interface.state_names)
+        matrix = _in_order(table, interface.state_names)
+    if matrix.ndim == 3:
+        if matrix.shape[1:] != (1 + m, n + 1) or len(matrix) > MAX_REGIONS:
+            raise DistillError(
+                f"{path} holds {len(matrix):,} regions of {matrix.shape[1]} × {matrix.shape[2]}; "
+                f"{interface.name} needs up to {MAX_REGIONS} of {1 + m} × {n + 1}: the gate's row "
+                "and then a row per action, each with the bias last."
+            )
+        return matrix
     check_state_count(matrix.shape[1] - 1, path)
-    m, n = interface.actions.size, interface.states
     if m == 1 and matrix.shape[1] == 1:  # a column vector
         matrix = matrix.T
     if matrix.shape == (m, n):
@@ -35,8 +51,22 @@ def read_matrix(path: Path, interface: Interface) -> np.ndarray:
             f"{interface.name} needs {m} × {n + 1}: "
             f"a row per action, holding {', '.join(interface.state_names[:8])}"
             f"{', ...' * (n > 8)} and then the bias."
+            + (len(matrix) >= 2 * (1 + m))
+            * f" For several laws, each row starts with its region's number, in blocks of {1 + m}."
         )
     return matrix
+
+
+def _numbers_regions(table: Table, m: int, n: int) -> bool:
+    """Whether its first column counts blocks of 1 + m rows, from 0 or from 1."""
+    first, (rows, columns) = table.values[:, 0], table.values.shape
+    if columns != n + 2 or rows % (1 + m):
+        return False
+    return any(np.array_equal(first, start + np.arange(rows) // (1 + m)) for start in (0, 1))
+
+
+def _pages(array: np.ndarray, source: object) -> np.ndarray:
+    return real_array(array.reshape(len(array), array[:1].size), source).reshape(array.shape)
 
 
 def _in_order(table: Table, names: tuple[str, ...]) -> np.ndarray:
@@ -65,12 +95,12 @@ def _in_order(table: Table, names: tuple[str, ...]) -> np.ndarray:
 
 
 def _read_mat(path: Path) -> np.ndarray:
-    """`W` with `b`, or else the file's only variable."""
+    """`W` with `b` and any gate, or else the file's only variable."""
     from scipy.io import loadmat, whosmat
 
     with blame(f"{path} is not a readable MAT file (in MATLAB, save it with -v7)"):
         listed = {name: (shape, kind) for name, shape, kind in whosmat(path)}
-        wanted = [name for name in ("W", "b") if name in listed] if "W" in listed else list(listed)
+        wanted = [name for name in _OF_A_LAW if name in listed] if "W" in listed else list(listed)
         if "W" not in listed and (len(wanted) != 1 or wanted == ["K"]):
             raise DistillError(
                 f"{path} holds {', '.join(listed) or 'nothing'}; expected W and b of u = W x + b. "
@@ -80,15 +110,34 @@ def _read_mat(path: Path) -> np.ndarray:
             shape, kind = listed[name]
             if (
                 max(shape) > MAX_STATES + 1
-                or len(shape) > 2
+                or len(shape) > 2 + (name == "W")
+                or max(shape[2:], default=0) > MAX_REGIONS
                 or kind in ("cell", "struct", "sparse")
             ):
                 raise DistillError(
                     f"{path}: {name} is a {kind} of shape {shape}; "
-                    f"expected a plain matrix within the limit of {MAX_STATES:,} states."
+                    f"expected a plain matrix within the limit of {MAX_STATES:,} states "
+                    f"and {MAX_REGIONS} regions."
                 )
         content = loadmat(path, variable_names=wanted)
+    if {"gate", "gate_bias"} & set(wanted) or content[wanted[0]].ndim == 3:
+        return _mat_blocks(content, path)
     weights, *bias = (real_array(content[name], f"{path}: {name}") for name in wanted)
     if bias and bias[0].size != len(weights):
         raise DistillError(f"{path}: b has {bias[0].size} entries, and W has {len(weights)} rows.")
     return np.column_stack([weights, *(b.ravel() for b in bias)])
+
+
+def _mat_blocks(content: dict[str, Any], path: Path) -> np.ndarray:
+    if missing := [name for name in _OF_A_LAW if name not in content]:
+        raise DistillError(f"{path} holds several laws, and lacks {' and '.join(missing)}.")
+    weights = _pages(np.atleast_3d(content["W"]), f"{path}: W")
+    bias, gate, gate_bias = (real_array(content[key], f"{path}: {key}") for key in _OF_A_LAW[1:])
+    m, n, count = weights.shape
+    if (bias.shape, gate.shape, gate_bias.size) != ((m, count), (count, n), count):
+        raise DistillError(
+            f"{path}: W is {m} × {n} × {count}, so b should be {m} × {count}, "
+            f"gate {count} × {n} and gate_bias {count} × 1."
+        )
+    laws = np.dstack([weights.transpose(2, 0, 1), bias.T])
+    return np.concatenate([np.column_stack([gate, gate_bias.ravel()])[:, None], laws], axis=1)

@@ -94,11 +94,14 @@ def real_array(array: np.ndarray, source: object) -> np.ndarray:
 def read_table(path: Path) -> Table:
     if path.suffix.lower() != ".npy":
         return parse_table(read_text(path, MAX_BYTES), path)
+    return Table(path, None, real_array(map_npy(path), path), {})
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """Mapping checks the stated shape against the file's size before anything is allocated."""
     require_file(path, MAX_BYTES)
     with blame(f"{path} is not a readable NPY file of numbers"):
-        # Mapping checks the stated shape against the file's size before anything is allocated.
-        array = np.lib.format.open_memmap(path, mode="r")
-    return Table(path, None, real_array(array, path), {})
+        return np.lib.format.open_memmap(path, mode="r")
 
 
 def parse_table(text: str, source: Path) -> Table:

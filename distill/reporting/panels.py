@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distill.evaluation.figures import Point, Yardstick
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller, law_of
 from distill.sim.linearisation import stability
 
 WIDTH = 10.0
@@ -82,7 +82,7 @@ def convergence(history: list[Point], yardstick: Yardstick | None) -> Panel | No
     return Panel("Convergence", caption, 3.0, draw)
 
 
-def actions(controller: LinearController, theirs: np.ndarray, ours: np.ndarray) -> Panel:
+def actions(controller: Controller, theirs: np.ndarray, ours: np.ndarray) -> Panel:
     """Applied actions [N, m], or choices [N]."""
     names = controller.action_names[:MOST_ACTIONS]
 
@@ -124,11 +124,15 @@ def cut_note(names: Sequence[str], most: int) -> str:
     return f" The first {most} of {len(names)} are shown." if len(names) > most else ""
 
 
-def coefficients(controller: LinearController, spread: np.ndarray | None) -> Panel:
-    scaled = controller.weights * (1 if spread is None else spread)
+def coefficients(controller: Controller, spread: np.ndarray | None) -> Panel:
+    law, names = law_of(controller), [shortened(name) for name in controller.action_names]
+    if law.switches:
+        names = [f"region {k}: {name}" for k in range(law.regions) for name in names]
+    most = MOST_ACTIONS * min(law.regions, 2)
+    scaled = np.vstack([piece.weights for piece in law.pieces]) * (1 if spread is None else spread)
     largest = np.argsort(-np.abs(scaled).max(0), kind="stable")[:MOST_STATES]
     columns = np.sort(largest)
-    scaled = scaled[:MOST_ACTIONS, columns]
+    scaled = scaled[:most, columns]
 
     def draw(figure: Any) -> None:
         axes, limit = figure.subplots(), np.abs(scaled).max() or 1
@@ -150,7 +154,7 @@ def coefficients(controller: LinearController, spread: np.ndarray | None) -> Pan
         axes.set_xticks(
             range(len(columns)), labels, rotation=45 * wide, ha="right" if wide else "center"
         )
-        axes.set_yticks(range(len(scaled)), map(shortened, controller.action_names[:MOST_ACTIONS]))
+        axes.set_yticks(range(len(scaled)), names[:most])
         figure.colorbar(image, ax=axes, aspect=4 + 2 * len(scaled), pad=0.01)
 
     caption = "Each weight times its state's standard deviation: how far it moves the action."
@@ -158,7 +162,7 @@ def coefficients(controller: LinearController, spread: np.ndarray | None) -> Pan
     caption += f" The {MOST_STATES} largest states are shown." * (
         len(controller.state_names) > MOST_STATES
     )
-    return Panel("Coefficients", caption, 1.5 + 0.36 * len(scaled), draw)
+    return Panel("Coefficients", caption + cut_note(names, most), 1.5 + 0.36 * len(scaled), draw)
 
 
 def eigenvalues(closed: np.ndarray, opened: np.ndarray) -> Panel:

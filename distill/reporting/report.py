@@ -14,8 +14,9 @@ from distill.core.seeds import report_seeds
 from distill.evaluation import summaries
 from distill.evaluation.closed_loop import run_both
 from distill.evaluation.figures import HeldOut, Yardstick, read, read_history, to_metrics
-from distill.laws.controller import LinearController, law_of
-from distill.reporting import pages, panels
+from distill.evaluation.formulas import control_law
+from distill.laws.controller import Controller, law_of
+from distill.reporting import pages, panels, regions
 from distill.reporting.trajectories import Course, requirements, trajectories
 from distill.sim.episodes import Episodes
 from distill.sim.flow import at_substeps
@@ -50,7 +51,7 @@ def check_report_path(path: Path) -> None:
 
 
 def report(
-    controller: LinearController | PathLike,
+    controller: Controller | PathLike,
     output: PathLike,
     *,
     env: EnvLike | None = None,
@@ -90,13 +91,15 @@ def report(
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
         name, figures = task.interface.name, to_metrics(evaluation)
         shown += _closed_loop(task, opened, runs, outline)
-    title, drawn = f"Linear controller for {name}", [panel for panel in shown if panel]
+    kind = "Scheduled" if law_of(opened).switches else "Linear"
+    title, drawn = f"{kind} controller for {name}", [panel for panel in shown if panel]
     with rc_context(pages.STYLE):  # type: ignore[arg-type]
         if path.suffix.lower() == ".html":
             lines = [
-                *summaries.control_law(opened),
+                *control_law(opened),
                 "",
                 *summaries.figures(figures),
+                *summaries.switching(figures),
                 summaries.safety(opened, task.plant if task else None),
             ]
             write_atomically(path, pages.to_html(title, "\n".join(lines).strip("\n"), drawn))
@@ -105,7 +108,7 @@ def report(
 
 
 def _outline(
-    controller: LinearController, env: EnvLike | None, proof: Proved, horizon: int
+    controller: Controller, env: EnvLike | None, proof: Proved, horizon: int
 ) -> Outline | None:
     """A linear plant's exact proof has no pieces, so an enclosure is only tried for briefly."""
     plant = controlled_plant(controller, env, "A report")[1]
@@ -115,7 +118,7 @@ def _outline(
 
 
 def _closed_loop(
-    task: Task, controller: LinearController, runs: list[Episodes], outline: Outline | None
+    task: Task, controller: Controller, runs: list[Episodes], outline: Outline | None
 ) -> list[panels.Panel]:
     visited, drawn = runs[0].trace, []
     if len(runs) == 2:
@@ -132,6 +135,8 @@ def _closed_loop(
     plant = task.plant
     names = plant.state_names if plant and plant.observations else controller.state_names
     drawn.append(trajectories(names, task.interface.dt, episodes, plant, outline))
+    if law_of(controller).switches:
+        drawn += regions.of_run(controller, runs[-1], sorted(picks), task.interface.dt)
     if plant and plant.requirements:
         drawn.append(requirements(plant, episodes, outline))
     drawn.append(panels.coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))

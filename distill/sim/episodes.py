@@ -26,6 +26,7 @@ class Moment(NamedTuple):
     frames: Tensor  # [B, depth, n]: the latest observations, newest last
     step: Tensor  # [B]: steps since the reset; frames from before the reset hold no meaning
     episode: Tensor  # [B]: the index of each episode among those asked for
+    over: Tensor | None = None  # [B]: which have ended, and stand still until they are dropped
 
 
 class Driver(NamedTuple):
@@ -144,7 +145,7 @@ def _run(
             seen = sense(state, episode, time)[:, None]
             frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
             clock = torch.full_like(episode, time)
-            in_flight.append(driver.outputs(Moment(frames, clock, episode)))
+            in_flight.append(driver.outputs(Moment(frames, clock, episode, done)))
             outputs, inner = in_flight.pop(0), _inner(env, state)
             step = env.step(outputs, hardware.gain, hardware.push)
             if record:

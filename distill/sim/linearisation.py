@@ -12,6 +12,7 @@ from distill.plants.plant import Plant
 
 Stability = Literal["stable", "marginal", "unstable"]
 MARGINAL = 1e-9  # a modulus this near 1 is taken as 1
+_SETTLING_STEPS, _MOST_TRIED = 300, 8  # for a switching law: of one run, and regions near its end
 
 
 def stability(radius: float) -> Stability:
@@ -28,6 +29,9 @@ class Linearisation:
     A: np.ndarray
     B: np.ndarray
     K: np.ndarray  # ∂u/∂x, with zero rows for actions that saturate there
+    on_boundary: bool = (
+        False  # between regions. K is then the least stable one's, and proves nothing.
+    )
 
     def eigenvalues(self, gain: float = 1.0) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -42,22 +46,59 @@ def linearise(
     plant: Plant, law: Law, gain: float = 1.0, resting: np.ndarray | None = None
 ) -> Linearisation:
     """At that gain of the actuator. Where given, only the `resting` states [n] must stand still."""
-    middle = plant.initial.mean(0)
-    solve = partial(
-        _equilibrium, plant, law, gain, np.ones(plant.states, bool) if resting is None else resting
-    )
+    resting = np.ones(plant.states, bool) if resting is None else resting
+    if law.switches:
+        return _in_its_region(plant, law, gain, resting)
+    return _from(plant.initial.mean(0), plant, law, gain, resting)
+
+
+@np.errstate(all="ignore")
+def _in_its_region(plant: Plant, law: Law, gain: float, resting: np.ndarray) -> Linearisation:
+    """Each region's law may have an equilibrium. Look near the end of a run, for one in force."""
+    end = plant.initial.mean(0)
+    for _ in range(min(plant.interface.horizon, _SETTLING_STEPS)):
+        after = plant.step(end, law.outputs(plant.observe(end)), gain)[0]
+        if not (np.isfinite(plant.observe(after)).all() and plant.safe.holds(after)):
+            break
+        end = after
+    (weights, bias), around = law.gate, partial(_from, plant=plant, gain=gain, resting=resting)
+    for region in np.argsort(-(weights @ plant.observe(end) + bias))[:_MOST_TRIED]:
+        if (rest := around(end, law=law.local(region)).equilibrium) is not None:
+            scores = weights @ plant.observe(rest) + bias
+            near = plant.observe(rest + plant.safe.unit) - plant.observe(rest)
+            tied = scores >= scores.max() - MARGINAL * np.nan_to_num(np.abs(weights) @ np.abs(near))
+            if tied[region] and _rests(plant, law, gain, resting, rest):
+                loops = [_at(rest, plant, law.local(int(k)), gain) for k in np.flatnonzero(tied)]
+                worst = max(loops, key=Linearisation.spectral_radius)
+                return replace(worst, on_boundary=len(loops) > 1)
+    return _at(None, plant, law.at(plant.observe(plant.initial.mean(0))), gain)
+
+
+def _rests(plant: Plant, law: Law, gain: float, resting: np.ndarray, state: np.ndarray) -> bool:
+    moved = plant.step(state, law.outputs(plant.observe(state)), gain)[0] - state
+    return bool((np.abs(moved) <= MARGINAL * (plant.safe.unit + np.abs(state)))[resting].all())
+
+
+def _from(
+    start: np.ndarray, plant: Plant, law: Law, gain: float, resting: np.ndarray
+) -> Linearisation:
+    solve = partial(_equilibrium, plant, law, gain, resting)
     with np.errstate(all="ignore"):
-        rest = solve(middle, clipped=False)
+        rest = solve(start, clipped=False)
         if rest is not None and not _unsaturated(plant, law, rest).all():
             rest = solve(rest, clipped=True)
-        at = middle if rest is None else rest
-        tangent = tangent_under(plant, law, at, gain)
-        K = feedback(tangent, law).weights if rest is None else slope_of(tangent, law, rest)
-        return Linearisation(rest, *jacobians(tangent), K)
+    return _at(rest, plant, law, gain)
+
+
+@np.errstate(all="ignore")
+def _at(rest: np.ndarray | None, plant: Plant, law: Law, gain: float) -> Linearisation:
+    tangent = tangent_under(plant, law, plant.initial.mean(0) if rest is None else rest, gain)
+    K = feedback(tangent, law).weights if rest is None else slope_of(tangent, law, rest)
+    return Linearisation(rest, *jacobians(tangent), K)
 
 
 def feedback(plant: Plant, law: Law) -> Piece:
-    """The law's outputs as a map of the states, where the observations are linear in those."""
+    """One law's outputs as a map of the states, where the observations are linear in those."""
     (piece,), seen = law.pieces, plant.observations
     if seen is None:
         return piece
@@ -67,6 +108,7 @@ def feedback(plant: Plant, law: Law) -> Piece:
 
 def slope_of(tangent: Plant, law: Law, state: np.ndarray) -> np.ndarray:
     """∂u/∂x [m, n], with zero rows for the actions that saturate there."""
+    law = law.at(tangent.observe(state))
     return feedback(tangent, law).weights * _unsaturated(tangent, law, state)[:, None]
 
 

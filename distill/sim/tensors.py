@@ -49,6 +49,7 @@ def torch_operations(device: torch.device, dtype: torch.dtype = torch.float64) -
         "repeat": arrays.repeat,
         "affine": affine,
         "clip": lambda vector, low, high: vector.clamp(upload(low), upload(high)),
+        "switch": arrays.switch,
         "room": room,
     }
 

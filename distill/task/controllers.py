@@ -8,7 +8,7 @@ from typing import Any
 from distill.core.errors import DistillError
 from distill.core.files import protect, require_file
 from distill.core.spaces import Actions
-from distill.laws.controller import LinearController, controller_of
+from distill.laws.controller import Controller, controller_of, load
 from distill.laws.law import Law
 from distill.plants.plant import Plant
 from distill.readers.matrices import MAX_BYTES, SUFFIXES, read_matrix
@@ -25,9 +25,9 @@ from distill.task.sources import (
 
 def open_controller(
     given: Any, env: EnvLike | None = None, env_kwargs: dict[str, Any] | None = None
-) -> LinearController:
+) -> Controller:
     """The files that it names count as inputs, whether or not they are read."""
-    controller = given if isinstance(given, LinearController) else _read(given, env, env_kwargs)
+    controller = given if isinstance(given, Controller) else _read(given, env, env_kwargs)
     for record in (controller.env, controller.teacher):
         if isinstance(path := record.get("path"), str):
             protect(Path(path))
@@ -35,24 +35,23 @@ def open_controller(
     return controller
 
 
-def _read(given: Any, env: EnvLike | None, env_kwargs: dict[str, Any] | None) -> LinearController:
+def _read(given: Any, env: EnvLike | None, env_kwargs: dict[str, Any] | None) -> Controller:
     if not isinstance(given, str | os.PathLike):
         raise DistillError(f"Expected a controller or its file; got a {type(given).__name__}.")
     path = Path(given)
     if path.suffix.lower() not in SUFFIXES:
-        return LinearController.load(path)
+        return load(path)
     require_file(path, MAX_BYTES)
     if env is None:
         raise DistillError(f"{path} is a bare matrix. Say what it controls with --env.")
     source = resolve_env(env, env_kwargs)
     interface = interface_of(source)
     matrix = read_matrix(path, interface)
-    return controller_of(Law.of(matrix, interface.actions), interface, env=env_record(source))
+    law = (Law.of_blocks if matrix.ndim == 3 else Law.of)(matrix, interface.actions)
+    return controller_of(law, interface, env=env_record(source))
 
 
-def controlled_plant(
-    given: Any, env: EnvLike | None, purpose: str
-) -> tuple[LinearController, Plant]:
+def controlled_plant(given: Any, env: EnvLike | None, purpose: str) -> tuple[Controller, Plant]:
     """A controller and its plant, whose limits are narrowed to the controller's own."""
     controller = open_controller(given, env)
     # Only a plant will do, and a recipe for anything else is refused before it is run.

@@ -5,7 +5,7 @@ from typing import Any
 
 from distill.core.config import Config, load_config
 from distill.core.devices import resolve_device
-from distill.laws.controller import LinearController, kept_settings
+from distill.laws.controller import Controller, kept_settings
 from distill.plants.plant import Plant
 from distill.sim.environment import environment_of
 from distill.sim.gym.environment import GymEnvironment
@@ -21,7 +21,7 @@ def open_task(
     setup: Setup,
     config: Config,
     horizon: int | None,
-    controller: LinearController | None = None,
+    controller: Controller | None = None,
     stored: bool = False,
 ) -> Task:
     """Without a teacher, take the config's `model_path`, which built-in plants have.
@@ -57,7 +57,7 @@ def config_for(source: Source, setup: Setup) -> Config:
 
 
 def reopen_task(
-    controller: LinearController,
+    controller: Controller,
     env: EnvLike | None,
     teacher: Any,
     setup: Setup,

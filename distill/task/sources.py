@@ -12,7 +12,7 @@ from distill.core import bundled
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, protect, read_text
 from distill.core.spaces import Interface
-from distill.laws.controller import LinearController
+from distill.laws.controller import Controller
 from distill.plants.file import builtin_plant, load_plant, parse_plant
 from distill.plants.plant import Plant
 from distill.sim.gym.source import GymSource, describe
@@ -84,7 +84,7 @@ def env_record(source: Source) -> dict[str, Any]:
 
 
 def source_for(
-    controller: LinearController, env: EnvLike | None, kwargs: dict[str, Any] | None, trust: bool
+    controller: Controller, env: EnvLike | None, kwargs: dict[str, Any] | None, trust: bool
 ) -> Source:
     """The environment to use a controller on: the one given, or else the one it stored."""
     record = controller.env
@@ -94,14 +94,14 @@ def source_for(
     return resolve_env(env, kwargs or (record.get("kwargs") if same else None))
 
 
-def names_a_plant(controller: LinearController, env: EnvLike | None) -> bool:
+def names_a_plant(controller: Controller, env: EnvLike | None) -> bool:
     """Whether `source_for` would give one, without making anything that the controller stored."""
     if env is None:
         return controller.env.get("kind") in ("builtin", "plant")
     return isinstance(resolve_env(env), Plant)
 
 
-def plant_for(controller: LinearController) -> Plant | None:
+def plant_for(controller: Controller) -> Plant | None:
     """The one that it stored, if any."""
     source = _restore(controller.env, trust=False) if names_a_plant(controller, None) else None
     return source if isinstance(source, Plant) else None

@@ -1,7 +1,7 @@
 """An environment and a teacher together, with all that differs between a plant and Gymnasium."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +15,7 @@ from distill.laws.law import Law
 from distill.plants.plant import Plant, trial_points
 from distill.readers.states import parse_states
 from distill.sim.environment import Environment
-from distill.sim.episodes import Driver, Episodes, Hardware, moments_of, run_episodes
+from distill.sim.episodes import Driver, Episodes, Hardware, Moment, moments_of, run_episodes
 from distill.sim.gym.environment import GymEnvironment
 from distill.sim.gym.source import GymSource, simulator_state_names
 from distill.sim.linearisation import Linearisation, linearise
@@ -129,11 +129,17 @@ class Task(ABC):
         states: np.ndarray | None = None,
         hardware: Hardware | None = None,
         record: bool = False,
+        watch: Callable[[Moment, Tensor], None] | None = None,
     ) -> Episodes:
         operations = torch_operations(self.device)
-        driver = Driver(
-            lambda now: law.actions.clip(law.outputs(now.frames[:, -1], operations), operations)
-        )
+
+        def act(now: Moment) -> Tensor:
+            actions = law.actions.clip(law.outputs(now.frames[:, -1], operations), operations)
+            if watch:
+                watch(now, actions)
+            return actions
+
+        driver = Driver(act)
         return run_episodes(
             self.env, driver, seeds, self.horizon, states=states, hardware=hardware, record=record
         )

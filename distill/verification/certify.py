@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from distill.core.devices import check_device
-from distill.core.errors import DistillError, import_extra
+from distill.core.errors import DistillError, import_extra, warn
 from distill.core.files import PathLike
 from distill.core.schema import validate
 from distill.core.settings import FitSettings
-from distill.laws.controller import LinearController, law_of
+from distill.laws.controller import Controller, law_of
 from distill.plants.plant import Plant
 from distill.sim.linearisation import Stability, linearise, stability
 from distill.task.controllers import controlled_plant
@@ -51,7 +51,7 @@ class Certificate:
 
 
 def certify(
-    controller: LinearController | PathLike,
+    controller: Controller | PathLike,
     *,
     env: EnvLike | None = None,
     margin: float = 0.0,
@@ -70,6 +70,11 @@ def certify(
     verdict, loop = decide(plant, law, margin, seed, str(device), budget), linearise(plant, law)
     covered = Coverage.of(verdict, plant, margin)
     warn_of_caveats(plant, law, safe=isinstance(verdict, Proved | Sampled))
+    if loop.on_boundary:
+        warn(
+            "The equilibrium lies on a boundary between regions. The eigenvalues are those of the "
+            "least stable of them, and do not say whether the switching loop is stable."
+        )
     return Certificate(
         *_in_words(verdict, plant, covered),
         covered.gains,
@@ -101,13 +106,11 @@ def _in_words(verdict: Verdict, plant: Plant, covered: Coverage) -> tuple[Verdic
     return "proved", f"no start in the initial box {fails}{how}"
 
 
-def closed_loop_system(
-    controller: LinearController | PathLike, *, env: EnvLike | None = None
-) -> Any:
+def closed_loop_system(controller: Controller | PathLike, *, env: EnvLike | None = None) -> Any:
     """A linear plant's unsaturated closed loop, as a discrete-time python-control `StateSpace`.
 
     Its states and its outputs, which are the observations, are deviations from the equilibrium.
-    The inputs add to the actions.
+    The inputs add to the actions. Of several laws, it has the one in force at the equilibrium.
     """
     control = import_extra("control", "control", "A python-control system")
     opened, plant = controlled_plant(controller, env, "A state-space system")
@@ -119,5 +122,12 @@ def closed_loop_system(
         [name.replace(".", "_") for name in group]
         for group in (plant.state_names, names.action_names, names.state_names)
     )
-    A = f.A + f.B @ opened.weights @ C
+    if (law := law_of(opened)).switches:
+        loop = linearise(plant, law)
+        if loop.equilibrium is None or loop.on_boundary:
+            raise DistillError(
+                "This loop does not come to rest inside one region. Give one of controller.laws."
+            )
+        law = law.at(plant.observe(loop.equilibrium))
+    A = f.A + f.B @ law.pieces[0].weights @ C
     return control.ss(A, f.B, C, 0, names.dt or True, states=states, inputs=inputs, outputs=outputs)

@@ -10,7 +10,7 @@ import numpy as np
 
 from distill.core.errors import DistillError, warn
 from distill.core.settings import DEFAULT_GAIN_TOLERANCE
-from distill.laws.controller import LinearController, kept_settings, law_of, with_law
+from distill.laws.controller import Controller, kept_settings, law_of, with_law
 from distill.plants.plant import Plant
 from distill.task.controllers import controlled_plant
 from distill.task.sources import EnvLike, names_a_plant
@@ -25,13 +25,13 @@ _PURPOSE = "A claim of safety"
 
 
 class Checked(NamedTuple):
-    controller: LinearController
+    controller: Controller
     proof: Proved | None = None
 
 
 def with_checked_claim(
-    controller: LinearController, env: EnvLike | None, float32: bool = False
-) -> LinearController:
+    controller: Controller, env: EnvLike | None, float32: bool = False
+) -> Controller:
     """The controller, marked `unchecked` unless its claim holds here, in that precision."""
     rounded, controller = (
         _rounded(controller) if float32 else None,
@@ -46,7 +46,7 @@ def with_checked_claim(
     return controller
 
 
-def check_claim(controller: LinearController, env: EnvLike | None) -> Checked:
+def check_claim(controller: Controller, env: EnvLike | None) -> Checked:
     """A proof's `until` in the controller's metrics is brought up to date too."""
     if not _claims(controller):
         return Checked(controller)
@@ -66,21 +66,21 @@ def check_claim(controller: LinearController, env: EnvLike | None) -> Checked:
     return Checked(controller, verdict)
 
 
-def _dropped(controller: LinearController, fault: str) -> Checked:
+def _dropped(controller: Controller, fault: str) -> Checked:
     warn(f"The controller is marked as {controller.safety}, but {fault}")
     return Checked(replace(controller, safety="unchecked"))
 
 
-def gain_tolerance(controller: LinearController) -> float:
+def gain_tolerance(controller: Controller) -> float:
     stated = kept_settings(controller).margin
     return DEFAULT_GAIN_TOLERANCE if stated is None else stated
 
 
-def _claims(controller: LinearController) -> bool:
+def _claims(controller: Controller) -> bool:
     return controller.safety in ("proved", "sampled")
 
 
-def _lost_in(rounded: LinearController, exact: LinearController, env: EnvLike | None) -> bool:
+def _lost_in(rounded: Controller, exact: Controller, env: EnvLike | None) -> bool:
     """A proof that the controller does not claim is worth a warning too."""
     rounded = replace(rounded, safety=exact.safety)
     plant, narrowed = (controlled_plant(own, env, _PURPOSE)[1] for own in (exact, rounded))
@@ -96,7 +96,7 @@ def _lost_in(rounded: LinearController, exact: LinearController, env: EnvLike | 
     return not (same or _holding(rounded, narrowed))
 
 
-def _holding(controller: LinearController, plant: Plant) -> Proved | Sampled | None:
+def _holding(controller: Controller, plant: Plant) -> Proved | Sampled | None:
     """Its own claim, at its own margin; or with none, a quick proof at a gain of 1."""
     law, tolerance = law_of(controller), gain_tolerance(controller) if _claims(controller) else 0.0
     if controller.safety == "sampled":
@@ -109,7 +109,7 @@ def _holding(controller: LinearController, plant: Plant) -> Proved | Sampled | N
     return verdict if isinstance(verdict, Proved) else None
 
 
-def _rounded(controller: LinearController) -> LinearController:
+def _rounded(controller: Controller) -> Controller:
     law = law_of(controller).rounded()
     if not np.isfinite(law.parameters).all():
         raise DistillError("A coefficient is too large for float32.")

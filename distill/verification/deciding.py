@@ -49,7 +49,7 @@ def try_proof(
     if not plant.constrained:
         return Unknown("no state has a safe bound, so there is nothing to prove")
     total = usual_budget(plant) if budget is None else budget
-    exact = _exactly(plant, law, tolerance) if linear.applies_to(plant) else None
+    exact = _exactly(plant, law, tolerance) if linear.applies_to(plant, law) else None
     if isinstance(exact, Refuted) or (isinstance(exact, Unknown) and exact.fails):
         return exact
     if isinstance(exact, Proved) and not tolerance:

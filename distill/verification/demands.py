@@ -36,10 +36,11 @@ def worst_starts(plant: Plant, law: Law, gains: list[float], steps: int) -> Star
     """For each gain and each way to fail, the corner and disturbance that go furthest to it;
     and square waves that ring the loop's two least damped oscillations.
 
-    That is exact within `steps` for a linear plant that does not saturate. Others are linearised.
+    That is exact within `steps` for a linear loop. Others are linearised.
     """
     at = operating_point(plant, law)
     tangent, aims = tangent_under(plant, law, at), _aims(plant, law, at)
+    law = law.at(plant.observe(at))
     with np.errstate(all="ignore"):
         cases = [
             (gain, *case) for gain in gains for case in _worst(tangent, law, aims, gain, steps)

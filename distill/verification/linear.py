@@ -24,8 +24,9 @@ MAX_PARTS = 64  # of the initial box
 _SPEED_ROOM = 30  # times the rates of change that the box suggests
 
 
-def applies_to(plant: Plant) -> bool:
-    return plant.linear and not plant.requirements and bool(plant.safe.bounded.any())
+def applies_to(plant: Plant, law: Law) -> bool:
+    simple = plant.linear and not (plant.requirements or law.switches)
+    return simple and bool(plant.safe.bounded.any())
 
 
 def doubts_of(plant: Plant, law: Law, gains: list[float]) -> dict[float, Unknown]:
@@ -34,8 +35,8 @@ def doubts_of(plant: Plant, law: Law, gains: list[float]) -> dict[float, Unknown
 
 
 def prove(plant: Plant, law: Law, gain: float = 1.0) -> Proved | Unknown:
-    if not applies_to(plant):
-        return Unknown("this proof is for linear plants with a safe box and no requirements")
+    if not applies_to(plant, law):
+        return Unknown("this proof is for one law on a linear plant with only a safe box")
     if growing := unchecked_growth(plant, law):
         return Unknown(
             f"{', '.join(growing)} can grow until it overflows, with no bound to stop it"
@@ -67,8 +68,7 @@ def unchecked_growth(plant: Plant, law: Law) -> list[str]:
 
 def states_that_matter(plant: Plant, law: Law) -> np.ndarray:
     """Those [n] that have a bound, or on which such a state or an action depends."""
-    (piece,), seen = law.pieces, plant.observations
-    used = piece.weights.any(0)
+    seen, used = plant.observations, law.reads
     return plant.dynamics.with_causes(plant.watched | (seen.reads()[used].any(0) if seen else used))
 
 

@@ -57,4 +57,5 @@ def delay_margin(loop: Linearisation) -> float | None:
 
 def _has_margins(loop: Linearisation) -> bool:
     small = max(loop.B.shape) <= MAX_MARGIN_STATES
-    return small and loop.equilibrium is not None and stability(loop.spectral_radius()) == "stable"
+    smooth = loop.equilibrium is not None and not loop.on_boundary
+    return small and smooth and stability(loop.spectral_radius()) == "stable"

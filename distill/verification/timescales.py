@@ -39,14 +39,12 @@ class Spread:
         self._plant, self._law = plant, law
         first, f = self._features(starts), plant.dynamics
         self._seen = np.stack([first.min(0), first.max(0)])
-        (piece,), free = law.pieces, np.outer([-np.inf, np.inf], np.ones(plant.interface.states))
+        free = np.outer([-np.inf, np.inf], np.ones(plant.interface.states))
         margins = np.outer([0, 1], np.ones(first.shape[1] - plant.states - free.shape[1]))
         self._faces = np.hstack([plant.safe.faces(), free, np.where(margins, np.inf, 0)])
         self._bounded = np.isfinite(self._faces).any(0)
         causes = f.reads()[states_that_matter(plant, law)].any(0)[: plant.states]
-        self._causes = np.concatenate(
-            [causes, piece.weights.any(0), np.zeros(margins.shape[1], bool)]
-        )
+        self._causes = np.concatenate([causes, law.reads, np.zeros(margins.shape[1], bool)])
 
     def _features(self, states: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):

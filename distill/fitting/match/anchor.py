@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError, warn
+from distill.laws.law import Law
 from distill.teachers import teacher as teachers
 from distill.teachers.teacher import Teacher
 
@@ -26,19 +27,30 @@ class Anchor:
     weights: Tensor  # [m, n], what to hold to: the mean slopes
     steepest: Tensor  # [n], the largest slope seen in each state
     spread: float  # of the teacher's outputs
+    probes: tuple[Tensor, ...] = ()  # the states [S, n] where it was asked, and the slopes there
 
     def on(self, device: torch.device) -> "Anchor":
-        return Anchor(self.weights.to(device), self.steepest.to(device), self.spread)
+        probes = tuple(own.to(device) for own in self.probes)
+        return Anchor(self.weights.to(device), self.steepest.to(device), self.spread, probes)
+
+    def holding_to(self, law: Law, region: int = 0) -> "Anchor":
+        return Anchor(law.pieces[region].weights, self.steepest, self.spread)
+
+    def within(self, law: Law, region: int) -> "Anchor":
+        """The teacher's mean slopes in that region, or where it was not asked, the law's own."""
+        if self.probes and (inside := law.region(self.probes[0]) == region).any():
+            return Anchor(self.probes[1][inside].mean(0), self.steepest, self.spread)
+        return self.holding_to(law, region)
 
     def jitter(self, share: float) -> Tensor:
         """How far [n] each state must move, to move the outputs by that share of their spread."""
         return share * self.spread / self.steepest.clamp(min=_LEAST_SLOPE * self.steepest.max())
 
-    def is_fragile(self, weights: Tensor) -> bool:
-        return bool((weights.norm(dim=0) * self.jitter(1) > _FAR * self.spread).any())
+    def is_fragile(self, law: Law) -> bool:
+        return bool((gains_of(law) * self.jitter(1) > _FAR * self.spread).any())
 
-    def warn_of_fragile(self, weights: Tensor, state_spread: Tensor, names: Sequence[str]) -> None:
-        gains, steepest = weights.norm(dim=0), self.steepest.max().item()
+    def warn_of_fragile(self, law: Law, state_spread: Tensor, names: Sequence[str]) -> None:
+        gains, steepest = gains_of(law), self.steepest.max().item()
         for index in (
             (self.quiet(state_spread) & (gains > _FAR * steepest)).nonzero()[:3, 0].tolist()
         ):
@@ -53,6 +65,11 @@ class Anchor:
         return state_spread * self.steepest.max() < _QUIET * self.spread
 
 
+def gains_of(law: Law) -> Tensor:
+    """The size [n] of its gain on each state, in the region where that is largest."""
+    return torch.stack([piece.weights.norm(dim=0) for piece in law.pieces]).amax(0)
+
+
 def anchor_along(teacher: Teacher, states: Tensor, step: Tensor) -> Anchor | None:
     """From the slopes at some rows of episodes in order of time. None where it has no slope."""
     rows = _some_rows(states)
@@ -61,6 +78,7 @@ def anchor_along(teacher: Teacher, states: Tensor, step: Tensor) -> Anchor | Non
     return _anchor(
         lambda move: teachers.outputs(teacher, frames + move, step),
         states,
+        states[rows],
         teacher.actions.discrete,
     )
 
@@ -71,7 +89,9 @@ def _some_rows(states: Tensor) -> Tensor:
     return (turns * (5**0.5 - 1) / 2 % 1 * len(states)).long()
 
 
-def _anchor(outputs: Callable[[Tensor], Tensor], states: Tensor, scores: bool) -> Anchor | None:
+def _anchor(
+    outputs: Callable[[Tensor], Tensor], states: Tensor, probed: Tensor, scores: bool
+) -> Anchor | None:
     def moved(move: Tensor) -> Tensor:
         values = outputs(move)
         return values - values.mean(1, True) if scores else values
@@ -92,4 +112,5 @@ def _anchor(outputs: Callable[[Tensor], Tensor], states: Tensor, scores: bool) -
                     break
                 step = min(100 * step, widest)
     steepest, spread = slopes.norm(dim=1).amax(0), usual.var(0, correction=0).sum().sqrt().item()
-    return Anchor(slopes.mean(0), steepest, spread) if steepest.any() and spread else None
+    anchor = Anchor(slopes.mean(0), steepest, spread, (probed, slopes))
+    return anchor if steepest.any() and spread else None

@@ -1,4 +1,4 @@
-"""`--labels critic`: improving the teacher's actions by its own critic before they are imitated."""
+"""Asking the teacher's critic: for better actions to imitate, and for where an error costs most."""
 
 from collections.abc import Callable
 
@@ -21,6 +21,7 @@ OPTIMIZER = CEM(
     25, 1e-3**0.5, parents=5, floor=0.1, floor_limit=0.05, clip=0.5, variance_scale=1 / 5
 )
 _BATCH, _MOST_STATES = 512, 30_000
+_NUDGE = 0.3  # of half an action's range
 
 
 def critic_samples(teacher: Teacher, trace: Trace, context: Context) -> Samples:
@@ -60,3 +61,21 @@ def improve_actions(
         best = limits.apply(limits.from_unit(state.best))
         improved.append(best.where((critic(seen, best) > critic(seen, own))[:, None], own))
     return torch.cat(improved)
+
+
+def sensitivities(teacher: Teacher, samples: Samples, step: Tensor) -> Tensor:
+    """How far Q moves [N, m] when one action is nudged either way, along episodes that stand in
+    order of time. All are alike where there is no critic to ask."""
+    actions, (states, outputs, _) = teacher.actions, samples
+    if not (teacher.has_critic and actions.bounded and len(states)):
+        return torch.ones_like(outputs)
+    inputs = teachers.inputs(
+        teacher, moments_of(states, step, teachers.depth(teacher)).frames, step
+    )
+    nudges = outputs.new_tensor(np.diag(_NUDGE * actions.half_range))
+    nudges, changes = torch.cat([0 * nudges[:1], nudges, -nudges]), []
+    for seen, own in zip(inputs.split(_BATCH), outputs.split(_BATCH), strict=True):
+        repeated = seen[:, None].expand(-1, len(nudges), -1)
+        values = teacher.critic(repeated, actions.clip(own[:, None] + nudges))
+        changes.append((values[:, 1:] - values[:, :1]).abs().unflatten(1, (2, -1)).sum(1))
+    return torch.cat(changes).nan_to_num(0, 0)

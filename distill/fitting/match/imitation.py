@@ -14,7 +14,7 @@ from distill.core.spaces import Actions
 from distill.fitting.context import Context
 from distill.fitting.match.anchor import Anchor
 from distill.fitting.match.objectives import ClippedObjective, MomentObjective
-from distill.fitting.match.whitening import Coordinates, Moments, Samples, whiten
+from distill.fitting.match.whitening import Chart, Coordinates, Moments, Samples, whiten
 from distill.fitting.plans import for_imitation
 from distill.laws.law import Law
 from distill.optimizers.optimizer import Objective
@@ -96,6 +96,10 @@ class Imitation:
             total += weight * errors.square().sum(1).mean().item()
         return total
 
+    def rounded(self, law: Law) -> Law:
+        """With the coefficients that may change as float32 holds them."""
+        return law.rounded()
+
     def clipping_matters(self, law: Law) -> bool:
         """Whether the limits change this law's loss by more than a thousandth."""
         fixed = Coordinates(law, law.matrix[:0])
@@ -109,6 +113,13 @@ class Imitation:
         most = self._most_states(around.size) * breadth(self.free.device) ** 2
         parts = [_thinned(part, most, context.rng) for part in self.parts]
         return ClippedObjective(parts, around, self.unit)
+
+    def around(
+        self, start: Law, variance: Tensor, free: Tensor, context: Context
+    ) -> tuple[Chart, Objective]:
+        """`coordinates`, with the `objective` in them."""
+        around = self.coordinates(start, variance, free)
+        return around, self.objective(around, self.clipping_matters(start), context)
 
     def _most_states(self, size: int) -> int:
         return max(_MAX_CLIPPED_WORK // (2 * max(size, 16) * self.actions.size), 20_000)
@@ -134,7 +145,7 @@ class Imitation:
     def steadier_nearby(self, law: Law) -> Iterator[Law]:
         """Those of its `steadier` versions that are hardly further from the samples."""
         if self.anchor is not None:
-            price = _FRAGILE_PRICE if self.anchor.is_fragile(law.pieces[0].weights) else _PRICE
+            price = _FRAGILE_PRICE if self.anchor.is_fragile(law) else _PRICE
             limit = (1 + price) * self.loss(law) + 1e-12 * self.anchor.spread**2
             yield from (own for own in self.steadier(law) if self.loss(own) <= limit)
 
@@ -147,7 +158,7 @@ class Imitation:
         if self.anchor is None:
             return
         weights = law.pieces[0].weights
-        for share in _FRAGILE_JITTERS if self.anchor.is_fragile(weights) else _JITTERS:
+        for share in _FRAGILE_JITTERS if self.anchor.is_fragile(law) else _JITTERS:
             variance = self.anchor.jitter(share).square()
             basis = self.coordinates(law, variance).basis / self.unit
             pulls, axes = torch.linalg.eigh(basis[:, :-1] * variance @ basis[:, :-1].T)

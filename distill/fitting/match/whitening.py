@@ -6,7 +6,7 @@ coordinates the imitation loss is a round bowl of unit size, so no setting depen
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -99,6 +99,17 @@ def whiten(mean: Tensor, covariance: Tensor, free: Tensor, ridge: float = 0.0) -
         basis[:, -1] = -basis[:, :-1] @ mean
         basis[-1, -1] = 1
     return basis
+
+
+class Chart(Protocol):
+    """The laws that a search may reach, as a function of flat parameters [..., size]."""
+
+    @property
+    def size(self) -> int: ...
+
+    def zero(self) -> Tensor: ...
+
+    def laws(self, params: Tensor) -> Law: ...
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ import numpy as np
 
 from distill.core.seeds import search_seeds
 from distill.core.settings import FitSettings
+from distill.evaluation.figures import Origin
 from distill.fitting.context import Context
 from distill.fitting.match.imitation import Imitation
-from distill.fitting.match.whitening import Coordinates, whiten
+from distill.fitting.match.whitening import Chart, whiten
 from distill.fitting.plans import for_episodes
+from distill.fitting.regions.charts import for_return
 from distill.fitting.returns.noise import starting_sigma
 from distill.laws.law import Law
 from distill.sim.gym.workers.jobs import Result
@@ -19,7 +21,8 @@ _RIDGE, _MEMORY = 0.02, 0.9
 
 
 class Climber:
-    """`sigma` is the noise of each output, as a share of half its range."""
+    """`sigma` is the noise of each output, as a share of half its range. Where `regions` are
+    given, only their laws change."""
 
     def __init__(
         self,
@@ -28,7 +31,10 @@ class Climber:
         settings: FitSettings,
         context: Context,
         sigma: float,
+        regions: Sequence[int] | None = None,
+        origin: Origin = "imitation",
     ) -> None:
+        self._moments, self._regions, self.origin = imitation.moments, regions, origin
         self.law, self.steps, self._start, self._l2 = law, 0, law, settings.l2
         self._free, self._context = imitation.searched, context
         self._paired, actions = settings.optimizer == "es", imitation.actions
@@ -49,9 +55,10 @@ class Climber:
         """The mean score of its last few populations."""
         return float(np.mean(self._recent[-3:])) if self._recent else -np.inf
 
-    def _coordinates(self, scale: float) -> Coordinates:
+    def _coordinates(self, scale: float) -> Chart:
         basis = whiten(self._mean, self._covariance, self._free, _RIDGE)
-        return Coordinates(self.law, basis * (scale * self._unit / len(basis) ** 0.5))
+        basis = basis * (scale * self._unit / len(basis) ** 0.5)
+        return for_return(self.law, basis, self._unit, self._moments, self._regions)
 
     def ask(self, scale: float) -> Law:
         """A population, with noise and step multiplied by `scale`."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from distill.core.seeds import search_seeds
 from distill.fitting.match.imitation import Imitation
@@ -12,6 +13,7 @@ from distill.fitting.match.whitening import Samples
 from distill.fitting.returns.simulator import Simulator
 from distill.laws.law import Law
 from distill.sim.gym.workers.jobs import Result
+from distill.task.task import Task
 
 # Least squares shrinks toward the mean action, which damps a gait until it dies out.
 AMPLIFICATIONS = (1.0, 2.0, 4.0)
@@ -40,14 +42,20 @@ def dagger_rounds(
         laws = [law.amplified(factor, about) for factor in amplifications]
         row = np.append(seeds, search_seeds(rng, 1))
         results = simulator.run(laws, row, horizon, keep_states=True)
-        visited = [result.states for result in results if result.states is not None]
-        states = about.new_tensor(np.concatenate(visited))
-        if len(states):
-            steps = torch.tensor(
-                np.concatenate([np.arange(len(v)) for v in visited]), device=task.device
-            )
-            targets = torch.cat([samples.targets, task.label(states, steps)])
-            samples = Samples(torch.cat([samples.states, states]), targets)
-            free = imitation.free.cpu().numpy()
-            imitation = Imitation([samples], imitation.actions, free, imitation.anchor)
+        fresh, _ = labelled(task, results, imitation)
+        samples = Samples(
+            torch.cat([samples.states, fresh.states]), torch.cat([samples.targets, fresh.targets])
+        )
+        free = imitation.free.cpu().numpy()
+        imitation = Imitation([samples], imitation.actions, free, imitation.anchor)
         yield Round(laws, results, imitation)
+
+
+def labelled(task: Task, results: Sequence[Result], like: Imitation) -> tuple[Samples, Tensor]:
+    """The teacher's outputs on the states that some episodes kept, and the step of each."""
+    visited, usual = [own.states for own in results if own.states is not None], like.parts[0]
+    states = usual.states.new_tensor(np.concatenate(visited))
+    steps = np.concatenate([np.arange(len(own)) for own in visited])
+    times = torch.tensor(steps, device=task.device)
+    targets = task.label(states, times) if len(states) else usual.targets[:0]
+    return Samples(states, targets - targets.mean(1, True) * like.actions.discrete), times

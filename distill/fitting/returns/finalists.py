@@ -7,15 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from distill.core.progress import progress
-from distill.fitting.returns.simulator import OutOfSteps, Simulator, mean_return, returns_of
+from distill.evaluation.figures import Origin
+from distill.fitting.returns.simulator import OutOfSteps, Simulator, mean_return
 from distill.laws.law import Law
 
 _FIRST_EPISODES, _MOST_EPISODES = 4, 64  # on entry, and in each round of halving
+_CONFIRMING, _CONFIRMING_SHARE = (16, 100), 0.1  # the fewest and most episodes, and of the budget
+
+
+class AtTheCeiling(Exception):
+    """The best finalist got the highest return there is, in every one of many episodes."""
 
 
 class Entry(NamedTuple):
     law: Law
+    origin: Origin
     returns: list[float]
+    visited: set[int]  # the regions that were in force in those episodes
 
 
 @dataclass
@@ -24,14 +32,27 @@ class Finalists:
 
     simulator: Simulator
     seeds: np.ndarray
+    ceiling: float = np.nan
     entries: list[Entry] = field(default_factory=list)
 
-    def add(self, law: Law) -> list[float]:
-        entry = Entry(law, [])
+    def add(self, law: Law, origin: Origin = "imitation") -> list[float]:
+        entry = Entry(law, origin, [], set())
         self._extend([entry], _FIRST_EPISODES)
         self.entries.append(entry)
         self._rank()
+        self._stop_at_the_ceiling()
         return entry.returns
+
+    def _stop_at_the_ceiling(self) -> None:
+        best, simulator = self.entries[0], self.simulator
+        share = _CONFIRMING_SHARE * simulator.budget / simulator.task.horizon
+        while np.allclose(best.returns, self.ceiling, rtol=1e-9, atol=0):
+            if simulator.highest > self.ceiling * (1 + 1e-9):
+                break  # so it is no ceiling
+            if len(best.returns) >= np.clip(share, *_CONFIRMING):
+                raise AtTheCeiling
+            self._extend([best], _FIRST_EPISODES)
+        self._rank()
 
     def decide(self) -> None:
         """Successive halving on fresh episodes, since a few lucky ones flatter a law."""
@@ -48,11 +69,15 @@ class Finalists:
                     self._rank()
 
     def _extend(self, entries: list[Entry], count: int) -> None:
-        done, laws = len(entries[0].returns), [entry.law for entry in entries]
+        done, laws = max(len(entry.returns) for entry in entries), [entry.law for entry in entries]
         seeds = self.seeds[done : done + count]
-        results = self.simulator.run(laws, seeds, self.simulator.task.horizon)
-        for entry, row in zip(entries, returns_of(results).reshape(len(laws), -1), strict=True):
-            entry.returns.extend(row.tolist())
+        horizon, switches = self.simulator.task.horizon, any(law.switches for law in laws)
+        results = self.simulator.run(laws, seeds, horizon, keep_states=switches)
+        for index, result in enumerate(results):
+            entry = entries[index // len(seeds)]
+            entry.returns.append(result.total)
+            if result.states is not None:
+                entry.visited.update(entry.law.numpy().region(result.states).tolist())
 
     def _rank(self) -> None:
         self.entries.sort(key=lambda entry: -mean_return(entry.returns))

@@ -34,7 +34,7 @@ def refine_return(
         results = simulator.run(laws, seeds, horizon, states)
         return returns_of(results).reshape(len(laws), -1).mean(1)
 
-    climber = Climber(start, imitation, settings, context, _SIGMA)
+    climber = Climber(start, imitation, settings, context, _SIGMA, focus.regions)
     means: list[tuple[float, Law]] = []
     lucky: list[tuple[float, Law]] = []
     try:

@@ -5,13 +5,13 @@ from distill.core.progress import note
 from distill.core.settings import FitSettings
 from distill.fitting.context import Context
 from distill.fitting.match.imitation import Imitation
-from distill.fitting.match.whitening import Coordinates
+from distill.fitting.match.whitening import Chart
 from distill.optimizers.calibration import calibrate
 from distill.optimizers.optimizer import normal
 
 
 def starting_sigma(
-    around: Coordinates,
+    around: Chart,
     imitation: Imitation,
     settings: FitSettings,
     context: Context,
@@ -23,7 +23,7 @@ def starting_sigma(
         raise DistillError("--action-noise is a distance between continuous actions; use --sigma.")
     states = imitation.parts[-1].states
     states = states[:: len(states) // 2048 + 1]
-    noise = normal(context.generator(states), around.basis, 64, around.size)
+    noise = normal(context.generator(states), around.zero(), 64, around.size)
     found = calibrate(
         lambda params: around.laws(params)(states), around.zero(), noise, settings.action_noise
     )

@@ -10,6 +10,8 @@ from distill.core.settings import FitSettings
 from distill.fitting.context import Context
 from distill.fitting.data import Data
 from distill.fitting.plans import for_plant, plant_work
+from distill.fitting.regions.by_region import ByRegion
+from distill.fitting.regions.charts import for_return
 from distill.fitting.returns.noise import starting_sigma
 from distill.laws.law import Law
 from distill.plants.plant import Plant
@@ -30,7 +32,8 @@ def maximise_return(
     plant, focus = task.source, data.focus
     work = plant_work(settings, plant, (_STARTS + _CORNERS) * task.horizon)
     device = context.place(min(work, (settings.budget or np.inf) * plant.loop_size))
-    imitation = data.imitation.on(device)
+    imitation = data.imitation if focus or not start.switches else ByRegion(data.imitation, start)
+    imitation = imitation.on(device)
     wider = 1 if settings.budget else breadth(device)  # a budget is better spent on generations
     seeds = search_seeds(context.rng, wider * (_STARTS + _CORNERS))
     corners = plant.corners(wider * _CORNERS, context.rng)
@@ -52,9 +55,13 @@ def maximise_return(
     unsafe_cost = plant.unsafe_cost(task.horizon)
     # The best law may go where the teacher does not, so the starts have a say in the whitening.
     spread = 0.01 * variance.new_tensor(plant.observe(states).var(0)) + 1e-3 * variance
-    around = imitation.coordinates(start.beside(spread), spread, imitation.searched)
+    start = start.beside(spread)
+    basis = imitation.coordinates(start, spread, imitation.searched).basis
+    around = for_return(
+        start, basis, imitation.unit, imitation.moments, focus.regions if focus else None
+    )
     if not around.size:
-        return start
+        return start.beside(data.imitation.moments.mean)
 
     def losses(laws: Law) -> Tensor:
         outcome = run(laws)
@@ -85,7 +92,7 @@ def maximise_return(
     found = around.laws(best)
     if plan.iterations:  # directions that the return ignores have drifted
         versions = [*imitation.steadier(found), found]
-        own = losses(Law(torch.stack([law.parameters for law in versions]), found.actions))
+        own = losses(Law.of(torch.stack([law.matrix for law in versions]), found.actions))
         found = versions[int((own <= own[-1] + _PRICE * own[-1].abs()).int().argmax())]
     context.kernel_steps += rollouts.steps_taken
     return found.beside(data.imitation.moments.mean)

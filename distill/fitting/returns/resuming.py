@@ -13,7 +13,7 @@ from distill.evaluation.figures import Interrupted, read, to_metrics
 from distill.fitting.data import Data, Found, as_controller
 from distill.fitting.request import Request
 from distill.fitting.returns.simulator import Simulator, open_pool
-from distill.laws.controller import LinearController, with_law
+from distill.laws.controller import Controller, load, with_law
 from distill.laws.law import Law
 from distill.sim.gym.workers.journal import Journal
 from distill.task.task import GymTask
@@ -83,7 +83,7 @@ def journal_path(output: Path) -> Path:
     return output.with_name(output.name + ".resume")
 
 
-def _identity(controller: LinearController, data: Data) -> str:
+def _identity(controller: Controller, data: Data) -> str:
     """What must be the same for one run to go on from another's journal."""
     run: dict[str, Any] = {"env": controller.env, "teacher": controller.teacher.get("sha256")}
     run |= {"weight": data.focus.weight} if data.focus else {}
@@ -93,10 +93,7 @@ def _identity(controller: LinearController, data: Data) -> str:
 def _keep_earlier(output: Path) -> str:
     """Finished work is never lost to unfinished work. Returns a sentence on where it went."""
     with suppress(DistillError):
-        if (
-            not output.exists()
-            or read(Interrupted, LinearController.load(output).metrics) is not None
-        ):
+        if not output.exists() or read(Interrupted, load(output).metrics) is not None:
             return ""
     earlier = output.with_stem(f"{output.stem}.earlier")
     with blame(f"Cannot read {output}"):

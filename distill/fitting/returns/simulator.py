@@ -32,6 +32,7 @@ class Simulator:
     pool: Pool
     budget: int
     best: Law
+    highest: float = -np.inf  # of any episode's return
 
     @property
     def spent(self) -> int:
@@ -60,6 +61,7 @@ class Simulator:
             raise OutOfSteps(len(jobs) * horizon)
         results = self.pool.run(jobs)
         self.task.env.steps_taken += sum(result.length for result in results)
+        self.highest = np.fmax.reduce(returns_of(results), initial=self.highest)
         return results
 
     def warn_of_no_search(self, stop: OutOfSteps) -> None:

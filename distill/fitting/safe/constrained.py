@@ -13,7 +13,7 @@ from distill.core.settings import FitSettings, SearchSettings
 from distill.evaluation.figures import Figure
 from distill.fitting.context import Context
 from distill.fitting.match.imitation import Imitation
-from distill.fitting.match.whitening import Coordinates
+from distill.fitting.match.whitening import Chart
 from distill.fitting.plans import for_plant
 from distill.fitting.safe.projection import projected_steps
 from distill.laws.law import Law
@@ -34,19 +34,20 @@ class Constrained:
     context: Context
     free: Tensor  # the columns [n + 1] that may change
 
-    def _around(self, start: Law) -> tuple[Coordinates, Objective]:
+    def _around(self, start: Law) -> tuple[Chart, Objective]:
         """A little of the safe box is mixed into the coordinates: safety may need a direction that
         the teacher's states never excite."""
         imitation, safe, seen = self.imitation, self.plant.safe, self.plant.observations
         variance, box = imitation.moments.state_covariance.diagonal(), safe.unit * safe.bounded
         extra = variance.new_tensor(1e-6 * (np.abs(seen.slopes) @ box if seen else box) ** 2)
-        around = imitation.coordinates(start, 1e-4 * variance + extra, self.free)
-        distance = imitation.objective(around, imitation.clipping_matters(start), self.context)
+        around, distance = imitation.around(start, 1e-4 * variance + extra, self.free, self.context)
 
         def with_ridge(params: Tensor) -> Tensor:
-            (change,) = around.laws(params).map(lambda own: own - start.parameters).pieces
-            moved = change.weights * imitation.moments.spread / imitation.unit
-            return distance(params).clamp(min=0) + _RIDGE * moved.square().sum((1, 2))
+            change = (around.laws(params).matrix - start.matrix)[..., :-1]
+            moved = change * imitation.moments.spread / imitation.unit
+            return distance(params).clamp(min=0) + _RIDGE / start.regions * moved.square().sum(
+                (1, 2)
+            )
 
         return around, with_ridge
 
@@ -78,11 +79,10 @@ class Constrained:
         safe = [law for law, fine in bests if fine]
         return safe or [law for law, _ in bests] or [start], bool(safe)
 
-    @property
-    def suits_projection(self) -> bool:
+    def suits_projection(self, law: Law) -> bool:
         """A user's choice of optimiser is kept to."""
         chosen = any(getattr(self.settings, key) != own for key, own in SearchSettings())
-        return not chosen and self.imitation.actions.size * int(self.free.sum()) > _LARGE
+        return not chosen and law.regions * law.actions.size * int(self.free.sum()) > _LARGE
 
     def by_projection(
         self, start: Law, margins: Callable[[Law, np.ndarray | None], Tensor], room: float

@@ -28,6 +28,7 @@ class Prover:
     def __init__(self, search: Constrained, simulated: SimulatedSearch) -> None:
         self._plant, self._simulated = search.plant, simulated
         self._loss, self._tolerance = search.imitation.loss, search.settings.margin
+        self._rounded = search.imitation.rounded
 
     def run(self, law: Law, unconstrained: Law, at_most: float) -> Found:
         """The result's loss is within `at_most`, unless `law` turns out to fail after all."""
@@ -58,7 +59,7 @@ class Prover:
                 break
             law, verdict, tried = roomier.law, self._prove_doubtful(roomier.law, share), share
         if isinstance(verdict, Proved):
-            return Found(law.rounded().map(law.parameters.new_tensor), "proved", verdict)
+            return Found(self._rounded(law).map(law.parameters.new_tensor), "proved", verdict)
         if isinstance(verdict, Refuted):
             self._simulated.sampler.remember(verdict)
             if not self._simulated.sample(closest).passed:
@@ -82,5 +83,5 @@ class Prover:
 
     def _attempt(self, law: Law, whole: bool, share: float = _SHARE) -> Verdict:
         gains, budget = gain_intervals(self._tolerance, whole), share * usual_budget(self._plant)
-        verdict = reach(self._plant, law.rounded(), gains, int(budget), all_or_nothing=True)
+        verdict = reach(self._plant, self._rounded(law), gains, int(budget), all_or_nothing=True)
         return replace(verdict, interval=whole) if isinstance(verdict, Proved) else verdict

@@ -28,9 +28,9 @@ _ROOM = 1e-3  # that projected steps keep, since they only come near their linea
 
 def closest_safe(
     plant: Plant,
-    imitation: Imitation,
     settings: FitSettings,
     context: Context,
+    imitation: Imitation,
     closest: Law,
     known_safe: Law | None,
 ) -> Found:
@@ -90,7 +90,7 @@ class _Search:
     def _closest(self, closest: Law, known_safe: Law | None) -> Found:
         plant, loss, proved = self._plant, self._loss, None
         start = closest if known_safe is None else known_safe
-        if linear.applies_to(plant) and plant.states <= MAX_STATES:
+        if linear.applies_to(plant, closest) and plant.states <= MAX_STATES:
             worst_case = WorstCase(plant, self._gains, self._search.free.device)
             proved = self._by_worst_case(worst_case, start)
             if known_safe is not None and self._proved(known_safe):
@@ -112,7 +112,7 @@ class _Search:
     def _steadied(self, found: Found) -> Found:
         """Take back the fragile gains that the search made, as far as it stays as safe."""
         imitation = self._search.imitation
-        if imitation.anchor and imitation.anchor.is_fragile(found.law.pieces[0].weights):
+        if imitation.anchor and imitation.anchor.is_fragile(found.law):
             for law in islice(imitation.steadier_nearby(found.law), _STEADIER_TRIES):
                 sampled = found.safety == "sampled" and self._simulated.sample(law).passed
                 if sampled or self._proved(law):
@@ -134,7 +134,7 @@ class _Search:
 
     def _by_worst_case(self, worst_case: WorstCase, start: Law) -> Law | None:
         """The grid can miss a peak, so go back through the search's bests until one is proved."""
-        if self._search.suits_projection:
+        if self._search.suits_projection(start):
             start = self._stable_start(worst_case, start)
             # A start on a face of the safe box leaves no room there, whatever the law.
             if self._plant.safe.margins(self._plant.initial).min() > 2 * _ROOM:

@@ -60,7 +60,7 @@ class SimulatedSearch:
         plant, search, insists = self._plant, self._search, room > ROOM
         best, sample, sigma, usual = start, self.sample(start), 0.05, usual_steps(plant)
         fallback, least = Found(start, "sampled" if sample.passed else "unsafe"), _badness(sample)
-        active, project = sample.starts[:0], search.suits_projection and not plant.endless
+        active, project = sample.starts[:0], search.suits_projection(start) and not plant.endless
         steps = _first_steps(plant)
         octaves, roomiest = iter(_SLOW_OCTAVES), sample.margin.min()
         for done in range(_ROUNDS):
@@ -119,9 +119,12 @@ class SimulatedSearch:
         if self._plant.states > MAX_STATES:
             return start, True
         law = start.numpy()
-        tangent = tangent_under(self._plant, law, operating_point(self._plant, law))
+        at = operating_point(self._plant, law)
+        tangent, region = tangent_under(self._plant, law, at), law.region(self._plant.observe(at))
         worst_case = WorstCase(tangent, self._gains, self._device, octaves=octaves)
-        bests, feasible = self._search.by_ranks(start, worst_case.violation, sigma)
+        bests, feasible = self._search.by_ranks(
+            start, lambda laws: worst_case.violation(laws.local(region)), sigma
+        )
         return bests[-1], not feasible
 
 

@@ -30,9 +30,9 @@ class Code:
         return [*self.figures, *(self.states if finals else [])]
 
 
-def closed_loop(plant: Plant, dialect: Dialect, dtype: str) -> Code:
+def closed_loop(plant: Plant, dialect: Dialect, dtype: str, regions: int = 1) -> Code:
     emit, interface = Emitter(dialect, dtype), plant.interface
-    law = Law.zero(interface.states, interface.actions)
+    law = Law.zero(interface.states, interface.actions, regions)
     law = law.map(lambda zeros: np.array(numbered("w", len(zeros)), object))
     state, noise = list(numbered("x", plant.states)), list(numbered("d", len(plant.disturbed)))
     loop = ClosedLoop(plant, law, "gain", emit.operations(), emit.largest)

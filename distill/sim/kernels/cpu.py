@@ -43,12 +43,14 @@ def kernel(parameters, starts, gains, noise, steps, hold, results, first, last):
 
 
 class CpuKernel:
-    def __init__(self, plant: Plant, dtype: torch.dtype, finals: bool = False) -> None:
+    def __init__(
+        self, plant: Plant, dtype: torch.dtype, finals: bool = False, regions: int = 1
+    ) -> None:
         n, m = plant.states, plant.interface.actions.size
         # A small plant's step is one short chain of dependent operations. Several registers'
         # worth of starts fill its stalls; a large plant has no registers to spare.
         self.lanes = lanes = (128 if n + m <= 8 else 64) // dtype.itemsize
-        loop = closed_loop(plant, _DIALECT, str(dtype).removeprefix("torch."))
+        loop = closed_loop(plant, _DIALECT, str(dtype).removeprefix("torch."), regions)
         size, noisy = len(loop.parameters), len(loop.noise)
         before = [
             *(

@@ -89,9 +89,11 @@ _MOST_EFFORT = 3e8  # loads and stores × lines², which is about 15 s
 
 
 class CudaKernel:
-    def __init__(self, plant: Plant, dtype: torch.dtype, finals: bool = False) -> None:
+    def __init__(
+        self, plant: Plant, dtype: torch.dtype, finals: bool = False, regions: int = 1
+    ) -> None:
         name = str(dtype).removeprefix("torch.")
-        loop = closed_loop(plant, _DIALECT, name)
+        loop = closed_loop(plant, _DIALECT, name, regions)
         size, noisy, self._results = len(loop.parameters), len(loop.noise), loop.results(finals)
         kinds = dict.fromkeys(["gain", *loop.states, *numbered("amplitude", noisy)], name)
         kinds |= dict.fromkeys(numbered("half_period", noisy), "float64")

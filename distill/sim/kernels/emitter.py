@@ -126,6 +126,14 @@ class Emitter:
             result.append(self("lesser", x, high) if high < self.largest else x)
         return result
 
+    def switch(self, vector: list[str], count: int) -> list[str]:
+        size = len(vector) // count
+        best = vector[:size]
+        for first in range(size, len(vector), size):
+            pairs = zip(best, vector[first : first + size], strict=True)
+            best = [self("if_ge", best[0], vector[first], *pair) for pair in pairs]
+        return best[1:]
+
     def room(
         self, vector: list[str], lows: np.ndarray, highs: np.ndarray, units: np.ndarray
     ) -> str:
@@ -160,5 +168,6 @@ class Emitter:
             "repeat": self.repeat,
             "affine": self.affine,
             "clip": self.clip,
+            "switch": self.switch,
             "room": self.room,
         }

@@ -16,7 +16,10 @@ _STATES_PER_BATCH = 1 << 22
 
 
 class TorchKernel:
-    def __init__(self, plant: Plant, dtype: torch.dtype, finals: bool = False) -> None:
+    def __init__(
+        self, plant: Plant, dtype: torch.dtype, finals: bool = False, regions: int = 1
+    ) -> None:
+        """It takes laws of any number of `regions`."""
         self._plant, self._dtype, self._finals = plant, dtype, finals
         self._operations = cache(partial(torch_operations, dtype=dtype))
 

@@ -51,20 +51,24 @@ class Outcome(NamedTuple):
 
 
 def select_kernel(
-    plant: Plant, device: torch.device, dtype: torch.dtype, finals: bool = False
+    plant: Plant, device: torch.device, dtype: torch.dtype, finals: bool = False, regions: int = 1
 ) -> Kernel:
-    law = plant.interface.actions.size * (plant.interface.states + 1)
-    if law + plant.step_size <= MAX_COEFFICIENTS:
+    law = Law.zero(plant.interface.states, plant.interface.actions, regions)
+    if law.parameters.size + plant.step_size <= MAX_COEFFICIENTS:
         if device.type == "cpu":
-            return CpuKernel(plant, dtype, finals)
-        if device.type == "cuda" and (fused := CudaKernel(plant, dtype, finals)).compiles_in_time:
+            return CpuKernel(plant, dtype, finals, regions)
+        if (fused := CudaKernel(plant, dtype, finals, regions)).compiles_in_time:
             return fused
-    note(f"{plant.name} is too large for a fused kernel, so rollouts use the slower torch step.")
+    loop = plant.name + f" with {regions} regions" * law.switches
+    note(f"{loop} is too large for a fused kernel, so rollouts use the slower torch step.")
     return TorchKernel(plant, dtype, finals)
 
 
 class Rollouts:
-    """Unless a `kernel` is given, the device's own is used, once it has agreed with torch."""
+    """Unless a `kernel` is given, the device's own is used, once it has agreed with torch.
+
+    All the laws that it runs have the same number of regions.
+    """
 
     def __init__(
         self,
@@ -100,7 +104,7 @@ class Rollouts:
         inputs = self.inputs(starts[:: max(len(starts) // _TRIAL_STARTS, 1)], _TRIAL_STEPS)
         reference: Kernel = TorchKernel(self.plant, self.dtype, self._finals)
         return checked(
-            lambda: select_kernel(self.plant, self.device, self.dtype, self._finals),
+            lambda: select_kernel(self.plant, self.device, self.dtype, self._finals, laws.regions),
             reference,
             lambda kernel: kernel(few, *inputs).flatten(1),
         )

@@ -25,6 +25,7 @@ _SMALLEST_BATCH = 64  # fewer pieces take about as long
 _SUSPECTS = 32  # pieces of a round that are searched for a counterexample
 _HOPELESS = 10  # times what splitting may gain
 _SMALLEST = 1e-12  # of the initial box
+_MOST_BRANCHES = 8  # of one piece, from which on a switch is enclosed and no longer followed
 
 
 class Pieces(NamedTuple):
@@ -155,6 +156,7 @@ class Cover:
         return doubts
 
     def _follow(self, pieces: Pieces, among: int) -> Doubts:
+        """`live` holds the piece behind each set. One that forks closes once all its sets have."""
         plant, budget, live = self._plant, self._budget, np.arange(len(pieces.owner))
         pipe = Flowpipe(plant, self._law, pieces.zonotopes(self._axes), self._substeps)
         doubts, drawn = Doubts.none(len(live), len(self._axes)), []
@@ -162,18 +164,25 @@ class Cover:
         while len(live):
             if self._traps:
                 due = pipe.steps + self._traps.wait_of(pipe.sets, pieces.owner[live])
-                finish[live] = np.minimum(finish[live], due.clip(min=plant.steps_to_prove))
+                finish = np.minimum(finish, due.clip(min=plant.steps_to_prove))
+            if self._law.switches:
+                rows = pipe.fork(np.bincount(live)[live] < _MOST_BRANCHES)
+                live, finish = live[rows], finish[rows]
             budget.spend(len(live), self._substeps)
             detail = f"{self.closed:,} pieces closed, {among:,} open"
             progress("proving", budget.spent, budget.total, detail)
             period = pipe.advance()
             if self._outline:
                 drawn.append((live, period))
-            late = (finish[live] == np.inf) & (period.doubts.time == np.inf)
+            late = (finish == np.inf) & (period.doubts.time == np.inf)
             if pipe.steps >= self._steps and late.any():
                 period.doubts[late] = Doubts.of_sets(pipe.steps, pipe.sets[late])
-            if not (on := (period.doubts.time == np.inf) & (pipe.steps < finish[live])).all():
-                doubts[live], live = period.doubts, live[on]
+            if (period.doubts.time < np.inf).any():
+                order = period.doubts.time.argsort(kind="stable")
+                earliest = order[np.unique(live[order], return_index=True)[1]]
+                doubts[live[earliest]] = period.doubts[earliest]
+            if not (on := (doubts.time[live] == np.inf) & (pipe.steps < finish)).all():
+                live, finish = live[on], finish[on]
                 pipe.keep(on)
         for step, (rows, period) in enumerate(drawn):
             assert self._outline is not None

@@ -15,11 +15,13 @@ from distill.verification.reach.checks import Bound, Check
 from distill.verification.reach.forms import FORMS, Form, stack
 from distill.verification.reach.motion import Motion, Mover, parts
 from distill.verification.reach.rounding import HUGE, TINY
+from distill.verification.reach.switching import Contest
 from distill.verification.reach.zonotopes import Zonotopes
 
 _RATE_PER_SUBSTEP = 0.4
 _EARLY = 2  # periods, in which derivatives are worth their cost
 _DIRECT = 0.1  # how much a set's own width counts beside the errors, in choosing where to split
+_TORN = 0.2  # of a doubt, that is put down to each fork behind it
 
 
 @dataclass
@@ -112,6 +114,8 @@ class Flowpipe:
         ]
         self._best = np.full((len(sets), len(self._checks)), -np.inf)  # of those with `by`
         self._nearest = [Doubts.none(len(sets), sets.leads) for _ in self._checks]
+        self._allowed = np.ones((len(sets), law.regions), bool)  # for the coming period
+        self._forks = np.zeros((len(sets), sets.leads + 1))  # shared out among the generators
 
     _motion: Motion | None
 
@@ -119,6 +123,23 @@ class Flowpipe:
         self.sets, self._best = self.sets[rows], self._best[rows]
         self._motion = self._motion and self._motion.pick(rows)
         self._nearest = [doubts[rows] for doubts in self._nearest]
+        self._allowed, self._forks = self._allowed[rows], self._forks[rows]
+
+    @np.errstate(all="ignore")
+    def fork(self, may: np.ndarray) -> np.ndarray:
+        """Copy each set that `may` [P] and lies across a jump, once for each region it may be in.
+
+        For one period, each copy follows its own region's law. Gives the row that each came from.
+        """
+        seen = self._plant.observe(self.sets.region.variables()[: self._plant.states], FORMS)
+        table = {**FORMS, "switch": lambda rows, _: Contest.of(rows, self._allowed)}
+        contest: Contest = self._law.outputs(seen, table)
+        torn = may & contest.torn
+        (whole,), (copied, region) = np.nonzero(~torn), np.nonzero(contest.possible & torn[:, None])
+        self.keep(rows := np.append(whole, copied))
+        self._allowed[len(whole) :] = region[:, None] == np.arange(self._law.regions)
+        self._forks[len(whole) :] += contest.shares[copied]
+        return rows
 
     @np.errstate(all="ignore")
     def advance(self) -> Period:
@@ -149,12 +170,15 @@ class Flowpipe:
             if self._motion:  # a tube that could not be found asks for a shorter substep too
                 doubts.scores[:, -1] += doubts.scores.max(1) + TINY
             period.doubts[lost] = doubts
+        period.doubts.scores += _TORN * period.doubts.short[:, None] * self._forks
+        self._allowed[:] = True
         return period
 
     def _with_inputs(self, sets: Zonotopes) -> Zonotopes:
         plant, z = self._plant, sets.region.variables()
         x, gain = z[: plant.states], z[plant.states :]
-        action = plant.act(self._law.outputs(plant.observe(x, FORMS), FORMS), gain, FORMS)
+        table = {**FORMS, "switch": lambda rows, _: Contest.of(rows, self._allowed).enclosure()}
+        action = plant.act(self._law.outputs(plant.observe(x, FORMS), table), gain, FORMS)
         bound = plant.noise_bound[None]
         noise = Form(
             None, np.zeros((1, 1, 1)), 0 * bound, bound, bound, np.array([-bound, bound]), x.blame

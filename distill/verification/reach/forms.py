@@ -131,7 +131,7 @@ def _multiply(a: Form, b: Form) -> Form:
     for fixed, other in ((a, b), (b, a)):
         if _is_exact(fixed):
             return _near([(fixed.middle, other)], hull(fixed.middle * other.bounds))
-    (alpha, ra), (beta, rb) = _middle_and_radius(a.range), _middle_and_radius(b.range)
+    (alpha, ra), (beta, rb) = middle_and_radius(a.range), middle_and_radius(b.range)
     bounds = hull(np.concatenate([a.range[0] * b.range, a.range[1] * b.range]))
     return _near([(beta, a), (alpha, b)], bounds, -alpha * beta, ra * rb, (a.shares + b.shares) / 2)
 
@@ -140,7 +140,7 @@ def _is_exact(form: Form) -> bool:
     return form.region is None and not form.error.any()
 
 
-def _middle_and_radius(bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def middle_and_radius(bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     middle = (bounds[0] + bounds[1]) / 2
     return middle, up(np.maximum(bounds[1] - middle, middle - bounds[0]))
 

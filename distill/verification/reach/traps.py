@@ -101,8 +101,8 @@ def find_traps(plant: Plant, law: Law, gains: np.ndarray, substeps: int, budget:
 
 def _states_to_trap(plant: Plant, law: Law) -> np.ndarray:
     """The rest are linear in themselves, and act on nothing that must last."""
-    f, seen, ((weights, _),) = plant.dynamics, plant.observations, law.pieces
-    kept = plant.safe.bounded | (seen.reads()[weights.any(0)].any(0) if seen else weights.any(0))
+    f, seen = plant.dynamics, plant.observations
+    kept = plant.safe.bounded | (seen.reads()[law.reads].any(0) if seen else law.reads)
     trees = [*f.nonlinear.values(), *(seen.nonlinear.values() if seen else ())]
     for node in [*trees, *(clause for each in plant.lasting for clause in each.clauses)]:
         kept[[index for index in f.definitions.reads(node) if index < plant.states]] = True

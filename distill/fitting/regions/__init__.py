@@ -1,0 +1,1 @@
+"""Several laws: finding the gate, and searching with it."""

@@ -1,0 +1,38 @@
+"""Goal `safe` with several laws, which must do better than one does."""
+
+from collections.abc import Callable
+
+from distill.fitting.data import Found
+from distill.fitting.match.imitation import Imitation
+from distill.fitting.regions.by_region import ByRegion
+from distill.fitting.safe.provable import PROOF_IS_WORTH
+from distill.laws.law import Law
+
+# From a distance, the closest law and any that is known to be safe, to the closest safe one.
+Search = Callable[[Imitation, Law, Law | None], Found]
+_PRICES = {"proved": 1.0, "sampled": PROOF_IS_WORTH}
+
+
+def closest_safe_of_several(search: Search, imitation: Imitation, one: Law, several: Law) -> Found:
+    """`one` and `several` are the closest, whether safe or not. The gate stays as it is.
+
+    Where the search from `several` does not beat one safe law, it starts again from that law.
+    """
+
+    def price(found: Found) -> float:
+        return (
+            imitation.loss(found.law) * _PRICES[found.safety] if _is_safe(found) else float("inf")
+        )
+
+    by_region = ByRegion(imitation, several)
+    found = search(by_region, several, None)
+    if price(found) < imitation.loss(one):  # no one law is closer than that
+        return found
+    single = search(imitation, one, None)
+    if _is_safe(single) and price(single) <= price(found):
+        found = search(by_region, several, several.with_locals(single.law.matrix))
+    return min(single, found, key=price)
+
+
+def _is_safe(found: Found) -> bool:
+    return found.safety in _PRICES

@@ -14,6 +14,7 @@ from distill.evaluation.figures import Descent
 from distill.fitting.context import Context
 from distill.fitting.data import Data, Found
 from distill.fitting.regions.scheduling import schedule
+from distill.fitting.regions.widening import widely_scheduled
 from distill.fitting.request import Request
 from distill.fitting.returns.gym_fit import ReturnSearch
 from distill.fitting.returns.gym_refine import refine_return
@@ -50,11 +51,6 @@ class Goal(ABC, Generic[T]):
         """The law to improve. The optimiser's options are kept for the goal's own search."""
         return data.imitation.solve(data.start, SearchSettings(), self.context)
 
-    def scheduled(self, law: Law, data: Data, search: SearchSettings) -> Law:
-        """The imitation, with as many regions as were asked for. `refine` keeps those it has."""
-        regions = 1 if data.focus else self.settings.regions
-        return schedule(data.imitation, law, regions, search, self.context)
-
     @abstractmethod
     def improve(self, task: T, law: Law, data: Data) -> Found: ...
 
@@ -66,8 +62,11 @@ class Match(Goal[Task]):
         return data.imitation.solve(data.start, self.settings, self.context)
 
     def improve(self, task: Task, law: Law, data: Data) -> Found:
-        if (focus := data.focus) is None or not law.actions.discrete:
-            return Found(self.scheduled(law, data, self.settings))
+        if (focus := data.focus) is None:
+            regions = self.settings.regions
+            return Found(schedule(data.imitation, law, regions, self.settings, self.context))
+        if not law.actions.discrete:
+            return Found(law)
         # Closer scores do not always mean fewer different choices.
         return Found(min(law, focus.given, key=lambda own: distance_along(own, focus.episodes)))
 
@@ -76,14 +75,14 @@ class Safe(Goal[PlantTask]):
     """The least distance among the laws that keep the plant safe."""
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
-        plant, closest = task.source, self.scheduled(law, data, SearchSettings())
+        plant, start = task.source, widely_scheduled(task, data, law, self.settings, self.context)
         search = partial(closest_safe, plant, self.settings, self.context)
         if not plant.constrained:
-            found = Found(closest)
-        elif closest is law:
+            found = Found(start)
+        elif start is law:
             found = search(data.imitation, law, data.focus.given if data.focus else None)
         else:
-            found = closest_safe_of_several(search, data.imitation, law, closest)
+            found = closest_safe_of_several(search, data.imitation, law, start)
         warn_of_caveats(plant, found.law.numpy(), safe=found.safety != "unsafe")
         return found
 
@@ -102,7 +101,7 @@ class PlantReturn(Return[PlantTask]):
         return 0.1
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
-        start = self.scheduled(law, data, SearchSettings())
+        start = widely_scheduled(task, data, law, self.settings, self.context)
         found = maximise_return(task, start, data, self.settings, self.context)
         return Found(found, descent=None if data.focus else Descent("imitation"))
 

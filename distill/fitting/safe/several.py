@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from distill.core.progress import note
 from distill.fitting.data import Found
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.regions.by_region import ByRegion
@@ -14,7 +15,7 @@ _PRICES = {"proved": 1.0, "sampled": PROOF_IS_WORTH}
 
 
 def closest_safe_of_several(search: Search, imitation: Imitation, one: Law, several: Law) -> Found:
-    """`one` and `several` are the closest, whether safe or not. The gate stays as it is.
+    """`one` and `several` are imitations, whether safe or not. The gate stays as it is.
 
     Where the search from `several` does not beat one safe law, it starts again from that law.
     """
@@ -31,7 +32,10 @@ def closest_safe_of_several(search: Search, imitation: Imitation, one: Law, seve
     single = search(imitation, one, None)
     if _is_safe(single) and price(single) <= price(found):
         found = search(by_region, several, several.with_locals(single.law.matrix))
-    return min(single, found, key=price)
+    if price(single) <= price(found):
+        note("More laws come no closer and stay as safe, so the controller has one.")
+        return single
+    return found
 
 
 def _is_safe(found: Found) -> bool:

@@ -109,7 +109,7 @@ def test_json_has_the_promised_keys(cli):
     assert performance <= set(fitted["teacher"]) & set(fitted["student"])
     verdict = cli("certify", "controller.json", "--json", status=None).json
     assert {"verdict", "spectral_radius", "equilibrium", "counterexample"} <= set(verdict)
-    assert len(cli("envs", "--json").json) == 16
+    assert len(cli("envs", "--json").json) == 17
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,8 @@ import torch
 import distill
 from distill.core import devices
 from distill.core.devices import resolve_device
+from distill.fitting.regions import scheduling
+from distill.fitting.regions.mixture import Phase
 from distill.sim.environment import PlantEnvironment
 from distill.sim.episodes import Driver, run_episodes
 from tests.helpers import FIXTURES, linear_toml, plant_of, write
@@ -40,9 +44,15 @@ def everything(device):
     )
     distill.certify(nonlinear, **on)
     distill.fit(point, lambda x: -x[:, :2], goal="return", budget=20_000, workers=1, **brief)
-    several = distill.fit(
-        "p.toml", lambda x: -0.3 * x[:, :1] - 0.1 * abs(x[:, 1:]), goal="return", regions=2, **brief
-    )
+    with mock.patch.object(scheduling, "Phase", lambda steps, *rest: Phase(steps // 50, *rest)):
+        several = distill.fit(
+            "p.toml",
+            lambda x: -0.3 * x[:, :1] - 0.1 * abs(x[:, 1:]),
+            goal="return",
+            regions=2,
+            **brief,
+        )
+    assert len(several.laws) == 2
     distill.refine(several, [1, 1], teacher=saturating, goal="safe", **brief)
     distill.falsify("p.toml", saturating, rollouts=20, **on)
     distill.train("p.toml", "a.safetensors", max_episodes=2, exploration="parameter", **on)

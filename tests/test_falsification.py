@@ -1,4 +1,3 @@
-import itertools
 import shlex
 
 import numpy as np
@@ -37,18 +36,19 @@ def test_a_safe_network_gives_none(data, cli):
 
 
 def test_a_rare_failure_away_from_the_corners_with_every_rollout_counted():
-    plant, starts = ROOT / "benchmarks/gust.toml", []
+    plant, calls = ROOT / "benchmarks/gust.toml", []
 
     def teacher(x):
-        """The operating point x[2:] is the same along an episode, so a new one is a new episode."""
-        starts.append({tuple(row) for row in np.atleast_2d(x)[:, 2:]})
+        """The operating point x[2:] stays along an episode, and is first seen at its start."""
+        calls.append(np.atleast_2d(x).tolist())
         return 3 * np.tanh(-2 * x[:, 0] - x[:, 1])
 
     distill.evaluate(plant, teacher=teacher, episodes=1)
-    probes = len(starts) - load_plant(plant).interface.horizon  # the calls that open a teacher
-    starts.clear()
+    probes = len(calls) - load_plant(plant).interface.horizon  # the calls that open a teacher
+    calls.clear()
     result = distill.falsify(plant, teacher, violations=1)
-    begun = sum(len(now - before) for before, now in itertools.pairwise(starts[probes - 1 :]))
+    rows, starts = [row for call in calls[probes:] for row in call], {}
+    begun = sum(starts.setdefault(tuple(row[2:]), row) == row for row in rows)
     assert begun == result.teacher_rollouts < 300 and result.proxy_rollouts > 0
     (found,) = result.violations
     assert replays(plant, teacher, found, result.horizon) and np.abs(found["state"][2:]).max() < 0.9

@@ -36,7 +36,7 @@ def test_short_episodes_give_exactly_their_samples_with_one_call_per_step():
         calls.append(len(now.step))
         return torch.ones(len(now.step), 2)
 
-    env = GymEnvironment(GymSource(ENV, {"steps": 2}), torch.device("cpu"))
+    env = GymEnvironment(GymSource(ENV, {"steps": 2}))
     trace = run_episodes(env, Driver(outputs), np.arange(70), 100, record=True).trace
     assert trace.step.tolist() == [0, 1] * 70 and calls == [64, 64, 6, 6]
     np.testing.assert_allclose(

@@ -52,7 +52,7 @@ def test_the_gradient_is_autograds(root):
 
 def test_regions_that_are_never_visited_are_dropped_and_the_actions_stay():
     law, states = Law.of_blocks(torch.tensor(BLOCKS), Actions.unbounded(3)), torch.tensor(STATES)
-    fewer = pruned(law, Samples(states, law(states)))
+    fewer = pruned(law, Samples(states, law(states)), torch.ones(1000).double(), least=1)
     counts = fewer.region(states).bincount().tolist()
     assert fewer.regions == 4 and counts == sorted(counts, reverse=True)
     torch.testing.assert_close(fewer(states), law(states))

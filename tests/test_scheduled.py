@@ -97,8 +97,8 @@ def test_data_exports_are_the_documented_arrays_and_open_again(law):
 
 def test_bare_arrays_are_several_laws_only_where_they_say_so(cli, refused):
     blocks = distill.load(FIXTURE).matrix
-    rows = [f"{1 + i // 2};{r[1]};{r[0]};{r[2]}" for i, r in enumerate(blocks.reshape(4, 3))]
-    write("titled.csv", "\n".join(["region;angular_velocity;angle;bias", *rows]))
+    rows = [f"{r[1]};{1 + i // 2};{r[0]};{r[2]}" for i, r in enumerate(blocks.reshape(4, 3))]
+    write("titled.csv", "\n".join(["angular_velocity;region;angle;bias", *rows]))
     cli("export", "titled.csv", "--env", "pendulum", "-o", "c.json")
     np.testing.assert_array_equal(distill.load("c.json").matrix, blocks)
     np.savetxt("flat.csv", blocks.reshape(4, 3))

@@ -25,9 +25,10 @@ def read_matrix(path: Path, interface: Interface) -> np.ndarray:
         matrix = _read_mat(path)
     elif suffix == ".npy" and (array := map_npy(path)).ndim == 3:
         matrix = _pages(array, path)
-    elif _numbers_regions(table := read_table(path), m, n):
-        titles = table.header and table.header[1:]
-        order = _in_order(Table(path, titles, table.whole()[:, 1:], {}), interface.state_names)
+    elif (column := _region_column(table := read_table(path), m, n)) is not None:
+        titles = table.header and table.header[:column] + table.header[column + 1 :]
+        rest = Table(path, titles, np.delete(table.whole(), column, 1), {})
+        order = _in_order(rest, interface.state_names)
         matrix = order.reshape(-1, 1 + m, order.shape[1])
     else:
         matrix = _in_order(table, interface.state_names)
@@ -57,12 +58,14 @@ def read_matrix(path: Path, interface: Interface) -> np.ndarray:
     return matrix
 
 
-def _numbers_regions(table: Table, m: int, n: int) -> bool:
-    """Whether its first column counts blocks of 1 + m rows, from 0 or from 1."""
-    first, (rows, columns) = table.values[:, 0], table.values.shape
+def _region_column(table: Table, m: int, n: int) -> int | None:
+    """The first, or the one with that title, if it counts blocks of 1 + m rows from 0 or from 1."""
+    rows, columns = table.values.shape
     if columns != n + 2 or rows % (1 + m):
-        return False
-    return any(np.array_equal(first, start + np.arange(rows) // (1 + m)) for start in (0, 1))
+        return None
+    column, counted = table.find("region") or 0, np.arange(rows) // (1 + m)
+    numbers = table.values[:, column]
+    return column if numbers[0] in (0, 1) and (numbers - numbers[0] == counted).all() else None
 
 
 def _pages(array: np.ndarray, source: object) -> np.ndarray:

@@ -1,8 +1,11 @@
 """From one law to several that are closer to the same samples."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distill.core.progress import note, progress
 from distill.core.seeds import held_out
@@ -16,7 +19,7 @@ from distill.fitting.regions.by_region import ByRegion
 from distill.fitting.regions.mixture import Mixture, Phase, draw, soft
 from distill.laws.law import Law
 
-_MOST_SAMPLES = 400_000
+_MOST_SAMPLES, _CHUNK = 400_000, 1 << 14
 _MOST_STARTS, _REGIONS_AT_ONCE = 16, 64  # over all starts
 _SPARE = 3  # regions that each start has at first, since some come to nothing
 _WORTH = 0.002  # of the distance, that a region must save
@@ -38,7 +41,6 @@ def schedule(
     law = one
     if imitation.loss(one) > _EXACT * imitation.unit**2 and imitation.searched.any():
         law = _by_gradients(imitation, one, held, regions, context)
-        law = pruned(law, samples, least=2 * int(imitation.free.sum()), worth=_WORTH)
     if not law.switches:
         note("More laws come no closer to the teacher than one does, so the controller has one.")
         return one
@@ -46,7 +48,7 @@ def schedule(
     anchor = imitation.anchor or Anchor(one.pieces[0].weights, gains_of(law), imitation.unit)
     anchored = Imitation([samples], law.actions, imitation.free.cpu().numpy(), anchor)
     solved = ByRegion(anchored, law).solve(law, settings, context)
-    return min(solved, law, key=lambda own: _distances(own, samples).mean().item())
+    return min(solved, law, one, key=lambda own: _distances(own, samples).mean().item())
 
 
 def _by_gradients(
@@ -84,38 +86,46 @@ def _by_gradients(
     if not _clearly_closer(mixture.law(), one, fresh):
         return one
     polish(mixture, *whole)
-    return mixture.law()
+    return pruned(mixture.law(), samples, whole[1].double(), least=2 * int(imitation.free.sum()))
 
 
 def _odds(costs: Tensor) -> Tensor:
     return (1 + (costs / costs.mean()).nan_to_num(1, 1)) / 2
 
 
-def pruned(law: Law, samples: Samples, least: int = 1, worth: float | None = None) -> Law:
-    """Without the regions that hold fewer than `least` samples, or save less than the share `worth`
-    of the distance. The rest are numbered from the most visited down."""
+def pruned(law: Law, samples: Samples, weights: Tensor, least: int) -> Law:
+    """Without the regions that hold fewer than `least` samples, or save next to nothing of the
+    weighted distance. The rest are numbered from the most visited down."""
     while law.switches:
-        places = law.region(samples.states)
-        counts = places.bincount(minlength=law.regions)
-        saved = torch.full_like(counts, torch.inf, dtype=torch.float64)
-        if worth is not None:
-            errors = _squared_errors(law, samples)
-            for region in counts.nonzero()[:, 0].tolist():
-                own = Samples(samples.states[places == region], samples.targets[places == region])
-                others = law.only([k for k in range(law.regions) if k != region])
-                change = _squared_errors(others, own).sum() - errors[places == region].sum()
-                saved[region] = change - worth * errors.sum()
-        saved = saved.where(counts >= least, -torch.inf)
-        order = [k for k in counts.argsort(descending=True, stable=True).tolist() if counts[k]]
-        worst = min(order, key=lambda k: (saved[k], counts[k]))
-        if saved[worst] > 0 or len(order) == 1:
-            return law.only(order)
-        law = law.only([k for k in order if k != worst])
+        places, errors = map(torch.cat, zip(*_two_best(law, samples), strict=True))
+        counts, errors = places.bincount(minlength=law.regions), errors * weights[:, None]
+        saved = places.bincount(errors.diff()[:, 0], law.regions) - _WORTH * errors[:, 0].sum()
+        merits = list(
+            zip(saved.where(counts >= least, -torch.inf).tolist(), counts.tolist(), strict=True)
+        )
+        order = places.bincount(weights, law.regions).argsort(descending=True, stable=True)
+        visited = [region for region in order.tolist() if merits[region][1]]
+        worst = min(visited, key=merits.__getitem__)
+        if merits[worst][0] > 0 or len(visited) == 1:
+            return law.only(visited)
+        law = law.only([region for region in visited if region != worst])
     return law
 
 
+def _two_best(law: Law, samples: Samples) -> Iterator[tuple[Tensor, Tensor]]:
+    """By chunks: the region in force [·], and its squared error and the runner-up's [·, 2]."""
+    for states, targets in zip(
+        samples.states.split(_CHUNK), samples.targets.split(_CHUNK), strict=True
+    ):
+        rows = (pad(states, (0, 1), value=1.0) @ law.matrix.T).unflatten(1, (law.regions, -1))
+        first = rows[..., 0].argmax(1, True)
+        second = rows[..., 0].scatter(1, first, -torch.inf).argmax(1, True)
+        outputs = rows[..., 1:].take_along_dim(torch.cat([first, second], 1)[..., None], 1)
+        yield first[:, 0], (law.actions.clip(outputs) - targets[:, None]).square().sum(2)
+
+
 def _squared_errors(law: Law, samples: Samples) -> Tensor:
-    parts = zip(samples.states.split(1 << 14), samples.targets.split(1 << 14), strict=True)
+    parts = zip(samples.states.split(_CHUNK), samples.targets.split(_CHUNK), strict=True)
     return torch.cat([(law.actions.clip(law.outputs(x)) - y).square().sum(1) for x, y in parts])
 
 
@@ -123,7 +133,7 @@ def _distances(law: Law, samples: Samples) -> Tensor:
     """Each sample's part [N] in the policy distance."""
     if not law.actions.discrete:
         return _squared_errors(law, samples)
-    choices = torch.cat([law(states) for states in samples.states.split(1 << 14)])
+    choices = torch.cat([law(states) for states in samples.states.split(_CHUNK)])
     return (choices != law.actions.apply(samples.targets)).double()
 
 

@@ -57,7 +57,8 @@ def select_kernel(
     if law.parameters.size + plant.step_size <= MAX_COEFFICIENTS:
         if device.type == "cpu":
             return CpuKernel(plant, dtype, finals, regions)
-        if (fused := CudaKernel(plant, dtype, finals, regions)).compiles_in_time:
+        fused = CudaKernel(plant, dtype, finals, regions) if device.type == "cuda" else None
+        if fused and fused.compiles_in_time:
             return fused
     loop = plant.name + f" with {regions} regions" * law.switches
     note(f"{loop} is too large for a fused kernel, so rollouts use the slower torch step.")

@@ -44,10 +44,10 @@ def everything(device):
     )
     distill.certify(nonlinear, **on)
     distill.fit(point, lambda x: -x[:, :2], goal="return", budget=20_000, workers=1, **brief)
-    with mock.patch.object(scheduling, "Phase", lambda steps, *rest: Phase(steps // 50, *rest)):
+    with mock.patch.object(scheduling, "Phase", lambda steps, *rest: Phase(steps // 20, *rest)):
         several = distill.fit(
             "p.toml",
-            lambda x: -0.3 * x[:, :1] - 0.1 * abs(x[:, 1:]),
+            lambda x: -0.3 * x[:, :1] + 0.2 * abs(x[:, :1]),
             goal="return",
             regions=2,
             **brief,

@@ -120,7 +120,11 @@ def test_switches_are_counted_as_by_hand(safe, cli):
     counted = cli("evaluate", "c.json", "--episodes", 3, "--json").json["switching"]
     expected = [[1, 0], 0, 0, 0] if safe else [[7 / 9, 2 / 9], 4 / 9, 16 / 9, 4]
     assert list(counted.values()) == [pytest.approx(own) for own in expected]
-    said = "never switched" if safe else "Switches: 1.78 per second. The largest jump in an action"
+    said = (
+        "never switched"
+        if safe
+        else "Switches: 1.78 per second, at 44.4% of steps. The largest jump"
+    )
     assert said in cli("evaluate", "c.json", "--episodes", 3).out
 
 
@@ -161,3 +165,12 @@ def test_an_equilibrium_on_a_boundary_gets_no_margins():
         found = distill.certify(law)
     assert found.spectral_radius == pytest.approx(0.6) and found.gain_margin is None
     assert found.verdict == "proved"
+
+
+def test_a_boundary_is_found_beside_a_gate_of_zeros():
+    law = scheduled_for(
+        plant_of(linear_toml([[1]], [[1]], safe=2)),
+        [[[0, 0], [1, -0.1]], [[3, -0.3], [-0.5, 0.05]]],
+    )
+    with pytest.warns(distill.DistillWarning, match="on a boundary"):
+        assert distill.certify(law, budget=1000).stability == "unstable"

@@ -2,6 +2,9 @@
 
 import itertools
 import shlex
+import warnings
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,3 +156,22 @@ def test_a_jump_is_followed_and_not_only_enclosed():
     text = requiring(linear_toml([[0]], [[1]], top=""), "abs(x0) >= 4", "during = [1, 3]")
     law = scheduled_for(plant_of(text), [[[1, -0.1], [0, 5]], [[0, 0], [0, -5]]])
     assert distill.certify(law, margin=0.05).verdict == "proved"
+
+
+@pytest.mark.parametrize(
+    ("gates", "kept"),
+    [
+        ([[0, 0], [1, 0]], True),
+        ([[0, 2**27], [1, 2**27]], False),
+        ([[2.0**127, 1.25 * 2.0**127], [2.0**127, 1.5 * 2.0**127]], False),
+    ],
+)
+def test_a_float32_export_keeps_its_proof_only_where_float32_picks_the_region_too(gates, kept):
+    """Region 1 always leads, but in float32 the last two gates tie."""
+    plant = plant_of(linear_toml([[1]], [[1]], safe=2).replace("[-1.0, 1.0]", "[0.5, 1]"))
+    law = scheduled_for(plant, [[gates[0], [0, 9]], [gates[1], [-0.5, 0.375]]])
+    for name, precision in (("double.h", "double"), ("float.h", "float")):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            distill.export(replace(law, safety="proved"), name, precision=precision)
+        holds = kept or precision == "double"
+        assert ("safety: proved" in Path(name).read_text()) == holds == (not caught)

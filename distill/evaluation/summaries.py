@@ -66,9 +66,12 @@ def switching(metrics: dict[str, Any]) -> list[str]:
     listed = ", ".join(f"{k}:\0{share(own)}" for k, own in enumerate(shares))
     lines = textwrap.wrap(f"Share of the time by region: {listed}.", 96, subsequent_indent="    ")
     if per_step:
-        rate = f"{number(per_second, 3)} per second" if per_second else f"{per_step:.3g} per step"
+        rate = f"{number(per_second, 3)} per second, " if per_second else ""
         largest = f" The largest jump in an action at one is {number(jump, 3)}."
-        lines.append(f"Switches: {rate}." + largest * (jump is not None))
+        lines.append(
+            f"Switches: {rate}at {number(100 * per_step, 3)}% of steps."
+            + largest * (jump is not None)
+        )
     elif per_step is not None:
         lines.append("It never switched within an episode.")
     return ["", *(line.replace("\0", " ") for line in lines)]
@@ -180,7 +183,9 @@ def safety(controller: Controller, plant: Plant | None) -> str:
     return {
         "proved": f"Safety: proved from the whole initial box{gains}.{model}",
         "sampled": f"Safety: sampled, not proved. No start tried {failed}{gains}.{model}"
-        "\n`distill certify` tries for longer, and says what stands in the way.",
+        "\n`distill certify` tries for longer, and says what stands in the way."
+        + "\nOne law is easier to prove: try without --regions."
+        * law_of(controller).switches,
         "unsafe": f"Safety: UNSAFE. No controller was found that {holds}{gains}.",
     }[controller.safety]
 
@@ -219,7 +224,7 @@ def more_regions(controller: Controller) -> str | None:
 
 def poor_match(controller: Controller) -> str:
     distance, more = read(Distance, controller.metrics), more_regions(controller)
-    if not (distance and more) or kept_settings(controller).goal == "return":
+    if not (distance and more) or kept_settings(controller).goal != "match":
         return ""
     explained = 1 - distance.policy_distance if controller.action.discrete else distance.r_squared
     if explained is None or explained >= _POOR_MATCH:

@@ -101,8 +101,14 @@ class PlantReturn(Return[PlantTask]):
         return 0.1
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
-        start = widely_scheduled(task, data, law, self.settings, self.context)
-        found = maximise_return(task, start, data, self.settings, self.context)
+        settings, context = self.settings, self.context
+        starts = [several := widely_scheduled(task, data, law, settings, context)]
+        if several is not law:  # several laws should do no worse than the best single one
+            half = settings.model_copy(update={"budget": self.budget and self.budget // 2})
+            starts.append(
+                several.with_locals(maximise_return(task, [law], data, half, context).matrix)
+            )
+        found = maximise_return(task, starts, data, settings, context)
         return Found(found, descent=None if data.focus else Descent("imitation"))
 
 

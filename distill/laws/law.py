@@ -36,6 +36,7 @@ class Law:
     parameters: Array
     actions: Actions
     regions: int = 1
+    in_float32: bool = False  # a proof must then allow for the rounding of its gate's scores
 
     @classmethod
     def of(cls, matrix: Array, actions: Actions) -> "Law":
@@ -146,9 +147,10 @@ class Law:
         )
 
     def rounded(self) -> "Law":
-        """With the coefficients that a float32 export holds."""
+        """As a float32 export holds it."""
         with np.errstate(over="ignore"):
-            return self.numpy().map(lambda p: p.astype(np.float32).astype(float))
+            law = self.numpy().map(lambda p: p.astype(np.float32).astype(float))
+        return replace(law, in_float32=True)
 
     def __len__(self) -> int:
         return len(self.parameters)

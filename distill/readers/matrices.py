@@ -53,7 +53,7 @@ def read_matrix(path: Path, interface: Interface) -> np.ndarray:
             f"a row per action, holding {', '.join(interface.state_names[:8])}"
             f"{', ...' * (n > 8)} and then the bias."
             + (len(matrix) >= 2 * (1 + m))
-            * f" For several laws, each row starts with its region's number, in blocks of {1 + m}."
+            * f" With several laws, a row starts with its region's number: {1 + m} of each in turn."
         )
     return matrix
 
@@ -139,8 +139,8 @@ def _mat_blocks(content: dict[str, Any], path: Path) -> np.ndarray:
     m, n, count = weights.shape
     if (bias.shape, gate.shape, gate_bias.size) != ((m, count), (count, n), count):
         raise DistillError(
-            f"{path}: W is {m} × {n} × {count}, so b should be {m} × {count}, "
-            f"gate {count} × {n} and gate_bias {count} × 1."
+            f"{path}: W is {m} × {n} × {count}, as actions × states × regions. So b should be "
+            f"{m} × {count}, gate {count} × {n} and gate_bias {count} × 1."
         )
     laws = np.dstack([weights.transpose(2, 0, 1), bias.T])
     return np.concatenate([np.column_stack([gate, gate_bias.ravel()])[:, None], laws], axis=1)

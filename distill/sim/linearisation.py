@@ -66,7 +66,9 @@ def _in_its_region(plant: Plant, law: Law, gain: float, resting: np.ndarray) -> 
         if (rest := around(end, law=law.local(region)).equilibrium) is not None:
             scores = weights @ plant.observe(rest) + bias
             near = plant.observe(rest + plant.safe.unit) - plant.observe(rest)
-            tied = scores >= scores.max() - MARGINAL * np.nan_to_num(np.abs(weights) @ np.abs(near))
+            tied = scores >= scores.max() - MARGINAL * np.nan_to_num(
+                np.abs(weights - weights[scores.argmax()]) @ np.abs(near)
+            )
             if tied[region] and _rests(plant, law, gain, resting, rest):
                 loops = [_at(rest, plant, law.local(int(k)), gain) for k in np.flatnonzero(tied)]
                 worst = max(loops, key=Linearisation.spectral_radius)

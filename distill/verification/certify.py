@@ -48,6 +48,7 @@ class Certificate:
     stability: Stability
     until: float | None
     pieces: int
+    equilibrium_on_boundary: bool = False  # between regions
 
 
 def certify(
@@ -75,6 +76,11 @@ def certify(
             "The equilibrium lies on a boundary between regions. The eigenvalues are those of the "
             "least stable of them, and do not say whether the switching loop is stable."
         )
+    elif law.switches and loop.equilibrium is None:
+        warn(
+            "No equilibrium was found, so it may switch for ever. The eigenvalues are those of the "
+            "region at the middle of the initial box, and do not say whether the loop is stable."
+        )
     return Certificate(
         *_in_words(verdict, plant, covered),
         covered.gains,
@@ -88,6 +94,7 @@ def certify(
         stability(loop.spectral_radius()),
         covered.until,
         covered.pieces,
+        loop.on_boundary,
     )
 
 

@@ -93,12 +93,16 @@ def _lost_in(rounded: Controller, exact: Controller, env: EnvLike | None) -> boo
     same = np.array_equal(rounded.matrix, exact.matrix) and np.array_equal(
         rounded.action.limits, exact.action.limits
     )
-    return not (same or _holding(rounded, narrowed))
+    same &= not law_of(exact).switches  # the gate's own arithmetic rounds too
+    return not (same or _holding(rounded, narrowed, float32=True))
 
 
-def _holding(controller: Controller, plant: Plant) -> Proved | Sampled | None:
+def _holding(
+    controller: Controller, plant: Plant, float32: bool = False
+) -> Proved | Sampled | None:
     """Its own claim, at its own margin; or with none, a quick proof at a gain of 1."""
     law, tolerance = law_of(controller), gain_tolerance(controller) if _claims(controller) else 0.0
+    law = replace(law, in_float32=float32)
     if controller.safety == "sampled":
         verdict = decide(plant, law, tolerance, 0, "auto", budget=0)
         return verdict if isinstance(verdict, Proved | Sampled) else None

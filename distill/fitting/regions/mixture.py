@@ -147,8 +147,9 @@ class Mixture:
             own -= torch.linalg.solve(square, weighted @ errors).T
 
     def law(self) -> Law:
-        """The first start's."""
+        """The first start's. The gate's scale changes nothing, and is made about 1."""
         blocks = self.params[0].double() @ self._basis
+        blocks[:, 0] /= blocks[:, 0].abs().max().clamp(min=1e-300).log2().round().exp2()
         blocks[:, 1:] = self._origin.matrix + self._unit * blocks[:, 1:]
         return Law.of_blocks(blocks, self._origin.actions)
 

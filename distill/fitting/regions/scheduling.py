@@ -42,7 +42,7 @@ def schedule(
     if imitation.loss(one) > _EXACT * imitation.unit**2 and imitation.searched.any():
         law = _by_gradients(imitation, one, held, regions, context)
     if not law.switches:
-        note("More laws come no closer to the teacher than one does, so the controller has one.")
+        note("On these samples, more laws are not clearly closer than one. The controller has one.")
         return one
     # With no teacher to ask, what a region's states do not decide stays as the gradients left it.
     anchor = imitation.anchor or Anchor(one.pieces[0].weights, gains_of(law), imitation.unit)

@@ -63,8 +63,8 @@ class ReturnSearch:
         law, origin, _, visited = finalists.entries[0]
         visited |= set(law.region(data.episodes.trace.states).tolist())
         simulator.best = law.only(sorted(visited))
-        if self._begin and not law.switches:
-            note("One law did better than several, so the controller has one.")
+        if self._settings.regions > 1 and not simulator.best.switches:
+            note("One law did at least as well as several, so the controller has one.")
         return Descent(origin, early)
 
     def _search(self, clone: Law, data: Data) -> None:

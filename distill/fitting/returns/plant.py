@@ -1,5 +1,7 @@
 """Goal `return` on a plant: the whole population's episodes run on the fused kernels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,16 +28,20 @@ _PRICE = 1e-3  # the share of the cost that steadier gains may add
 
 
 def maximise_return(
-    task: PlantTask, start: Law, data: Data, settings: FitSettings, context: Context
+    task: PlantTask, starts: Sequence[Law], data: Data, settings: FitSettings, context: Context
 ) -> Law:
-    """All candidates face the same starts. Corners are among them, for their safety alone."""
-    plant, focus = task.source, data.focus
+    """From the best of the laws `starts`, which share any gate.
+
+    All candidates face the same states. Corners are among them, for their safety alone.
+    """
+    plant, focus, start = task.source, data.focus, starts[0]
     work = plant_work(settings, plant, (_STARTS + _CORNERS) * task.horizon)
     device = context.place(min(work, (settings.budget or np.inf) * plant.loop_size))
     imitation = data.imitation if focus or not start.switches else ByRegion(data.imitation, start)
     imitation = imitation.on(device)
     wider = 1 if settings.budget else breadth(device)  # a budget is better spent on generations
-    seeds = search_seeds(context.rng, wider * (_STARTS + _CORNERS))
+    # Several laws could fail in a small region that a few starts never enter.
+    seeds = search_seeds(context.rng, wider * (_STARTS * min(start.regions, 3) + _CORNERS))
     corners = plant.corners(wider * _CORNERS, context.rng)
     random = len(seeds) - len(corners)
     states = np.vstack([plant.starts(seeds[:random]), corners])
@@ -55,13 +61,6 @@ def maximise_return(
     unsafe_cost = plant.unsafe_cost(task.horizon)
     # The best law may go where the teacher does not, so the starts have a say in the whitening.
     spread = 0.01 * variance.new_tensor(plant.observe(states).var(0)) + 1e-3 * variance
-    start = start.beside(spread)
-    basis = imitation.coordinates(start, spread, imitation.searched).basis
-    around = for_return(
-        start, basis, imitation.unit, imitation.moments, focus.regions if focus else None
-    )
-    if not around.size:
-        return start.beside(data.imitation.moments.mean)
 
     def losses(laws: Law) -> Tensor:
         outcome = run(laws)
@@ -71,12 +70,32 @@ def maximise_return(
             risk = risk + _broken(outcome, plant)
         return outcome.cost.double() @ cost_shares + unsafe_cost * (risk @ risk_shares)
 
+    def together(laws: Sequence[Law]) -> Tensor:
+        return losses(
+            Law.of(torch.stack([law.beside(spread).matrix for law in laws]), start.actions)
+        )
+
+    start = starts[int(together(starts).argmin())] if len(starts) > 1 else start
+    start = start.beside(spread)
+    basis = imitation.coordinates(start, spread, imitation.searched).basis
+    around = for_return(
+        start, basis, imitation.unit, imitation.moments, focus.regions if focus else None
+    )
+    if not around.size:
+        return start.beside(data.imitation.moments.mean)
+
     def objective(params: Tensor) -> Tensor:
         return losses(around.laws(params))
 
     sigma = starting_sigma(around, imitation, settings, context, default=0.1)
     plan = for_plant(settings, around.size, sigma, wider)
-    left, best = (settings.budget or np.inf) - task.env.steps_taken, around.zero()
+    left, best = (
+        (settings.budget or np.inf)
+        - task.env.steps_taken
+        - context.kernel_steps
+        - rollouts.steps_taken,
+        around.zero(),
+    )
     per_generation = (plan.optimizer.population + 1) * len(seeds) * task.horizon
     plan = plan._replace(
         iterations=int(
@@ -92,7 +111,7 @@ def maximise_return(
     found = around.laws(best)
     if plan.iterations:  # directions that the return ignores have drifted
         versions = [*imitation.steadier(found), found]
-        own = losses(Law.of(torch.stack([law.matrix for law in versions]), found.actions))
+        own = together(versions)
         found = versions[int((own <= own[-1] + _PRICE * own[-1].abs()).int().argmax())]
     context.kernel_steps += rollouts.steps_taken
     return found.beside(data.imitation.moments.mean)

@@ -9,6 +9,7 @@ from itertools import count
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distill.core.seeds import search_seeds
 from distill.fitting.context import Context
@@ -21,11 +22,12 @@ from distill.laws.law import Law
 from distill.sim.gym.workers.jobs import Result
 
 _ROUNDS, _MOST_STEPS = 30, 20_000  # rounds that would fill the budget, and steps in one
-_EFFORT = (0.15, 200, 1500)  # Adam's steps: for each of a round's, the fewest and the most
+_EFFORT = (0.25, 200, 2500)  # Adam's steps: for each of a round's, the fewest and the most
 _FIRST_RATE, _RATE_DECAY, _LEAST_RATE = 0.04, 0.88, 0.003
-_RIVALS, _RIVAL_ROUNDS, _RIVAL_RATE = 4, range(0, 13, 3), 0.06  # fresh starts, which may take over
-_FADING = 0.8  # of a state's weight, in each round
+_RIVALS, _RIVAL_ROUNDS, _RIVAL_RATE = 4, (0, 3, 6), 0.06  # fresh starts, which may take over
+_FADING = 0.88  # of a state's weight, in each round
 _EARLY_WEIGHT, _EARLY_STEPS = 3, 30  # every episode must get through its first few steps
+_RECOVERY = 10  # steps after leaving the teacher's states, in which a law may still get back
 
 
 def mixture_rounds(
@@ -46,7 +48,8 @@ def mixture_rounds(
     effort = int(np.clip(_EFFORT[0] * steps, *_EFFORT[1:]))
     for number in count():
         odds = ages * (1 + _EARLY_WEIGHT * (-times / _EARLY_STEPS).exp())
-        odds, even = odds / (1 + (mixture.remoteness(table) / edges[times]) ** 2), ages**0
+        lately = pad(mixture.remoteness(table), (_RECOVERY, 0)).unfold(0, _RECOVERY + 1, 1).amin(1)
+        odds, even = odds / (1 + (lately / edges[times]) ** 2), torch.ones_like(ages)
         if number in _RIVAL_ROUNDS:
             mixture.add_starts(_RIVALS)
             mixture.train(table, odds, even, Phase(2 * effort, _RIVAL_RATE))

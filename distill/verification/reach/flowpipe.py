@@ -15,7 +15,7 @@ from distill.verification.reach.checks import Bound, Check
 from distill.verification.reach.forms import FORMS, Form, stack
 from distill.verification.reach.motion import Motion, Mover, parts
 from distill.verification.reach.rounding import HUGE, TINY
-from distill.verification.reach.switching import Contest
+from distill.verification.reach.switching import contest_of
 from distill.verification.reach.zonotopes import Zonotopes
 
 _RATE_PER_SUBSTEP = 0.4
@@ -132,8 +132,7 @@ class Flowpipe:
         For one period, each copy follows its own region's law. Gives the row that each came from.
         """
         seen = self._plant.observe(self.sets.region.variables()[: self._plant.states], FORMS)
-        table = {**FORMS, "switch": lambda rows, _: Contest.of(rows, self._allowed)}
-        contest: Contest = self._law.outputs(seen, table)
+        contest = contest_of(self._law, seen, self._allowed)
         torn = may & contest.torn
         (whole,), (copied, region) = np.nonzero(~torn), np.nonzero(contest.possible & torn[:, None])
         self.keep(rows := np.append(whole, copied))
@@ -177,8 +176,12 @@ class Flowpipe:
     def _with_inputs(self, sets: Zonotopes) -> Zonotopes:
         plant, z = self._plant, sets.region.variables()
         x, gain = z[: plant.states], z[plant.states :]
-        table = {**FORMS, "switch": lambda rows, _: Contest.of(rows, self._allowed).enclosure()}
-        action = plant.act(self._law.outputs(plant.observe(x, FORMS), table), gain, FORMS)
+        law, seen = self._law, plant.observe(x, FORMS)
+        if law.switches:
+            outputs = contest_of(law, seen, self._allowed).enclosure()
+        else:
+            outputs = law.outputs(seen, FORMS)
+        action = plant.act(outputs, gain, FORMS)
         bound = plant.noise_bound[None]
         noise = Form(
             None, np.zeros((1, 1, 1)), 0 * bound, bound, bound, np.array([-bound, bound]), x.blame

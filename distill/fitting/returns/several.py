@@ -25,6 +25,7 @@ _ROUNDS, _MOST_STEPS = 30, 20_000  # rounds that would fill the budget, and step
 _EFFORT = (0.25, 200, 2500)  # Adam's steps: for each of a round's, the fewest and the most
 _FIRST_RATE, _RATE_DECAY, _LEAST_RATE = 0.04, 0.88, 0.003
 _RIVALS, _RIVAL_ROUNDS, _RIVAL_RATE = 4, (0, 3, 6), 0.06  # fresh starts, which may take over
+_SHARPNESS = 4  # of the gate, once it has no more rivals
 _FADING = 0.88  # of a state's weight, in each round
 _EARLY_WEIGHT, _EARLY_STEPS = 3, 30  # every episode must get through its first few steps
 _RECOVERY = 10  # steps after leaving the teacher's states, in which a law may still get back
@@ -55,7 +56,9 @@ def mixture_rounds(
             mixture.train(table, odds, even, Phase(2 * effort, _RIVAL_RATE))
             mixture.keep_best(table, odds)
         rate = max(_FIRST_RATE * _RATE_DECAY**number, _LEAST_RATE)
-        mixture.train(table, odds, even, Phase(effort, rate))
+        mixture.train(
+            table, odds, even, Phase(effort, rate, _SHARPNESS if number > max(_RIVAL_ROUNDS) else 1)
+        )
         results = _run_for(steps, law := mixture.law(), simulator, context.rng)
         yield law, results
         samples, later = labelled(task, results, data.plain)

@@ -14,12 +14,13 @@ from distill.sim.linearisation import jacobians, tangent_plant
 
 def lqr_gain(plant):
     """LQR, linearised at the origin, with each variable weighted by the cost of one unit of it."""
-    n, m = plant.interface.states, plant.interface.actions.size
-    A, B = jacobians(tangent_plant(plant, np.zeros(n), np.zeros(m)))
+    n, m = plant.states, plant.interface.actions.size
+    A, B = jacobians(tangent := tangent_plant(plant, np.zeros(n), np.zeros(m)))
     weights = np.array([plant.cost.compute(unit) for unit in np.eye(n + m)])
     Q, R = np.diag(weights[:n]), np.diag(weights[n:])
     P = solve_discrete_are(A, B, Q, R)
-    return np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)
+    gain = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)
+    return gain @ np.linalg.pinv(tangent.observations.slopes) if plant.observations else gain
 
 
 def policies(name):

@@ -11,6 +11,7 @@ import torch
 import distill
 from distill import LinearController, ScheduledController
 from distill.core.spaces import Actions
+from distill.evaluation import summaries
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.fitting.regions.mixture import Mixture
@@ -214,6 +215,22 @@ def test_a_plateau_below_the_highest_return_does_not_stop_it():
     with warnings.catch_warnings(action="ignore"):
         metrics = distill.fit("tests.toy_envs:Ledge", lambda x: -x, horizon=30, **options).metrics
     assert metrics["student"]["return_mean"] > 40
+
+
+@pytest.mark.slow
+def test_the_summary_says_which_start_the_result_descends_from():
+    """With steps this small, the better start wins. The second teacher is worse than no action."""
+    options = {"goal": "return", "budget": 20_000, "workers": 1, "sigma": 1e-4, "eval_episodes": 4}
+    good, bad = (distill.fit(point, own, **options) for own in (bent, lambda x: 5 + 0 * x[:, :2]))
+    assert (good.metrics["descends_from"], bad.metrics["descends_from"]) == ("imitation", "zero")
+    assert "from the start from zero" in summaries.descent(bad)
+
+
+@pytest.mark.slow
+def test_a_plants_budget_covers_the_searches_for_one_law_and_for_several():
+    options = {"goal": "return", "regions": 3, "budget": 3_000_000, **SMALL}
+    law = distill.fit(write("p.toml", PLANE), three_laws(0).__call__, **options)
+    assert 2_000_000 < law.metrics["env_steps"] <= 3_000_000 and len(law.laws) == 3
 
 
 def test_the_number_of_regions_is_checked(refused, pendulum):

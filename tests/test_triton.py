@@ -51,8 +51,8 @@ def ptx(kernel, pointers, constants, capability, **options):
     return compiled.asm["ptx"]
 
 
-def rollout_ptx(plant, bits, drawn, capability):
-    kernel = CudaKernel(plant, getattr(torch, f"float{bits}"), finals=True).module.kernel
+def rollout_ptx(plant, bits, drawn, capability, regions=1):
+    kernel = CudaKernel(plant, getattr(torch, f"float{bits}"), True, regions).module.kernel
     pointers = dict.fromkeys(["parameters", "results"], f"*fp{bits}")
     pointers |= {"starts": "*fp64", "schedules": "*fp64", "keys": "*i64"}
     return ptx(kernel, pointers, {"DRAWN": drawn}, capability, num_warps=1)
@@ -71,6 +71,11 @@ def rollout_ptx(plant, bits, drawn, capability):
 def test_rollouts_compile_with_fused_multiply_add(plant, bits, drawn, capability):
     code = rollout_ptx(plant, bits, drawn, capability)
     assert f"fma.rn.f{bits}" in code and "st.shared" not in code
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_so_do_those_of_several_laws(capability):
+    assert "fma.rn.f32" in rollout_ptx(builtin_plant("cartpole"), 32, True, capability, regions=3)
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -75,7 +75,10 @@ def maximise_return(
             Law.of(torch.stack([law.beside(spread).matrix for law in laws]), start.actions)
         )
 
-    start = starts[int(together(starts).argmin())] if len(starts) > 1 else start
+    each = len(seeds) * task.horizon  # steps, for one law
+    left = (settings.budget or np.inf) - task.env.steps_taken - context.kernel_steps
+    if len(starts) > 1 and left >= len(starts) * each:
+        start, left = starts[int(together(starts).argmin())], left - len(starts) * each
     start = start.beside(spread)
     basis = imitation.coordinates(start, spread, imitation.searched).basis
     around = for_return(
@@ -89,23 +92,9 @@ def maximise_return(
 
     sigma = starting_sigma(around, imitation, settings, context, default=0.1)
     plan = for_plant(settings, around.size, sigma, wider)
-    left, best = (
-        (settings.budget or np.inf)
-        - task.env.steps_taken
-        - context.kernel_steps
-        - rollouts.steps_taken,
-        around.zero(),
-    )
-    per_generation = (plan.optimizer.population + 1) * len(seeds) * task.horizon
-    plan = plan._replace(
-        iterations=int(
-            np.clip(
-                (left - _MOST_VERSIONS * len(seeds) * task.horizon) / per_generation,
-                0,
-                plan.iterations,
-            )
-        )
-    )
+    affordable = (left / each - _MOST_VERSIONS) / (plan.optimizer.population + 1)
+    plan = plan._replace(iterations=int(np.clip(affordable, 0, plan.iterations)))
+    best = around.zero()
     for step in context.descend("return", plan, objective, best, lambda loss: ("return", -loss)):
         best = step.best
     found = around.laws(best)

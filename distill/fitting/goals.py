@@ -75,14 +75,14 @@ class Safe(Goal[PlantTask]):
     """The least distance among the laws that keep the plant safe."""
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
-        plant, start = task.source, widely_scheduled(task, data, law, self.settings, self.context)
+        plant, wide = task.source, widely_scheduled(task, data, law, self.settings, self.context)
         search = partial(closest_safe, plant, self.settings, self.context)
         if not plant.constrained:
-            found = Found(start)
-        elif start is law:
+            found = Found(wide.law if wide else law)
+        elif wide is None:
             found = search(data.imitation, law, data.focus.given if data.focus else None)
         else:
-            found = closest_safe_of_several(search, data.imitation, law, start)
+            found = closest_safe_of_several(search, data.imitation, law, wide)
         warn_of_caveats(plant, found.law.numpy(), safe=found.safety != "unsafe")
         return found
 
@@ -102,12 +102,12 @@ class PlantReturn(Return[PlantTask]):
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
         settings, context = self.settings, self.context
-        starts = [several := widely_scheduled(task, data, law, settings, context)]
-        if several is not law:  # several laws should do no worse than the best single one
+        starts = [law]
+        if wide := widely_scheduled(task, data, law, settings, context):
+            # Several laws should do no worse than the best single one.
             half = settings.model_copy(update={"budget": self.budget and self.budget // 2})
-            starts.append(
-                several.with_locals(maximise_return(task, [law], data, half, context).matrix)
-            )
+            single = maximise_return(task, starts, data, half, context)
+            starts = [wide.law, wide.law.with_locals(single.matrix)]
         found = maximise_return(task, starts, data, settings, context)
         return Found(found, descent=None if data.focus else Descent("imitation"))
 

@@ -21,7 +21,7 @@ class ByRegion(Imitation):
 
     def __init__(self, whole: Imitation, law: Law, regions: Sequence[int] | None = None) -> None:
         super().__init__(whole.parts, whole.actions, whole.free.cpu().numpy(), whole.anchor)
-        self._law, self._changing = law, regions
+        self.law, self._changing = law, regions
         self._shares: dict[int, float] = {}  # of the loss's weight, for each that has any samples
         self._own: dict[int, Imitation] = {}
         places = [law.region(part.states) for part in self.parts]
@@ -40,7 +40,7 @@ class ByRegion(Imitation):
     def on(self, device: torch.device) -> Imitation:
         if (whole := super().on(device)) is self:
             return self
-        return ByRegion(whole, self._law.beside(whole.moments.mean), self._changing)
+        return ByRegion(whole, self.law.beside(whole.moments.mean), self._changing)
 
     def solve(self, start: Law, settings: SearchSettings, context: Context) -> Law:
         """One region after another. The history gets the whole distance after each."""

@@ -13,6 +13,7 @@ from distill.fitting.context import Context
 from distill.fitting.data import Data
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
+from distill.fitting.regions.by_region import ByRegion
 from distill.fitting.regions.scheduling import schedule
 from distill.laws.law import Law
 from distill.sim.episodes import Hardware
@@ -25,10 +26,11 @@ _EPISODES = 0.125  # at each gain, as a share of the teacher's usual ones
 
 def widely_scheduled(
     task: Task, data: Data, one: Law, settings: FitSettings, context: Context
-) -> Law:
-    """It is `one` where more were not asked for, or do not help."""
+) -> ByRegion | None:
+    """The wider distance, under the gate of its `law`. None where more laws were not asked for, or
+    do not help."""
     if settings.regions == 1 or data.focus:
-        return one
+        return None
     imitation, left = data.imitation, (settings.budget or np.inf) - task.env.steps_taken
     count = int(min(np.ceil(_EPISODES * len(data.episodes.seeds)), left / task.horizon / 8))
     noise, parts = _NOISE * imitation.moments.spread.cpu().numpy(), [imitation.parts[0][:2]]
@@ -41,4 +43,4 @@ def widely_scheduled(
     free, samples = imitation.free.cpu().numpy(), Samples(states[usual], targets[usual])
     wide = Imitation([samples], imitation.actions, free, imitation.anchor)
     law = schedule(wide, one, settings.regions, SearchSettings(), context)
-    return law if law.switches else one
+    return ByRegion(wide, law) if law.switches else None

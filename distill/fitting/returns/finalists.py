@@ -37,7 +37,7 @@ class Finalists:
 
     def add(self, law: Law, origin: Origin = "imitation") -> list[float]:
         entry = Entry(law, origin, [], set())
-        self._extend([entry], _FIRST_EPISODES)
+        self._test([entry], _FIRST_EPISODES)
         self.entries.append(entry)
         self._rank()
         self._stop_at_the_ceiling()
@@ -65,8 +65,18 @@ class Finalists:
                 each = simulator.left // (rounds_left * len(self.entries) * simulator.task.horizon)
                 if each:
                     progress("testing the finalists", simulator.spent, simulator.budget)
-                    self._extend(self.entries, min(each, _MOST_EPISODES))
+                    self._test(self.entries, min(each, _MOST_EPISODES))
                     self._rank()
+
+    def _test(self, entries: list[Entry], count: int) -> None:
+        """Several laws fail in ways that few episodes show. So where theirs end early, they get
+        more, until those have taken as many steps as `count` full ones."""
+        simulator, each = self.simulator, len(entries) * self.simulator.task.horizon
+        end, done = simulator.spent + count * each, 0
+        while count:
+            self._extend(entries, count)
+            done, several = done + count, any(entry.law.switches for entry in entries)
+            count = min((end - simulator.spent) // each, _MOST_EPISODES - done) * several
 
     def _extend(self, entries: list[Entry], count: int) -> None:
         done, laws = max(len(entry.returns) for entry in entries), [entry.law for entry in entries]

@@ -27,7 +27,7 @@ from distill.sim.gym.workers.jobs import Result
 # Shares of the budget at which each stage ends.
 _DAGGER_ENDS, _HEAT_ENDS, _RACE_ENDS, _SEARCH_ENDS = 0.05, 0.15, 0.36, 0.9
 _RACE_EPISODES = 900  # a budget of fewer, or a set number of generations, goes to one search
-_CHECKPOINTS = 12
+_CHECKPOINTS, _SEVERAL_CHECKPOINTS = 12, 4
 _CLEARLY = 6  # standard errors, which four episodes estimate only roughly
 # DAgger for several laws: its steps, its least and most share, and the rounds that are validated.
 _STEPS_PER_COEFFICIENT, _SEVERAL_ENDS, _BEST_ROUNDS = 400, (0.2, 0.8), 5
@@ -84,7 +84,8 @@ class ReturnSearch:
             climbers = [leader, self._climber(blank, imitation, "zero")]
             self._climb(climbers, _RACE_ENDS, "racing")
             climbers.sort(key=lambda climber: -climber.form)
-        for end in np.linspace(_RACE_ENDS, _SEARCH_ENDS, _CHECKPOINTS + 1)[1:]:
+        checkpoints = _SEVERAL_CHECKPOINTS if climbers[0].law.switches else _CHECKPOINTS
+        for end in np.linspace(_RACE_ENDS, _SEARCH_ENDS, checkpoints + 1)[1:]:
             if self._climb(climbers[:1], end, "searching"):
                 climbers[0] = self._checked(climbers[0], imitation)
 

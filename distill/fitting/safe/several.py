@@ -14,10 +14,13 @@ Search = Callable[[Imitation, Law, Law | None], Found]
 _PRICES = {"proved": 1.0, "sampled": PROOF_IS_WORTH}
 
 
-def closest_safe_of_several(search: Search, imitation: Imitation, one: Law, several: Law) -> Found:
-    """`one` and `several` are imitations, whether safe or not. The gate stays as it is.
+def closest_safe_of_several(
+    search: Search, imitation: Imitation, one: Law, wide: ByRegion
+) -> Found:
+    """`one` and `wide.law` are imitations, whether safe or not. The gate stays as it is.
 
-    Where the search from `several` does not beat one safe law, it starts again from that law.
+    The search keeps to the wider distance, since slopes that cost the usual one nothing can cost
+    all safety. Where it does not beat one safe law, it starts again from that law.
     """
 
     def price(found: Found) -> float:
@@ -25,13 +28,12 @@ def closest_safe_of_several(search: Search, imitation: Imitation, one: Law, seve
             imitation.loss(found.law) * _PRICES[found.safety] if _is_safe(found) else float("inf")
         )
 
-    by_region = ByRegion(imitation, several)
-    found = search(by_region, several, None)
+    found = search(wide, wide.law, None)
     if price(found) < imitation.loss(one):  # no one law is closer than that
         return found
     single = search(imitation, one, None)
     if _is_safe(single) and price(single) <= price(found):
-        found = search(by_region, several, several.with_locals(single.law.matrix))
+        found = search(wide, wide.law, wide.law.with_locals(single.law.matrix))
     if price(single) <= price(found):
         note("More laws come no closer and stay as safe, so the controller has one.")
         return single

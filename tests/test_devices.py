@@ -17,6 +17,8 @@ from tests.toy_envs import point
 
 SMALL = {"episodes": 8, "eval_episodes": 4}
 WITH_NOISE = linear_toml([[1.05, 0.1], [0, 0.5]], [[1], [0]], safe=2, limit=1, disturbance=0.01)
+BRIEF = linear_toml([[0.9]], [[1]], top="horizon = 10")
+BRIEF += '[[requirements]]\nholds = "abs(x0) <= 0.3"\nduring = [5, 5]'
 
 
 def saturating(x):
@@ -44,16 +46,17 @@ def everything(device):
     )
     distill.certify(nonlinear, **on)
     distill.fit(point, lambda x: -x[:, :2], goal="return", budget=20_000, workers=1, **brief)
+    write("q.toml", BRIEF)
     with mock.patch.object(scheduling, "Phase", lambda steps, *rest: Phase(steps // 20, *rest)):
         several = distill.fit(
-            "p.toml",
-            lambda x: -0.3 * x[:, :1] + 0.2 * abs(x[:, :1]),
-            goal="return",
+            "q.toml",
+            lambda x: -0.3 * x.clip(min=0),
+            goal="safe",
             regions=2,
-            **brief,
+            **brief | {"episodes": 64},
         )
-    assert len(several.laws) == 2
-    distill.refine(several, [1, 1], teacher=saturating, goal="safe", **brief)
+    again = distill.refine(several, [1], teacher=saturating, goal="return", **brief)
+    assert len(again.laws) == 2
     distill.falsify("p.toml", saturating, rollouts=20, **on)
     distill.train("p.toml", "a.safetensors", max_episodes=2, exploration="parameter", **on)
     distill.train("p.toml", "a.safetensors", max_episodes=2, **on)

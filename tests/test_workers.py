@@ -356,6 +356,11 @@ def test_ray_gives_the_same_coefficients_even_when_a_worker_dies(cluster, start)
     assert process.returncode == 0, said
     assert is_the_unbroken_result()
     wait_for(lambda: not actors_of(head), 30)
+    flags = *FLAGS, "--regions", "2", "--budget", "4000", "--iterations", "2", "--ray", address
+    subprocess.run([sys.executable, "-m", "distill", *flags], env=CHILD, check=True)
+    there, here = distill.load("controller.json"), fitted(regions=2, budget=4000, iterations=2)
+    assert there.history == here.history and np.array_equal(there.matrix, here.matrix)
+    assert "DAgger" in {point["stage"] for point in there.history}
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ def closest_safe_of_several(
     if _is_safe(single) and price(single) <= price(found):
         found = search(wide, wide.law, wide.law.with_locals(single.law.matrix))
     if price(single) <= price(found):
-        note("More laws come no closer and stay as safe, so the controller has one.")
+        note("No safe controller with more laws was closer than one law, so it has one.")
         return single
     return found
 

@@ -123,8 +123,6 @@ class Law:
 
     def with_locals(self, matrices: Array) -> "Law":
         """With the same gate, and [W | b] from [K, m, n + 1], or from one for every region."""
-        if not self.switches:
-            return Law.of(0 * self.matrix + matrices, self.actions)
         blocks = self.blocks + 0.0
         blocks[..., 1:, :] = matrices
         return Law.of_blocks(blocks, self.actions)

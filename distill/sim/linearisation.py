@@ -29,9 +29,8 @@ class Linearisation:
     A: np.ndarray
     B: np.ndarray
     K: np.ndarray  # ∂u/∂x, with zero rows for actions that saturate there
-    on_boundary: bool = (
-        False  # between regions. K is then the least stable one's, and proves nothing.
-    )
+    # Between regions. K is then the least stable one's, and says nothing of the switching loop.
+    on_boundary: bool = False
 
     def eigenvalues(self, gain: float = 1.0) -> np.ndarray:
         with np.errstate(all="ignore"):

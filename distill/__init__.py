@@ -11,6 +11,7 @@ from distill.core.errors import DistillError, DistillWarning
 from distill.sim.gym.registration import register_plants
 
 if TYPE_CHECKING:
+    from distill.evaluation.comparing import compare
     from distill.evaluation.evaluate import evaluate
     from distill.exporting.export import export
     from distill.falsification import falsify
@@ -29,6 +30,7 @@ __all__ = [
     "ScheduledController",
     "certify",
     "closed_loop_system",
+    "compare",
     "evaluate",
     "export",
     "falsify",
@@ -45,6 +47,7 @@ _HOMES = {
     "ScheduledController": "laws.controller",
     "certify": "verification.certify",
     "closed_loop_system": "verification.certify",
+    "compare": "evaluation.comparing",
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
     "falsify": "falsification",
@@ -58,6 +61,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "synthify":
+        return importlib.import_module("distill.synthify")
     if name not in _HOMES:
         raise AttributeError(f"module 'distill' has no attribute {name!r}")
     return getattr(importlib.import_module(f"distill.{_HOMES[name]}"), name)

@@ -142,3 +142,10 @@ def by_regions(blocks, x):
     ]
     region = max(range(len(rows)), key=lambda k: rows[k][0])
     return region, rows[region][1:]
+
+
+def without_returns(evaluated):
+    """`evaluate`'s JSON as `fit` gives it, which leaves out each episode's return."""
+    for who in ("teacher", "student"):
+        del evaluated[who]["returns"]
+    return evaluated

@@ -18,7 +18,7 @@ from torch import nn
 
 import distill
 from distill import DistillError, load_teacher
-from tests.helpers import DATA, QUICK, linear_toml, mlp, write
+from tests.helpers import DATA, QUICK, linear_toml, mlp, without_returns, write
 from tests.test_teachers import ENV, HIGH, LOW, NET, X, gives, renamed, to_limits
 
 ELU, TANH = (mlp(3, 8, 8, 2, activation=kind) for kind in (nn.ELU, nn.Tanh))
@@ -194,7 +194,7 @@ class TestSpeltOut:
         flags = shlex.split(re.search(r"--layers.*(?=\.$)", line)[0])
         fitted = cli("fit", ENV, "--teacher", "t.pt", *flags, "--json", *QUICK).json
         again = cli("evaluate", "controller.json", "--trust", "--episodes", 16, "--json").json
-        assert again["teacher"] == fitted["teacher"]
+        assert without_returns(again)["teacher"] == fitted["teacher"]
 
     @pytest.mark.parametrize(
         ("words", "naming"),
@@ -221,7 +221,7 @@ def test_scale_and_offset_come_last_before_the_clip_and_are_stored(cli, refused)
     )
     fitted = cli("fit", ENV, "--teacher", "t.pt", *flags, "--json", *QUICK).json
     again = cli("evaluate", "controller.json", "--trust", "--episodes", 16, "--json").json
-    assert again["teacher"] == fitted["teacher"]
+    assert without_returns(again)["teacher"] == fitted["teacher"]
     refused("fit", ENV, "--teacher", "t.pt", "--action-scale", "1,2,3", naming="got 3")
     refused("fit", ENV, "--teacher", "t.pt", "--action-offset", "x", naming="action_offset")
     with pytest.raises(DistillError, match="continuous actions"):

@@ -113,7 +113,7 @@ def test_chunks_shrink_until_they_fit_and_else_the_error_says_what_to_do():
 
     chunks = Chunks(1000)
     assert np.concatenate(chunks.map(work, 100)).tolist() == list(range(100)) and chunks.size == 6
-    with pytest.raises(DistillError, match=r"out of memory.*--device cpu"):
+    with pytest.raises(DistillError, match=r'out of memory.*device="cpu"'):
         chunks.map(lambda rows: work(rows, room=0), 100)
 
 

@@ -12,7 +12,16 @@ from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.objectives import ClippedObjective, MomentObjective
 from distill.fitting.match.whitening import Samples
 from distill.laws.law import Law
-from tests.helpers import QUICK, THIRD_PARTY, controller_for, judge, linear_toml, lqr, write
+from tests.helpers import (
+    QUICK,
+    THIRD_PARTY,
+    controller_for,
+    judge,
+    linear_toml,
+    lqr,
+    without_returns,
+    write,
+)
 
 A, B = [[1.0, 0.1, 0], [0, 1.0, 0.1], [0.05, 0, 0.9]], [[0, 0], [0.1, 0], [0, 0.1]]
 K, OFFSET = lqr(A, B), np.array([0.3, -0.2])
@@ -100,7 +109,7 @@ def test_the_same_seed_gives_the_same_coefficients():
 def test_reported_figures_are_from_fresh_episodes_and_match_evaluate(cli):
     fitted = cli("fit", "pendulum", "--episodes", 1, "--eval-episodes", 40, "--json").json
     evaluated = cli("evaluate", "controller.json", "--episodes", 40, "--json").json
-    assert evaluated == {key: fitted[key] for key in evaluated}
+    assert without_returns(evaluated) == {key: fitted[key] for key in evaluated}
     assert (
         fitted["policy_distance"]
         > 2 * LinearController.load("controller.json").history[-1]["distance"]

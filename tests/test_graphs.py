@@ -105,7 +105,7 @@ class TestOnnx:
 
     def test_an_output_within_one_names_the_flag(self):
         save_graph([hidden(), head("h", "mu"), node("Tanh", ["mu"], ["y"])], **WEIGHTS)
-        with pytest.warns(DistillWarning, match="--squash rescale"):
+        with pytest.warns(DistillWarning, match='squash="rescale"'):
             load_teacher("t.onnx", ENV)
         with warnings.catch_warnings(action="error"):
             gives(

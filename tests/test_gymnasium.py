@@ -57,7 +57,7 @@ def test_states_are_set_on_the_simulator():
 
 
 def test_box2d_names_the_other_way():
-    with pytest.raises(DistillError, match="--reset-seed"):
+    with pytest.raises(DistillError, match="reset_seed=N"):
         first_observation("LunarLanderContinuous-v3", [0] * 8)
 
 
@@ -122,14 +122,16 @@ def test_discrete_teachers_with_scores_and_without():
     [
         (partial(point, nan_at=3), "environment .* gave an observation that is NaN"),
         (partial(point, size=1025), "limit is 1,024"),
-        (partial(with_spaces, gym.spaces.Dict(a=gym.spaces.Box(0, 1))), "Dict observations"),
+        (
+            partial(with_spaces, gym.spaces.Dict(a=gym.spaces.Box(0, 1))),
+            "Dict obs.*FlattenObservation",
+        ),
         (partial(with_spaces, gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)), "images"),
         (
             partial(with_spaces, gym.spaces.Box(0, 1), gym.spaces.MultiBinary(2)),
             "MultiBinary actions",
         ),
         (lambda: 1 / 0, "division by zero"),
-        (point(), "lambda: gym.make"),
     ],
 )
 def test_environments_that_cannot_be_used(make, naming):

@@ -184,7 +184,7 @@ def test_a_condition_holds_at_every_instant_of_its_window(holds, window, rate):
 
 def test_a_stiff_plant_is_refused_quickly(refused):
     write("p.toml", continuous(0.1, x=("u - x", 0, 1), current=("-1e7 * (current - sin(x))", 0, 1)))
-    refused("evaluate", "p.toml", naming=["too stiff", "1,024 substeps", "1e+07", "current"])
+    refused("evaluate", "p.toml", naming=["too stiff", "1,024 substeps", "10000000", "current"])
 
 
 @pytest.mark.slow

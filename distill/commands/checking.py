@@ -15,8 +15,8 @@ from distill.commands import console
 from distill.commands import options as o
 from distill.core.errors import blame
 from distill.core.files import write_atomically, writing
+from distill.core.wording import number
 from distill.evaluation import summaries
-from distill.evaluation.summaries import number
 from distill.verification.verdicts import when
 
 _HARDWARE = "A real actuator and sensor"

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from distill.core.errors import DistillWarning
 from distill.core.files import dump_json
 from distill.core.progress import LOGGER, Progress
+from distill.core.wording import with_flags
 
 _BAR = "{desc} {percentage:3.0f}%|{bar:20}| {n:,}/{total:,} [{elapsed}, {remaining} left]{postfix}"
 _LOG_SECONDS = 5
@@ -91,7 +92,7 @@ def reporting() -> Iterator[None]:
     LOGGER.addHandler(_STDERR)
     LOGGER.setLevel(logging.INFO)
     try:
-        with warnings.catch_warnings(action="always", category=DistillWarning):
+        with warnings.catch_warnings(action="always", category=DistillWarning), with_flags():
             warnings.showwarning = show
             yield
     finally:

@@ -12,7 +12,7 @@ from distill.commands import options as o
 from distill.core.errors import DistillError, warn
 from distill.core.files import writing
 from distill.core.progress import note
-from distill.evaluation import summaries
+from distill.evaluation import advice, summaries
 from distill.evaluation.figures import Refinement, read
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller
@@ -49,6 +49,7 @@ from distill.task.sources import plant_for
     "The law",
 )
 @o.option("--features A,B", "Use only these states.", o.name_list, "The law")
+@o.option("--max-features N", "Use at most N states, which the fit chooses.", int, "The law")
 @o.option("--no-bias", "Keep the bias at zero.", bool, "The law")
 @o.option("--names A,B", "Names for the states.", o.name_list, "The law")
 @o.option(
@@ -92,7 +93,7 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
     lines = [*control_law(controller), "", *summaries.figures(controller.metrics)]
     plant = plant_for(controller)
     _finish(controller, plant, output, as_json, lines)
-    if worse := summaries.shortfall(controller, plant):
+    if worse := advice.shortfall(controller, plant):
         warn(worse)
     if report is not None:
         shared = ("env", "device", "workers", "env_kwargs", "trust", "seed", "horizon")
@@ -110,7 +111,7 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
 @o.option("--weight W", "Share of the local term, against drift elsewhere.  [default: 0.5]", float)
 @o.option("-o --output FILE", "Where to save it.  [default: NAME.refined.json]", o.FILE)
 @o.stored_env
-@o.option("--teacher PATH", "The teacher, where it has moved.")
+@o.stored_teacher
 @o.printing
 @o.sampling
 @o.workers
@@ -127,7 +128,7 @@ def refine(controller: Path, output: Path | None, as_json: bool | None, **flags:
     lines = [*control_law(refined), "", *summaries.figures(refined.metrics)]
     lines += summaries.before_and_after(change)
     _finish(refined, plant_for(refined), output, as_json, lines)
-    if summaries.is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
+    if advice.is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
         warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
     sys.exit(int(refined.safety == "unsafe"))
 
@@ -150,7 +151,7 @@ def _finish(
         summaries.safety(controller, plant),
         summaries.resting_point(controller),
         summaries.descent(controller),
-        summaries.poor_match(controller),
+        advice.poor_match(controller),
     ]
     if controller.safety == "unsafe":
         remarks.append("Try a smaller --margin or initial box, wider limits, or more --features.")

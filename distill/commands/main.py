@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from distill.commands import checking, console, fitting, one_shot, outputs, plants
+from distill.commands import checking, comparing, console, fitting, one_shot, outputs, plants
 from distill.core.errors import DistillError, first_line
 
 
@@ -17,8 +17,9 @@ class _InOrder(click.Group):
 @click.group(
     cls=_InOrder,
     commands=[
-        *(fitting.fit, fitting.refine, checking.evaluate, checking.certify, checking.falsify),
-        *(outputs.export, outputs.report, plants.train, plants.envs),
+        *(fitting.fit, fitting.refine, checking.evaluate, comparing.compare),
+        *(checking.certify, checking.falsify, outputs.export, outputs.report),
+        *(plants.train, plants.envs),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 on success, 1 where a check fails, 2 on bad input.",

@@ -85,6 +85,8 @@ teacher = option("--teacher PATH", "The trained controller. A built-in plant has
 stored_env = option(
     "--env ENV", "In place of the environment stored with it. A bare matrix needs one."
 )
+stored_teacher = option("--teacher PATH", "In place of the teacher stored with it.")
+episodes = option("--episodes N", "Episodes to run.  [default: 1000 on plants, else 20]", int)
 seed = option("--seed N", "Seed of every random choice.  [default: 0]", int, RUN)
 horizon = option("--horizon N", "Steps per episode.  [default: the environment's]", int, RUN)
 device = option(

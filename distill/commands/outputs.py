@@ -48,9 +48,9 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
     o.FILE,
     default="report.html",
 )
-@o.option("--episodes N", "Episodes to run.  [default: 1000 on plants, else 20]", int)
+@o.episodes
 @o.stored_env
-@o.option("--teacher PATH", "The teacher, where it has moved.")
+@o.stored_teacher
 @o.quiet
 @o.seed
 @o.horizon

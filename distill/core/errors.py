@@ -8,9 +8,14 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from distill.core.wording import for_the_caller
+
 
 class DistillError(ValueError):
     """Bad input. The message names the cause, and the command line exits with status 2."""
+
+    def __str__(self) -> str:
+        return for_the_caller(super().__str__())
 
 
 class DistillWarning(UserWarning):
@@ -18,7 +23,7 @@ class DistillWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, DistillWarning, stacklevel=2)
+    warnings.warn(for_the_caller(message), DistillWarning, stacklevel=2)
 
 
 # A condition and its error. Where the condition lies on a device, the error may come later.

@@ -3,12 +3,14 @@
 import logging
 from typing import NamedTuple
 
+from distill.core.wording import for_the_caller
+
 LOGGER = logging.getLogger("distill")
 
 
 def note(message: str) -> None:
     """Something to read once, such as an assumption made."""
-    LOGGER.info(message)
+    LOGGER.info(for_the_caller(message))
 
 
 class Progress(NamedTuple):

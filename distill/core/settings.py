@@ -63,6 +63,7 @@ class FitSettings(SearchSettings):
     action_noise: Positive | None = None
     bias: bool = True
     features: Annotated[list[str], Field(min_length=1)] | None = None
+    max_features: Count | None = None
     names: list[str] | None = None
 
     @model_validator(mode="after")
@@ -76,6 +77,14 @@ class FitSettings(SearchSettings):
         return self
 
 
+class RunSettings(Schema):
+    """Of the fresh episodes that a controller is judged on."""
+
+    episodes: EpisodeCount | None = None
+    horizon: Horizon | None = None
+    seed: Seed = 0
+
+
 class KeptSettings(BaseModel):
     """Those of a controller's stored settings that later commands go by."""
 
@@ -85,6 +94,7 @@ class KeptSettings(BaseModel):
     margin: GainTolerance | None = None
     bias: bool | None = None
     features: list[str] | None = None
+    max_features: int | None = None
     horizon: int | None = None
 
 

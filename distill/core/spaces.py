@@ -1,6 +1,7 @@
 """What an environment shows to a controller, and what it takes from it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -97,6 +98,8 @@ class Interface:
     actions: Actions
     dt: float | None = None
     horizon: int = 1000
+    # What numbered states and actions are, where that is known: {"x2": "pole_angle"}.
+    titles: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def states(self) -> int:
@@ -105,3 +108,8 @@ class Interface:
 
 def numbered(prefix: str, count: int) -> tuple[str, ...]:
     return tuple(f"{prefix}{index}" for index in range(count))
+
+
+def titled(names: Sequence[str], titles: Mapping[str, str]) -> tuple[str, ...]:
+    """The names that people read. Files and exports keep the numbered ones."""
+    return tuple(titles.get(name, name) for name in names)

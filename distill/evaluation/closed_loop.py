@@ -8,6 +8,7 @@ import numpy as np
 from distill.core.progress import progress
 from distill.evaluation.distance import measure_distance
 from distill.evaluation.figures import Evaluation, Performance, RestingPoint, Switching
+from distill.evaluation.statistics import interquartile_mean
 from distill.evaluation.switching import Switches
 from distill.laws.law import Law
 from distill.plants.plant import Plant
@@ -35,6 +36,9 @@ def performance(task: Task, episodes: Episodes) -> Performance:
         float(1 - episodes.failed.mean()) if task.plant else None,
         worst,
         _requirements(task.plant, episodes.tally) if task.plant and episodes.tally else [],
+        interquartile_mean(returns),
+        None if np.isnan(episodes.success).all() else float((episodes.success == 1).mean()),
+        returns.tolist(),
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from distill.core import settings
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, read_text, writing
-from distill.core.schema import Finite, Horizon, NonNegative, Schema, Seed, validate
+from distill.core.schema import Finite, NonNegative, Seed, validate
 from distill.core.seeds import report_seeds
 from distill.evaluation.closed_loop import run_both
 from distill.evaluation.figures import Evaluation
@@ -29,10 +29,7 @@ from distill.task.sources import EnvLike, need_plant, resolve_env
 from distill.task.task import Task
 
 
-class _Options(Schema):
-    episodes: settings.EpisodeCount | None = None
-    horizon: Horizon | None = None
-    seed: Seed = 0
+class _Options(settings.RunSettings):
     reset_seed: Seed | None = None
     gain: NonNegative = 1.0
     delay: settings.Delay = 0

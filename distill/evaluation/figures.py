@@ -24,6 +24,8 @@ class Performance:
 
     `worst` lists the lowest returns, each with its `reset_seed`, `return` and `length`.
     `requirements` gives for each `requirement` of a plant the share `met`, and the `least_margin`.
+    `return_iqm` is the interquartile mean. `success_rate` is the share of episodes that end with
+    `is_success`, where the environment tells it. `returns` has each episode's, in order.
     """
 
     return_mean: float
@@ -34,6 +36,9 @@ class Performance:
     safe_rate: float | None
     worst: list[dict[str, Any]]
     requirements: list[dict[str, Any]] = field(default_factory=list)
+    return_iqm: float | None = None
+    success_rate: float | None = None
+    returns: list[float] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,50 @@ class Evaluation:
     device: str
     teacher_name: str | None = None
     switching: Switching | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gap:
+    """A mean return R against the teacher's R*, with intervals [low, high].
+
+    `share` is 1 + (R − R*) / |R*|, and `difference` is R − R*. What has no meaning is None.
+    """
+
+    share: float | None = None
+    share_interval: list[float] | None = None
+    difference: float | None = None
+    difference_interval: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Contender(Gap):
+    name: str
+    student: Performance
+    policy_distance: float | None
+    coefficients: int  # that are not zero
+
+
+@dataclass(frozen=True)
+class Pooled(Gap):
+    """Fits that differ only in their seed, over all their episodes."""
+
+    names: list[str]
+    return_mean: float
+    return_iqm: float
+    safe_rate: float | None
+    success_rate: float | None
+    policy_distance: float | None
+    coefficients: int  # the most of any
+
+
+@dataclass(frozen=True)
+class Comparison:
+    teacher: Performance | None
+    controllers: list[Contender]
+    pooled: list[Pooled]
+    episodes: int
+    device: str
+    teacher_name: str | None
 
 
 @dataclass(frozen=True)
@@ -152,7 +201,14 @@ class Interrupted:
 
 
 def to_metrics(*records: Any) -> dict[str, Any]:
-    return {key: value for record in records if record for key, value in asdict(record).items()}
+    """Without each episode's return, which would fill a controller's file."""
+
+    def brief(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs if key != "returns"}
+
+    return brief(
+        [pair for own in records if own for pair in asdict(own, dict_factory=brief).items()]
+    )
 
 
 def read(kind: type[Record], metrics: dict[str, Any]) -> Record | None:

@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from distill.core.schema import MAX_REGIONS
+from distill.core.settings import given
+from distill.core.wording import number
 from distill.evaluation.figures import (
     Descent,
     Distance,
@@ -23,12 +24,6 @@ from distill.laws.controller import Controller, kept_settings, law_of
 from distill.plants.plant import Plant
 from distill.sim.linearisation import stability
 from distill.verification.verdicts import Coverage
-
-_POOR_MATCH = 0.8  # R², or the share of choices that agree
-
-
-def number(value: float | None, digits: int = 4) -> str:
-    return "n/a" if value is None else f"{value + 0.0:.{digits}g}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -105,10 +100,11 @@ def _distance(distance: Distance, yardstick: Yardstick | None) -> str:
 
 def performances(episodes: int, **policies: Performance | None) -> list[str]:
     count = f"{episodes:,} episode{'s' * (episodes > 1)}"
-    header = [count, "return ± s.e.", "worst", "length", "safe"]
-    rows = [[who, *_performance(run)] for who, run in policies.items() if run]
+    cells = {who: _performance(run) for who, run in policies.items() if run}
+    titles = list(dict.fromkeys(title for own in cells.values() for title in own))
+    rows = [[who, *(own.get(title, "n/a") for title in titles)] for who, own in cells.items()]
     met = _requirements({who: run.requirements for who, run in policies.items() if run})
-    return table([header[: len(rows[0])], *rows]) + met
+    return table([[count, *titles], *rows]) + met
 
 
 def _requirements(policies: dict[str, list[dict[str, Any]]]) -> list[str]:
@@ -133,10 +129,19 @@ def _least(margin: float | None) -> str:
     )
 
 
-def _performance(run: Performance) -> list[str]:
+def mean_return(run: Performance) -> str:
     error = "" if run.return_stderr is None else f" ± {number(run.return_stderr, 2)}"
-    cells = [number(run.return_mean, 5) + error, number(run.return_min, 5), number(run.length_mean)]
-    return cells + ([] if run.safe_rate is None else [share(run.safe_rate)])
+    return number(run.return_mean, 5) + error
+
+
+def _performance(run: Performance) -> dict[str, str]:
+    cells = {
+        "return ± s.e.": mean_return(run),
+        "worst": number(run.return_min, 5),
+        "length": number(run.length_mean),
+    }
+    rates = given(safe=run.safe_rate, success=run.success_rate)
+    return cells | {title: share(rate) for title, rate in rates.items()}
 
 
 def before_and_after(refinement: Refinement) -> list[str]:
@@ -207,67 +212,3 @@ def resting_point(controller: Controller) -> str:
     )
     outside = "" if rest.equilibrium_is_safe else ", which is not safe"
     return textwrap.fill(f"Comes to rest at {where}{outside}.", 96, subsequent_indent="    ")
-
-
-def is_less_safe(rate: float | None, than: float | None) -> bool:
-    """By more than half a percent of the episodes."""
-    return rate is not None and than is not None and rate < than - 0.005
-
-
-def more_regions(controller: Controller) -> str | None:
-    """The flag to try next, unless the fit left some of the regions that it was allowed unused."""
-    count = law_of(controller).regions
-    if count < controller.settings.get("regions", 1) or count == MAX_REGIONS:
-        return None
-    return f"--regions {min(4 * count, MAX_REGIONS)}"
-
-
-def poor_match(controller: Controller) -> str:
-    distance, more = read(Distance, controller.metrics), more_regions(controller)
-    if not (distance and more) or kept_settings(controller).goal != "match":
-        return ""
-    explained = 1 - distance.policy_distance if controller.action.discrete else distance.r_squared
-    if explained is None or explained >= _POOR_MATCH:
-        return ""
-    return f"More linear laws may come much closer to this teacher: try {more}."
-
-
-def shortfall(controller: Controller, plant: Plant | None) -> str | None:
-    """Where a fitted controller does clearly worse than its teacher: how, and what to try."""
-    run, goal = read(Evaluation, controller.metrics), kept_settings(controller).goal
-    if not (run and run.teacher and run.student) or controller.safety == "unsafe":
-        return None
-    theirs, ours = run.teacher, run.student
-    if theirs.safe_rate is not None and ours.safe_rate is not None:
-        if theirs.safe_rate < 0.5:
-            return (
-                f"The teacher itself is safe in only {share(theirs.safe_rate)} of episodes. "
-                "If it did better in training, check --activation, --squash and the plant."
-            )
-        if goal != "safe" and is_less_safe(ours.safe_rate, theirs.safe_rate):
-            return (
-                f"It is safe in {share(ours.safe_rate)} of episodes, "
-                f"and its teacher in {share(theirs.safe_rate)}. Try --goal safe."
-            )
-    lasts = not (plant and plant.requirements) or plant.endless
-    rest = read(RestingPoint, controller.metrics) if goal != "safe" and lasts else None
-    unstable = rest and stability(rest.spectral_radius) == "unstable"
-    if rest and rest.equilibrium and (unstable or not rest.equilibrium_is_safe):
-        return (
-            "The loop has no stable resting point that is safe, so longer runs may fail. "
-            "Try --goal safe."
-        )
-    gap = theirs.return_mean - ours.return_mean
-    noise = 2 * math.hypot(theirs.return_stderr or 0, ours.return_stderr or 0)
-    if gap <= max(noise, 0.1 * abs(theirs.return_mean)):
-        return None
-    more = more_regions(controller)
-    advice = "Try --goal return" + f", or more laws with {more}" * bool(more) + "."
-    if goal == "return":
-        advice = "This is the best found. A larger --budget or another --seed may help"
-        advice += f", or more laws with {more}" * bool(more) + "."
-    return (
-        f"The controller does clearly worse than its teacher in closed loop: its return is "
-        f"{number(ours.return_mean)} against {number(theirs.return_mean)}, "
-        f"short by {number(gap)}. {advice}"
-    )

@@ -8,6 +8,7 @@ import numpy as np
 
 from distill.core.files import write_atomically
 from distill.core.spaces import Interface
+from distill.evaluation.tables import spreadsheet_text
 from distill.readers.states import STATE_PREFIX
 from distill.sim.episodes import Episodes
 
@@ -24,7 +25,7 @@ def write_trajectories(path: Path, env: Interface, run: Episodes, inner: tuple[s
     actions = env.actions.apply(outputs).reshape(len(outputs), -1)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    names = map(_as_text, (*inner, *env.state_names, *action_names))
+    names = map(spreadsheet_text, (*inner, *env.state_names, *action_names))
     writer.writerow(["episode", "step", *names, "reward"])
     ends = np.append(episode[1:] != episode[:-1], True)
     columns = (column.tolist() for column in (episode, step, states, actions, rewards, ends))
@@ -34,9 +35,3 @@ def write_trajectories(path: Path, env: Interface, run: Episodes, inner: tuple[s
             last = [value if np.isfinite(value) else "" for value in final[number].tolist()]
             writer.writerow([number, time + 1, *last, *[""] * (len(action) + 1)])
     write_atomically(path, text.getvalue())
-
-
-def _as_text(name: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
-    name = " ".join(name.replace(";", " ").split())
-    return "'" + name if name.startswith(("=", "+", "-", "@", "'")) else name

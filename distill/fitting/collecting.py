@@ -18,6 +18,7 @@ from distill.fitting.match.critic_labels import critic_samples
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.fitting.regions.by_region import ByRegion
+from distill.fitting.sensors import Trial, choose_sensors
 from distill.laws.controller import Controller, law_of
 from distill.sim.episodes import Episodes, check_recording
 from distill.task.guesses import check_guesses
@@ -40,14 +41,16 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     if settings.labels == "critic" and not teacher.has_critic:
         raise DistillError(f"--labels critic needs a critic, and {teacher.name} has none.")
     interface = named(task.interface, settings)
-    free = free_columns(interface.state_names, settings)
+    free = free_columns(interface, settings)
     episodes = _demonstrate(task, goal)
     samples = Samples(episodes.trace.states, episodes.trace.outputs)
     anchor = anchor_along(teacher, episodes.trace.states, episodes.trace.step)
-    plain = imitation = Imitation([samples], interface.actions, free, anchor)
+    trial = Trial(task, goal.budget, goal.context.rng)
+    plain = Imitation([samples], interface.actions, free, anchor)
+    plain = imitation = choose_sensors(plain, settings.max_features, interface, trial)
     if settings.labels == "critic":
         samples = critic_samples(teacher, episodes.trace, goal.context)
-        imitation = Imitation([samples], interface.actions, free, anchor)
+        imitation = Imitation([samples], interface.actions, plain.free.cpu().numpy(), anchor)
     return Data(interface, episodes, plain, imitation)
 
 
@@ -74,15 +77,20 @@ def collect_around(
     # What neither set of states decides stays as it was given.
     anchor = anchor_along(task.need_teacher(), visited, usual.trace.step)
     anchor = anchor and anchor.holding_to(law)
-    imitation = Imitation(parts, actions, free_columns(given.state_names, settings), anchor)
+    interface = replace(
+        task.interface, state_names=given.state_names, action_names=given.action_names, dt=given.dt
+    )
+    free = free_columns(interface, settings)
+    if settings.max_features:
+        free[:-1] &= law_of(given).reads
+        if free[:-1].sum() > settings.max_features:
+            raise DistillError("refine does not choose states. Fit again with --max-features.")
+    imitation = Imitation(parts, actions, free, anchor)
     regions = [0]
     if law.switches:
         own = task.run_student(law, seeds, states, record=True).trace.states
         regions = law.region(own).unique().tolist()
         imitation = ByRegion(imitation, law, regions)
-    interface = replace(
-        task.interface, state_names=given.state_names, action_names=given.action_names, dt=given.dt
-    )
     focus = Focus(seeds, states, where.weight, local, law, regions)
     return Data(interface, usual, imitation, imitation, focus)
 

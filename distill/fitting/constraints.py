@@ -6,7 +6,7 @@ import numpy as np
 
 from distill.core.errors import DistillError, suggest
 from distill.core.settings import FitSettings
-from distill.core.spaces import Interface
+from distill.core.spaces import Interface, titled
 
 
 def named(interface: Interface, settings: FitSettings) -> Interface:
@@ -18,14 +18,19 @@ def named(interface: Interface, settings: FitSettings) -> Interface:
             f"--names needs {interface.states} different names, one per state of "
             f"{interface.name}; got {', '.join(names)}."
         )
-    return replace(interface, state_names=tuple(names))
+    return replace(interface, state_names=tuple(names), titles=_of_actions(interface))
 
 
-def free_columns(state_names: tuple[str, ...], settings: FitSettings) -> np.ndarray:
+def _of_actions(interface: Interface) -> dict[str, str]:
+    return {key: title for key, title in interface.titles.items() if key in interface.action_names}
+
+
+def free_columns(interface: Interface, settings: FitSettings) -> np.ndarray:
     """Which columns [n + 1] of the coefficient matrix may be other than zero."""
-    for name in settings.features or ():
-        if name not in state_names:
-            hint = suggest(name, state_names) or f" The law can read {', '.join(state_names)}."
+    names = titled(interface.state_names, interface.titles)
+    for name in titled(settings.features or (), interface.titles):
+        if name not in names:
+            hint = suggest(name, names) or f" The law can read {', '.join(names)}."
             raise DistillError(f"--features: there is no state {name!r}.{hint}")
-    used = settings.features or state_names
-    return np.array([*(name in used for name in state_names), settings.bias])
+    used = titled(settings.features or names, interface.titles)
+    return np.array([*(name in used for name in names), settings.bias])

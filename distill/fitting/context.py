@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distill.core.devices import resolve_device
 from distill.core.progress import progress
+from distill.core.wording import number
 from distill.evaluation.figures import Figure, Point, to_history
 from distill.fitting.plans import Plan
 from distill.optimizers.optimizer import Generation, Objective, generations
@@ -51,10 +52,10 @@ class Context:
         """Run the plan's optimiser, showing and recording each generation."""
         mark, idle = torch.inf, 0
         steps = generations(plan.optimizer, objective, start, self.generator(start))
-        for number, step in enumerate(islice(steps, plan.iterations), 1):
+        for done, step in enumerate(islice(steps, plan.iterations), 1):
             figure, value = describe(step.best_loss)
             self.record(stage, figure, value, update_ratio=step.update_ratio)
-            progress(stage, number, plan.iterations, f"{figure} {value:.5g}")
+            progress(stage, done, plan.iterations, f"{figure} {number(value, 5)}")
             yield step
             if step.best_loss + plan.tolerance * abs(step.best_loss) + 1e-15 < mark:
                 mark, idle = step.best_loss, 0

@@ -1,14 +1,13 @@
 """`fit`: from a teacher, or from logged data, to a linear controller."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, writing
 from distill.fitting.collecting import collect
 from distill.fitting.goals import choose_goal
-from distill.fitting.logged import fit_log
+from distill.fitting.logged import Logged, fit_log
 from distill.fitting.measuring import measure
 from distill.fitting.request import Request
 from distill.laws.controller import Controller
@@ -20,23 +19,25 @@ def fit(
     env: EnvLike | None = None,
     teacher: Any = None,
     *,
-    data: PathLike | None = None,
+    data: Logged | None = None,
     actions: Sequence[str] | None = None,
     output: PathLike | None = None,
     **options: Any,
 ) -> Controller:
     """Distil `teacher` into u = clip(Wx + b). The result's `metrics` hold its fresh figures.
 
-    `env` is a plant's file, a built-in plant, a Gymnasium id, `module:factory` or a function that
-    makes an environment. `teacher` is a file, a torch module, a function or anything with
-    `predict`; built-in plants have their own. `data` is a log to fit instead of episodes, and
-    `actions` names its action columns. `output` is saved to, also while a long search runs.
+    `env` is a plant's file, a built-in plant, a Gymnasium id, `module:factory`, an environment or
+    a function that makes one. `teacher` is a file, a torch module, a function or anything with
+    `predict`; built-in plants have their own. `data` is a log to fit instead of episodes: arrays
+    (states [N, n], actions [N, m]), or a file, whose action columns `actions` names. `output` is
+    saved to, also while a long search runs.
 
     With `regions` above 1 the result is a `ScheduledController`, unless one law does as well.
 
     `options` are the command's flags, as keywords:
 
-    - what to find: `goal`, `regions`, `margin`, `labels`, `bias`, `features`, `names`
+    - what to find: `goal`, `regions`, `margin`, `labels`, `bias`, `features`, `max_features`,
+      `names`
     - how much to run: `seed`, `episodes`, `eval_episodes`, `horizon`, `budget`
     - the optimiser: `optimizer`, `population`, `iterations`, `sigma`, `step_size`, `adam`, `l2`,
       `ranks`, `top_pairs`, `action_noise`
@@ -47,7 +48,7 @@ def fit(
     request = Request.parse("fit", output, options)
     if data is not None:
         with writing(output):
-            return request.deliver(fit_log(Path(data), actions, env, teacher, request))
+            return request.deliver(fit_log(data, actions, env, teacher, request))
     if env is None:
         raise DistillError("fit needs an environment, or a log given with --data.")
     if actions is not None:

@@ -1,5 +1,6 @@
 """`fit --data`: fitting logged rows, with no simulator."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError, warn
+from distill.core.files import PathLike
 from distill.core.seeds import held_out
-from distill.core.spaces import Actions, Interface, numbered
+from distill.core.spaces import Actions, Interface, numbered, titled
 from distill.evaluation.distance import measure_distance
 from distill.evaluation.figures import (
     HeldOut,
@@ -29,19 +31,21 @@ from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.fitting.regions.scheduling import schedule
 from distill.fitting.request import Request
+from distill.fitting.sensors import choose_sensors
 from distill.laws.controller import Controller, controller_of
 from distill.readers.columns import Choice, Log
-from distill.readers.logs import read_log
+from distill.readers.logs import log_of_arrays, read_log
 from distill.task.opening import config_for
 from distill.task.sources import EnvLike, env_record, interface_of, resolve_env
 from distill.task.teachers import open_teacher
 from distill.teachers import teacher as teachers
 
+Logged = PathLike | tuple[Any, Any]  # a file, or states [N, n] and actions [N, m]
 _TIED, _FAR, _NEXT_TO_NOTHING = 2e-3, 10, 0.05
 
 
 def fit_log(
-    path: Path,
+    data: Logged,
     action_columns: Sequence[str] | None,
     env: EnvLike | None,
     teacher: Any,
@@ -58,7 +62,11 @@ def fit_log(
     context = Context.seeded(settings.seed, setup.device)
     device = context.place(work=0)
     known = None if source is None else interface_of(source)
-    log = read_log(path, known, Choice(action_columns, settings.features, labelled=teacher is None))
+    choice = Choice(action_columns, settings.features, labelled=teacher is None)
+    if isinstance(data, str | os.PathLike):
+        path, log = Path(data), read_log(Path(data), known, choice)
+    else:
+        path, log = Path("data"), log_of_arrays(data, choice)
     if len(log.states) < 5:
         raise DistillError(f"{path} has {len(log.states)} rows; at least 5 are needed.")
     states, interface = torch.tensor(log.states, device=device), _interface(path, log, known)
@@ -80,14 +88,17 @@ def fit_log(
     interface = named(interface, settings)
 
     held = torch.tensor(held_out(len(states), context.rng), device=device)
-    by_column = set(settings.features or ()) - set(interface.state_names)
-    by_title = by_column and by_column <= set(log.state_names)  # the log's names, not the plant's
-    free = free_columns(log.state_names if by_title else interface.state_names, settings)
+    # The features may go by the log's names, where the plant has others.
+    asked = set(settings.features or ())
+    by_title = asked <= set(log.state_names) and not asked <= set(interface.state_names)
+    naming = replace(interface, state_names=log.state_names) if by_title else interface
+    free = free_columns(naming, settings)
     imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free, anchor)
+    imitation = choose_sensors(imitation, settings.max_features, interface)
     law = imitation.solve(imitation.zero(), settings, context)
     law = schedule(imitation, law, settings.regions, settings, context)
     if (anchor is None or settings.optimizer == "lstsq") and (loose := _loose(imitation)).any():
-        listed = ", ".join(np.array(interface.state_names)[loose])
+        listed = ", ".join(np.array(titled(interface.state_names, interface.titles))[loose])
         warn(
             f"The log does not pin down the coefficients of {listed}: "
             "those states are constant, barely move, or are tied together. Log more varied data, "

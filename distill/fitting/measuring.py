@@ -7,6 +7,7 @@ import numpy as np
 
 from distill.core.seeds import report_seeds
 from distill.core.settings import FitSettings
+from distill.core.spaces import titled
 from distill.evaluation.closed_loop import performance, resting_point, run_both, run_counting
 from distill.evaluation.distance import distance_along
 from distill.evaluation.figures import (
@@ -31,7 +32,8 @@ def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> Controller
     """Beside its teacher, and with the distance of plain least squares for scale."""
     work, imitation = _work(task, goal), data.imitation
     if imitation.anchor:
-        spread, names = imitation.moments.spread, data.interface.state_names
+        spread = imitation.moments.spread
+        names = titled(data.interface.state_names, data.interface.titles)
         imitation.anchor.warn_of_fragile(found.law.beside(spread), spread, names)
     evaluation, (teacher_run, _) = run_both(task, found.law, _fresh_seeds(task, goal.settings))
     yardstick = Yardstick(distance_along(data.plain.least_squares(data.plain.zero()), teacher_run))

@@ -1,8 +1,9 @@
 """Controllers: a law with its names, and with how it was made."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike
 from distill.core.schema import validate
 from distill.core.settings import KeptSettings
-from distill.core.spaces import Actions, Interface
+from distill.core.spaces import Actions, Interface, titled
 from distill.laws.file import Safety, read_controller, write_controller
 from distill.laws.law import Law, Piece
 
@@ -102,6 +103,15 @@ class LinearController(Controller):
     [B, n] or [P, B, n] to actions [P, B, m].
     """
 
+    @classmethod
+    def from_matrix(
+        cls, matrix: Any, env: Any, *, env_kwargs: dict[str, Any] | None = None
+    ) -> "LinearController":
+        """From [W | b], m × (n + 1). `env` is as for `fit`, and gives the names and the limits."""
+        from distill.task.controllers import from_matrix
+
+        return cast(LinearController, from_matrix(matrix, env, env_kwargs))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ScheduledController(Controller):
@@ -150,6 +160,8 @@ def law_of(controller: Controller) -> Law:
 def controller_of(law: Law, interface: Interface, **details: Any) -> Controller:
     """The controller that runs `law` on an environment."""
     own = {key: getattr(interface, key) for key in ("state_names", "action_names", "dt")}
+    if interface.titles:
+        details["env"] = details.get("env", {}) | {"titles": dict(interface.titles)}
     return _running(law, own | details)
 
 
@@ -177,3 +189,19 @@ def _fields_of(controller: Controller, kind: type[Controller]) -> dict[str, Any]
 
 def kept_settings(controller: Controller) -> KeptSettings:
     return validate(KeptSettings, controller.settings, "The controller's settings")
+
+
+def titles_in(controller: Controller) -> dict[str, str]:
+    """Those of `Interface.titles` that it kept, for the names that it has."""
+    kept, names = controller.env.get("titles"), (*controller.state_names, *controller.action_names)
+    pairs = kept.items() if isinstance(kept, dict) else ()
+    return {name: str(title) for name, title in pairs if name in names and title not in names}
+
+
+def for_reading(controller: Controller, titles: Mapping[str, str] | None = None) -> Controller:
+    """With the names that summaries and reports show."""
+    titles = titles_in(controller) or titles or {}
+    states, actions = (
+        titled(own, titles) for own in (controller.state_names, controller.action_names)
+    )
+    return replace(controller, state_names=states, action_names=actions)

@@ -9,6 +9,7 @@ import numpy as np
 
 from distill.core.errors import DistillError
 from distill.core.operations import NUMPY, Operations
+from distill.core.wording import number
 from distill.plants.dynamics import Dynamics
 
 MAX_SUBSTEPS = 1024
@@ -155,5 +156,6 @@ def _fastest_rate(rates: Dynamics, x: np.ndarray, u: np.ndarray) -> tuple[float,
 def _too_stiff(rate: float, where: str) -> DistillError:
     return DistillError(
         f"dt: the plant is too stiff for the limit of {MAX_SUBSTEPS:,} substeps, with a rate of "
-        f"{rate:.3g} per second{where}. Use a smaller dt, or replace that mode by its steady value"
+        f"{number(rate, 3)} per second{where}. "
+        "Use a smaller dt, or replace that mode by its steady value"
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,12 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
     width = table.values.shape[1]
     titles = table.header or [str(number) for number in range(1, width + 1)]
     table = table._replace(header=titles) if choice.actions else table
+    if env and env.titles:
+        env = replace(
+            env,
+            state_names=table.spelling(env.state_names, env.titles),
+            action_names=table.spelling(env.action_names, env.titles),
+        )
     plain = _without_shared_prefix(titles)
     usable = [i for i in range(width) if not _is_bookkeeping(plain[i], plain)]
     usable = [i for i in usable if i not in table.remarks]

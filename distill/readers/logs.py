@@ -17,6 +17,7 @@ from distill.readers import containers
 from distill.readers.columns import Choice, Log, log_of
 from distill.readers.containers import natural
 from distill.readers.spreadsheets import read_workbook
+from distill.readers.states import parse_numbers
 from distill.readers.tables import MAX_BYTES, MAX_COLUMNS, Table, read_table, real_array
 
 Arrays = dict[str, np.ndarray]
@@ -35,6 +36,26 @@ def read_log(path: Path, env: Interface | None, choice: Choice) -> Log:
         named = None if _is_columns(content, path) else _by_name(content, path, choice)
         log = named or log_of(_as_table(content, path), env, choice)
     check_state_count(log.states.shape[1], path)
+    return log
+
+
+def log_of_arrays(data: Any, choice: Choice) -> Log:
+    """From (states, actions) in memory. Where a teacher is asked, the actions may be None."""
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        raise DistillError(
+            f"data should be a file, or a pair (states, actions); got a {type(data).__name__}."
+        )
+    if choice.actions:
+        raise DistillError("--actions names the columns of a file, and arrays have no names.")
+    arrays = {
+        name: parse_numbers(values, f"data: {name}", flat=False)
+        for name, values in zip(("states", "actions"), data, strict=True)
+        if values is not None
+    }
+    log = _by_name(arrays, Path("data"), choice._replace(features=None))
+    if log is None:
+        raise DistillError("data needs states, and either their actions or a --teacher to ask.")
+    check_state_count(log.states.shape[1], "data")
     return log
 
 

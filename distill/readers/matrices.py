@@ -28,10 +28,10 @@ def read_matrix(path: Path, interface: Interface) -> np.ndarray:
     elif (column := _region_column(table := read_table(path), m, n)) is not None:
         titles = table.header and table.header[:column] + table.header[column + 1 :]
         rest = Table(path, titles, np.delete(table.whole(), column, 1), {})
-        order = _in_order(rest, interface.state_names)
+        order = _in_order(rest, interface)
         matrix = order.reshape(-1, 1 + m, order.shape[1])
     else:
-        matrix = _in_order(table, interface.state_names)
+        matrix = _in_order(table, interface)
     if matrix.ndim == 3:
         if matrix.shape[1:] != (1 + m, n + 1) or len(matrix) > MAX_REGIONS:
             raise DistillError(
@@ -40,15 +40,21 @@ def read_matrix(path: Path, interface: Interface) -> np.ndarray:
                 "and then a row per action, each with the bias last."
             )
         return matrix
-    check_state_count(matrix.shape[1] - 1, path)
+    return one_law(matrix, interface, path)
+
+
+def one_law(matrix: np.ndarray, interface: Interface, source: object) -> np.ndarray:
+    """[W | b], from that or from W alone."""
+    m, n = interface.actions.size, interface.states
+    check_state_count(matrix.shape[1] - 1, source)
     if m == 1 and matrix.shape[1] == 1:  # a column vector
         matrix = matrix.T
     if matrix.shape == (m, n):
-        warn(f"{path} has no bias column. It is read as W in u = W x; a gain K needs W = -K.")
+        warn(f"{source} has no bias column. It is read as W in u = W x; a gain K needs W = -K.")
         matrix = np.column_stack([matrix, np.zeros(m)])
     if matrix.shape != (m, n + 1):
         raise DistillError(
-            f"{path} is {matrix.shape[0]} × {matrix.shape[1]}; "
+            f"{source} is {matrix.shape[0]} × {matrix.shape[1]}; "
             f"{interface.name} needs {m} × {n + 1}: "
             f"a row per action, holding {', '.join(interface.state_names[:8])}"
             f"{', ...' * (n > 8)} and then the bias."
@@ -72,13 +78,13 @@ def _pages(array: np.ndarray, source: object) -> np.ndarray:
     return real_array(array.reshape(len(array), array[:1].size), source).reshape(array.shape)
 
 
-def _in_order(table: Table, names: tuple[str, ...]) -> np.ndarray:
+def _in_order(table: Table, interface: Interface) -> np.ndarray:
     """Columns go by their titles where those are the states', and else by position."""
     if table.header is None:
         return table.whole()
-    titled = [
-        i for i, title in enumerate(table.header) if title or i
-    ]  # pandas's index has no title
+    names = table.spelling(interface.state_names, interface.titles)
+    # pandas's index has no title.
+    titled = [i for i, title in enumerate(table.header) if title or i]
     places = [table.find(name) for name in names]
     states = [place for place in places if place is not None]
     rest = [i for i in titled if i not in states]

@@ -9,26 +9,31 @@ from typing import Any
 import numpy as np
 
 from distill.core.errors import DistillError, blame, suggest
+from distill.core.spaces import titled
 from distill.readers.tables import read_table, real_array, to_number
 
 STATE_PREFIX = "state."  # of a state's column, where an observation has the same name
 
 
-def parse_states(given: Any, names: Sequence[str]) -> np.ndarray:
-    """States [B, n] from text, a CSV or NPY file, a mapping by name, or an array."""
+def parse_states(
+    given: Any, names: Sequence[str], titles: Mapping[str, str] | None = None
+) -> np.ndarray:
+    """States [B, n] from text, a CSV or NPY file, a mapping by name or title, or an array."""
+    titles = titles or {}
     if isinstance(given, os.PathLike) or _names_a_file(given):
-        states = _from_file(Path(given), names)
+        states = _from_file(Path(given), names, titles)
     elif isinstance(given, Mapping):
-        states = _by_name(list(given.items()), names)
+        states = _by_name(list(given.items()), names, titles)
     elif isinstance(given, str) and "=" in given:
-        states = _by_name(_pairs(given), names)
+        states = _by_name(_pairs(given), names, titles)
     else:
         states = real_array(parse_numbers(given, "--state", flat=False), "--state")
     if states.shape[1] == 1 and len(states) == len(names):  # one state, as a column
         states = states.T
     if states.shape[1] != len(names):
         raise DistillError(
-            f"A state has {len(names)} values ({', '.join(names)}); got {states.shape[1]}."
+            f"A state has {len(names)} values ({', '.join(titled(names, titles))}); "
+            f"got {states.shape[1]}."
         )
     return states
 
@@ -37,7 +42,7 @@ def parse_numbers(given: Any, flag: str, flat: bool = True) -> np.ndarray:
     """Numbers from text such as `0.1,0`, `0.1 0` or `[0.1; 0]`, or from an array."""
     if not isinstance(given, str):
         with blame(f"{flag} should be numbers"):
-            array = np.array(given.tolist() if hasattr(given, "tolist") else given, float)
+            array = np.array(given.tolist() if hasattr(given, "detach") else given, float)
         return array.ravel() if flat else array
     text = given.strip().strip("[](){}\"' ")
     if re.search(r"\d,\d", text) and re.search(r";|\d\s+[-+−.\d]", text):
@@ -71,8 +76,11 @@ def _pairs(text: str) -> list[tuple[str, float]]:
     return pairs
 
 
-def _by_name(pairs: list[tuple[str, Any]], names: Sequence[str]) -> np.ndarray:
-    values = dict(pairs)
+def _by_name(
+    pairs: list[tuple[str, Any]], names: Sequence[str], titles: Mapping[str, str]
+) -> np.ndarray:
+    names = titled(names, titles)
+    values = {titles.get(key, key): value for key, value in pairs}
     for key in values:
         if key not in names:
             hint = suggest(str(key), names) or f" Expected {', '.join(names)}."
@@ -82,10 +90,11 @@ def _by_name(pairs: list[tuple[str, Any]], names: Sequence[str]) -> np.ndarray:
     return real_array(parse_numbers([values[name] for name in names], "--state"), "--state")
 
 
-def _from_file(path: Path, names: Sequence[str]) -> np.ndarray:
+def _from_file(path: Path, names: Sequence[str], titles: Mapping[str, str]) -> np.ndarray:
     table = read_table(path)
     if table.header is None:
         return table.whole()
+    names = table.spelling(names, titles)
     marked = (STATE_PREFIX * (table.find(STATE_PREFIX + name) is not None) + name for name in names)
     found = list(map(table.find, marked))
     if None not in found:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from distill.core.errors import DistillError, blame
 from distill.core.files import MIB, read_text, require_file
+from distill.core.spaces import titled
 
 MAX_BYTES = 1024 * MIB
 MAX_COLUMNS = 4096
@@ -63,6 +65,11 @@ class Table(NamedTuple):
             if found:
                 return found[0]
         return None
+
+    def spelling(self, names: Sequence[str], titles: Mapping[str, str]) -> tuple[str, ...]:
+        """The names or their titles, whichever head more of the columns."""
+        both = tuple(names), titled(names, titles)
+        return max(both, key=lambda own: sum(self.find(name) is not None for name in own))
 
     def whole(self) -> np.ndarray:
         return self.columns(range(self.values.shape[1]))

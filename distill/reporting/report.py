@@ -9,7 +9,7 @@ import numpy as np
 from distill.core import settings
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, check_output, write_atomically, writing
-from distill.core.schema import Horizon, Schema, Seed, validate
+from distill.core.schema import validate
 from distill.core.seeds import report_seeds
 from distill.evaluation import summaries
 from distill.evaluation.closed_loop import run_both
@@ -38,12 +38,6 @@ _FINELY_DRAWN = 1000  # steps, beyond which the samples alone fill a plot
 _BRIEFLY = 20  # times less than the usual budget
 
 
-class _Options(Schema):
-    episodes: settings.EpisodeCount | None = None
-    horizon: Horizon | None = None
-    seed: Seed = 0
-
-
 def check_report_path(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise DistillError(f"Cannot tell the format of {path}. Use one of {', '.join(FORMATS)}.")
@@ -67,7 +61,7 @@ def report(
     path = Path(output)
     check_report_path(path)
     setup, rest = split_setup(options, "report")
-    chosen = validate(_Options, rest, "report")
+    chosen = validate(settings.RunSettings, rest, "report")
     with writing(path):
         opened = open_controller(controller, env, setup.env_kwargs)
         logged = env is None and not opened.env  # then there is nothing to run

@@ -23,6 +23,7 @@ class Step(NamedTuple):
     reward: Tensor  # [B]
     terminated: Tensor  # [B]
     truncated: Tensor  # [B]
+    success: np.ndarray | None = None  # [B], Gymnasium's `is_success`; NaN where it is not told
 
 
 class Environment(ABC):

@@ -67,6 +67,7 @@ class Episodes:
     final_inner: np.ndarray  # as in `Trace`
     tally: Tally | None  # where the environment keeps one
     recorded: Trace | None
+    success: np.ndarray  # [B], as in each one's last `Step`
 
     @property
     def failed(self) -> np.ndarray:
@@ -130,6 +131,7 @@ def _run(
     final = returns.new_zeros(count, env.interface.states)
     steps: list[Trace] = []
     recorded, final_inner, tally = 0, np.zeros((count, 0)), None
+    success = np.full(count, np.nan)
     sense = _sensor(hardware, seeds, device)
     for first in range(0, count, env.batch):
         part = slice(first, min(first + env.batch, count))
@@ -162,6 +164,8 @@ def _run(
             state = step.observation
             if (ended := env.look(done)).any():
                 terminated[episode], final[episode] = step.terminated, state
+                if step.success is not None:
+                    success[episode.numpy()] = step.success
                 if env.run and tally:
                     rows = episode.numpy()[ended]
                     final_inner[rows] = _inner(env, state).numpy()[ended]
@@ -175,7 +179,7 @@ def _run(
             check_recording(env.interface, recorded / part.stop, count)
     results = (values.cpu().numpy() for values in (returns, lengths, terminated, final))
     trace = _in_episode_order(steps, lengths) if record else None
-    return Episodes(seeds, *results, final_inner, tally, trace)  # type: ignore[call-arg,arg-type]
+    return Episodes(seeds, *results, final_inner, tally, trace, success)  # type: ignore[call-arg,arg-type]
 
 
 def _inner(env: Environment, observed: Tensor) -> Tensor:

@@ -5,15 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from distill.core.errors import DistillError
 from distill.core.files import protect, require_file
-from distill.core.spaces import Actions
+from distill.core.spaces import Actions, Interface
 from distill.laws.controller import Controller, controller_of, load
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.readers.matrices import MAX_BYTES, SUFFIXES, read_matrix
+from distill.readers.matrices import MAX_BYTES, SUFFIXES, one_law, read_matrix
+from distill.readers.states import parse_numbers
+from distill.readers.tables import real_array
 from distill.task.sources import (
     EnvLike,
+    Source,
     env_record,
     interface_of,
     need_plant,
@@ -46,7 +51,17 @@ def _read(given: Any, env: EnvLike | None, env_kwargs: dict[str, Any] | None) ->
         raise DistillError(f"{path} is a bare matrix. Say what it controls with --env.")
     source = resolve_env(env, env_kwargs)
     interface = interface_of(source)
-    matrix = read_matrix(path, interface)
+    return _bare(read_matrix(path, interface), source, interface)
+
+
+def from_matrix(matrix: Any, env: EnvLike, env_kwargs: dict[str, Any] | None) -> Controller:
+    values = real_array(parse_numbers(matrix, "matrix", flat=False), "matrix")
+    source = resolve_env(env, env_kwargs)
+    interface = interface_of(source)
+    return _bare(one_law(values, interface, "matrix"), source, interface)
+
+
+def _bare(matrix: np.ndarray, source: Source, interface: Interface) -> Controller:
     law = (Law.of_blocks if matrix.ndim == 3 else Law.of)(matrix, interface.actions)
     return controller_of(law, interface, env=env_record(source))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from distill.core.errors import DistillError, warn
 from distill.core.progress import note, progress
 from distill.core.seeds import search_seeds
+from distill.core.wording import number
 from distill.sim.episodes import Driver, Moment, run_episodes
 from distill.task.task import Task
 from distill.teachers import teacher as teachers
@@ -53,13 +54,13 @@ def check_guesses(task: Task, budget: int | None = None) -> None:
         task, [readings[flags] for flags in [("", ""), *rivals]], seeds, horizon
     )
     better = [
-        f"{returns.mean():.4g} with {' '.join(filter(None, flags))}"
+        f"{number(returns.mean())} with {' '.join(filter(None, flags))}"
         for flags, returns in sorted(zip(rivals, theirs, strict=True), key=lambda r: -r[1].mean())
         if _clearly_beats(returns, ours)
     ]
     if better:
         warn(
-            f"{name} may be read wrongly. Its return is {ours.mean():.4g} as assumed, and "
+            f"{name} may be read wrongly. Its return is {number(ours.mean())} as assumed, and "
             f"{', or '.join(better)}, over {len(seeds)} episodes. Say how it was trained."
         )
 

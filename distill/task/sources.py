@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
 from distill.core import bundled
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, protect, read_text
@@ -17,18 +19,20 @@ from distill.plants.file import builtin_plant, load_plant, parse_plant
 from distill.plants.plant import Plant
 from distill.sim.gym.source import GymSource, describe
 
-EnvLike = PathLike | Callable[..., Any]
+EnvLike = PathLike | Callable[..., Any] | gym.Env
 Source = Plant | GymSource
 
 
 def resolve_env(env: EnvLike, kwargs: dict[str, Any] | None = None) -> Source:
     """Try a plant file, a built-in plant, a Gymnasium id and `module:factory`, in that order."""
-    if callable(env):
+    if isinstance(env, gym.Env) and kwargs:
+        raise DistillError("--env-kwargs cannot change an environment that has been made.")
+    if isinstance(env, gym.Env) or callable(env):
         return GymSource(env, kwargs or {})
     if not isinstance(env, str | os.PathLike):
         raise DistillError(
-            f"env should be a name, a path or a function that makes an environment, "
-            f"such as `lambda: gym.make(...)`; got a {type(env).__name__}."
+            "env should be a name, a path, one gymnasium.Env or a function that makes one; "
+            f"got a {type(env).__name__}."
         )
     text = os.fspath(env)
     name = bundled.builtin_name(text.removeprefix("distill/").removesuffix("-v0"))
@@ -78,7 +82,7 @@ def env_record(source: Source) -> dict[str, Any]:
         kwargs = json.loads(json.dumps(source.kwargs, allow_nan=False))
     except (TypeError, ValueError):
         kwargs = None
-    if callable(source.target) or kwargs is None:
+    if not isinstance(source.target, str) or kwargs is None:
         return {"kind": "python", "name": source.name}
     return {"kind": "gymnasium", "name": source.name, "kwargs": kwargs}
 

@@ -166,7 +166,8 @@ class GymTask(Task):
 
     def parse_starts(self, given: Any, state_names: Sequence[str]) -> np.ndarray:
         own = simulator_state_names(self.env.sample, self.interface)
-        return parse_states(given, state_names if own == self.interface.state_names else own)
+        names = state_names if own == self.interface.state_names else own
+        return parse_states(given, names, self.interface.titles)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def as_trained(source: GymSource, teacher: Any) -> GymSource:
     kwargs = {key: kwargs[key] for key in kwargs if key not in (*source.kwargs, "render_mode")}
     if not kwargs:
         return source
-    if callable(source.target) or task_of(name or source.name) != task_of(source.name):
+    if not isinstance(source.target, str) or task_of(name or source.name) != task_of(source.name):
         warn(f"{path.name} was trained with env_kwargs {json.dumps(kwargs)}, not applied here.")
         return source
     note(f"Making {source.name} with {json.dumps(kwargs)}, as in training (--env-kwargs).")

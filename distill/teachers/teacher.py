@@ -99,6 +99,16 @@ class Teacher:
     def __call__(self, observation: Any) -> Any:
         return _like(observation, lambda x: self.actions.apply(self._outputs(x)))
 
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+    ) -> tuple[np.ndarray, None]:
+        """The call that Stable-Baselines3's `evaluate_policy` makes. It is always deterministic."""
+        return np.asarray(self(np.asarray(observation))), None
+
     def scores(self, observation: Any) -> Any:
         """One score per choice [..., m], for discrete actions. The action is their argmax."""
         if not self.actions.discrete:

@@ -14,6 +14,7 @@ from distill.core.progress import progress
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds, search_seeds
 from distill.core.settings import TrainSettings, given
+from distill.core.wording import number
 from distill.evaluation.closed_loop import performance
 from distill.evaluation.figures import Performance
 from distill.sim.episodes import run_episodes
@@ -90,7 +91,7 @@ def _keep_the_best(task: Task, settings: TrainSettings, path: Path) -> None:
                 best = score
                 details = {"settings": settings.model_dump(), "rounds_done": done}
                 write_native(path, task.interface, actor.export(params), critic, "relu", details)
-            progress("training", done, total, f"return {score:.5g}, best {best:.5g}")
+            progress("training", done, total, f"return {number(score, 5)}, best {number(best, 5)}")
             if task.env.steps_taken >= (settings.budget or np.inf):
                 break
     except KeyboardInterrupt:

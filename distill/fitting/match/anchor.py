@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError, warn
+from distill.core.wording import number
 from distill.laws.law import Law
 from distill.teachers import teacher as teachers
 from distill.teachers.teacher import Teacher
@@ -56,7 +57,8 @@ class Anchor:
         ):
             warn(
                 f"{names[index]} barely moves in the teacher's episodes, and has a gain of "
-                f"{gains[index].item():.4g} where the teacher's slopes are at most {steepest:.3g}. "
+                f"{number(gains[index].item())} where the teacher's slopes are at most "
+                f"{number(steepest, 3)}. "
                 "If it can move further, widen its initial range, or leave it out with --features."
             )
 

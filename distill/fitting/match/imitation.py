@@ -1,5 +1,6 @@
 """Matching a set of samples: the search behind goal `match`, and behind `refine`."""
 
+import copy
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -60,6 +61,12 @@ class Imitation:
         parts = [Samples(p.states.to(device), p.targets.to(device), p.weight) for p in self.parts]
         anchor = self.anchor and self.anchor.on(device)
         return Imitation(parts, self.actions, self.free.cpu().numpy(), anchor)
+
+    def restricted(self, free: np.ndarray) -> "Imitation":
+        """The same, with other columns [n + 1] free."""
+        other = copy.copy(self)
+        other.free = self.free.new_tensor(free)
+        return other
 
     def zero(self) -> Law:
         return Law.zero(self.moments.n, self.actions).beside(self.moments.mean)

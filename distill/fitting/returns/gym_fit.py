@@ -11,6 +11,7 @@ import numpy as np
 from distill.core.progress import note, progress
 from distill.core.seeds import search_seeds
 from distill.core.settings import FitSettings
+from distill.core.wording import number
 from distill.evaluation.figures import Descent, Origin
 from distill.fitting.context import Context
 from distill.fitting.data import Data
@@ -154,7 +155,7 @@ class ReturnSearch:
                 law, results = next(rounds)
                 fits.append((score := mean_return(returns_of(results)), law))
                 self._context.record("DAgger", "return", score, steps=simulator.spent)
-                progress("DAgger", simulator.spent, simulator.budget, f"return {score:.5g}")
+                progress("DAgger", simulator.spent, simulator.budget, f"return {number(score, 5)}")
                 simulator.best = max(fits, key=lambda fit: fit[0])[1]
                 if np.isclose(score, self._finalists.ceiling):
                     self._validate(law)
@@ -186,7 +187,9 @@ class ReturnSearch:
             if np.isclose(returns_of(results), ceiling).mean() > 0.9:
                 self._validate(climber.law, climber.origin)
             best = mean_return(self._finalists.entries[0].returns)
-            progress(stage, simulator.spent, simulator.budget, f"best validated return {best:.5g}")
+            progress(
+                stage, simulator.spent, simulator.budget, f"best validated return {number(best, 5)}"
+            )
         return self._generations > before
 
     def _validate(self, law: Law, origin: Origin = "imitation") -> list[float]:

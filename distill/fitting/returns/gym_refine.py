@@ -8,6 +8,7 @@ import numpy as np
 from distill.core.progress import progress
 from distill.core.seeds import search_seeds
 from distill.core.settings import FitSettings
+from distill.core.wording import number
 from distill.fitting.context import Context
 from distill.fitting.data import Focus
 from distill.fitting.match.imitation import Imitation
@@ -52,7 +53,10 @@ def refine_return(
             lucky.append((float(local[index]), laws[index]))
             context.record("return", "return", means[-1][0], steps=simulator.spent)
             progress(
-                "refining", simulator.spent, simulator.budget, f"local return {means[-1][0]:.5g}"
+                "refining",
+                simulator.spent,
+                simulator.budget,
+                f"local return {number(means[-1][0], 5)}",
             )
     except OutOfSteps as stop:
         if not means:

@@ -1,6 +1,5 @@
 """Running a search that takes minutes, so that no interruption loses it."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, Self
 from distill.core.errors import DistillError, blame, warn
 from distill.core.files import write_atomically
 from distill.core.settings import FitSettings
+from distill.core.wording import for_the_caller
 from distill.evaluation.figures import Interrupted, read, to_metrics
 from distill.fitting.data import Data, Found, as_controller
 from distill.fitting.request import Request
@@ -44,10 +44,8 @@ class LongSearch:
         if self._output is None or not self._over:
             return
         if kind is KeyboardInterrupt:
-            raise KeyboardInterrupt(
-                f"The search is over, and its controller is in {self._output}. "
-                "Add --resume to evaluate it."
-            ) from None
+            over = f"The search is over, and its controller is in {self._output}. "
+            raise KeyboardInterrupt(over + for_the_caller("Add --resume to evaluate it.")) from None
         if kind is None:
             journal_path(self._output).unlink(missing_ok=True)
 
@@ -71,8 +69,9 @@ class LongSearch:
                 raise
             kept, best = _keep_earlier(output), simulator.best if simulator else start
             with_law(first, best, metrics=to_metrics(Interrupted(True))).save(output)
+            advice = for_the_caller("Add --resume to go on.")
             raise KeyboardInterrupt(
-                f"The best controller so far is in {output}. Add --resume to go on.{kept}"
+                f"The best controller so far is in {output}. {advice}{kept}"
             ) from None
         if output is not None:
             with_law(first, simulator.best).save(output)
@@ -83,11 +82,11 @@ def journal_path(output: Path) -> Path:
     return output.with_name(output.name + ".resume")
 
 
-def _identity(controller: Controller, data: Data) -> str:
+def _identity(controller: Controller, data: Data) -> dict[str, Any]:
     """What must be the same for one run to go on from another's journal."""
     run: dict[str, Any] = {"env": controller.env, "teacher": controller.teacher.get("sha256")}
     run |= {"weight": data.focus.weight} if data.focus else {}
-    return json.dumps(run | controller.settings, sort_keys=True, default=str)
+    return run | controller.settings
 
 
 def _keep_earlier(output: Path) -> str:

@@ -1,5 +1,6 @@
 """Gymnasium environments behind the batched interface. They step on the CPU on any device."""
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ class GymEnvironment(Environment):
 
     def __init__(self, source: GymSource, workers: int | None = None) -> None:
         self.source = source
+        self.batch = 1 if isinstance(source.target, gym.Env) else self.batch
         # A script that watches its own objects would not see a worker's copies change.
         most = workers or (1 if source.scripted else default_workers())
         self._bank = SpreadBank(source, most)
@@ -38,7 +40,7 @@ class GymEnvironment(Environment):
         actions = gain * self.interface.actions.apply(outputs.numpy())
         self._left -= 1
         self.steps_taken += len(actions)
-        observations, rewards, terminated, truncated = self._bank.run(
+        observations, rewards, terminated, truncated, success = self._bank.run(
             Advance(self._running, actions)
         )
         return Step(
@@ -46,6 +48,7 @@ class GymEnvironment(Environment):
             self._finite(rewards, "a reward"),
             on_cpu(terminated, torch.bool),
             on_cpu(truncated | (self._left <= 0), torch.bool),
+            success,
         )
 
     def keep(self, rows: Tensor) -> None:

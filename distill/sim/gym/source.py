@@ -19,7 +19,8 @@ from distill.core import bundled
 from distill.core.errors import DistillError, blame, first_line, missing_extra, suggest, warn
 from distill.core.schema import check_state_count
 from distill.core.spaces import Actions, Interface, numbered
-from distill.sim.gym.wrappers import for_measuring, wrappers_of
+from distill.sim.gym.titles import titles_of
+from distill.sim.gym.wrappers import borrowed, for_measuring, is_bookkeeping, wrappers_of
 
 DEFAULT_HORIZON = 1000  # for an environment with no time limit of its own
 # Options that change the number of observations of Gymnasium's MuJoCo tasks.
@@ -32,9 +33,12 @@ _SIZE_OPTIONS: list[dict[str, Any]] = [
 
 @dataclass(frozen=True)
 class GymSource:
-    """A recipe for one environment: an id, `module:Name-v0`, `module:factory` or a callable."""
+    """A recipe for one environment: an id, `module:Name-v0`, `module:factory` or a callable.
 
-    target: str | Callable[..., gym.Env]
+    Or the environment itself, which then runs one episode at a time.
+    """
+
+    target: str | Callable[..., gym.Env] | gym.Env
     kwargs: dict[str, Any] = field(default_factory=dict)
     registration: EnvSpec | None = None
     title: str | None = None  # of a function's environment, once one has been made
@@ -48,6 +52,8 @@ class GymSource:
     def name(self) -> str:
         if isinstance(self.target, str):
             return self.target
+        if isinstance(self.target, gym.Env):
+            return self.title or type(self.target.unwrapped).__name__
         return self.title or getattr(self.target, "__name__", "environment")
 
     @property
@@ -85,6 +91,8 @@ class GymSource:
         return for_measuring(env)
 
     def _make(self) -> Any:
+        if isinstance(self.target, gym.Env):
+            return borrowed(self.target)
         if callable(self.target):
             return self.target(**self.kwargs)
         module_name, _, name = self.target.rpartition(":")
@@ -175,7 +183,9 @@ def describe(env: gym.Env, name: str) -> Interface:
     name = spec.id if (spec := env.unwrapped.spec) else name
     if not isinstance(seen, gym.spaces.Box):
         raise DistillError(
-            f"{name} has {type(seen).__name__} observations; a linear law needs a Box of numbers."
+            f"{name} has {type(seen).__name__} observations; a linear law needs a Box of numbers. "
+            "Wrap it in gymnasium.wrappers.FlattenObservation, and give the teacher as a function "
+            "of that flat vector. docs/teachers.md has an example."
         )
     if len(seen.shape) > 2 or (len(seen.shape) == 2 and seen.dtype == np.uint8):
         raise DistillError(
@@ -190,13 +200,14 @@ def describe(env: gym.Env, name: str) -> Interface:
     else:
         raise DistillError(f"{name} has {type(taken).__name__} actions; Box or Discrete is needed.")
     periods = (getattr(env.unwrapped, key, None) for key in ("dt", "tau"))
+    names = numbered("x", states), numbered("choice" if actions.discrete else "u", actions.size)
     return Interface(
         name,
-        numbered("x", states),
-        numbered("choice" if actions.discrete else "u", actions.size),
+        *names,
         actions,
         next((float(dt) for dt in periods if isinstance(dt, float) and dt > 0), None),
         next((w._max_episode_steps for w in _time_limits(env)), DEFAULT_HORIZON),
+        titles_of(env, *names),
     )
 
 
@@ -228,7 +239,7 @@ def simulator_state_names(env: gym.Env, interface: Interface) -> tuple[str, ...]
     inner: Any = env.unwrapped
     env.reset(seed=0)
     wrappers = [w for w in wrappers_of(env) if not isinstance(w, gym.ObservationWrapper)]
-    passive = all(type(w).reset is gym.Wrapper.reset or _is_standard(w) for w in wrappers)
+    passive = all(type(w).reset is gym.Wrapper.reset or is_bookkeeping(w) for w in wrappers)
     if passive and hasattr(inner, "set_state") and hasattr(inner, "model"):
         return numbered("qpos", inner.model.nq) + numbered("qvel", inner.model.nv)
     if passive and getattr(inner, "state", None) is not None:
@@ -241,10 +252,6 @@ def simulator_state_names(env: gym.Env, interface: Interface) -> tuple[str, ...]
         f"The state of {interface.name} cannot be set from outside. "
         "Use --reset-seed N to pick an episode; `distill evaluate` lists the worst ones."
     )
-
-
-def _is_standard(wrapper: gym.Wrapper) -> bool:
-    return type(wrapper).__module__ == gym.wrappers.TimeLimit.__module__
 
 
 def _observer(inner: Any) -> Callable[[], np.ndarray] | None:

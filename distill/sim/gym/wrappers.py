@@ -1,4 +1,6 @@
-"""Gymnasium's wrappers for training, which would falsify returns, limits or the law's inputs."""
+"""An environment's wrappers. Those for training would falsify returns, limits or observations."""
+
+import copy
 
 import gymnasium as gym
 from gymnasium.wrappers import ClipAction, NormalizeObservation, NormalizeReward, TransformReward
@@ -9,6 +11,30 @@ from distill.core.errors import warn
 def wrappers_of(env: gym.Env) -> list[gym.Wrapper]:
     """Outermost first."""
     return [env, *wrappers_of(env.env)] if isinstance(env, gym.Wrapper) else []
+
+
+class _Lent(gym.Wrapper):
+    def close(self) -> None:
+        """That is left to its owner."""
+
+
+def borrowed(env: gym.Env) -> gym.Env:
+    """The caller's own simulator, inside copies of its wrappers that may be changed.
+
+    A deep copy would not do. MuJoCo and Box2D tasks are copied by making them anew, which drops
+    whatever was changed since, such as a mass.
+    """
+    if not isinstance(env, gym.Wrapper):
+        return _Lent(env)
+    wrapper = copy.copy(env)
+    wrapper.env = borrowed(env.env)
+    return wrapper
+
+
+def is_bookkeeping(wrapper: gym.Wrapper) -> bool:
+    """Such as a time limit. It leaves states, observations and actions as they are."""
+    common = type(wrapper).__module__ == gym.wrappers.TimeLimit.__module__
+    return common or isinstance(wrapper, _Lent)
 
 
 def for_measuring(env: gym.Env) -> gym.Env:

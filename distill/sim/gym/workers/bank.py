@@ -1,7 +1,7 @@
 """Copies of an environment that step together, for policies that stay in the main process."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -25,7 +25,8 @@ class Advance(NamedTuple):
 
 
 Request = Reset | Advance
-Reply = tuple[np.ndarray, ...]  # observations; after a step, also rewards, terminated, truncated
+# Observations. After a step, also rewards, terminated, truncated and `is_success` or NaN.
+Reply = tuple[np.ndarray, ...]
 
 
 class Bank:
@@ -62,14 +63,20 @@ class Bank:
         began, count = time.perf_counter(), len(request.slots)
         with blame(f"{self._source.name} failed in step"):
             pairs = zip(request.slots.tolist(), request.actions, strict=True)
-            results = [self.envs[slot].step(self._cast(action))[:4] for slot, action in pairs]
-            observations, rewards, terminated, truncated = zip(*results, strict=True)
+            results = [self.envs[slot].step(self._cast(action)) for slot, action in pairs]
+            observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
             reply = (
                 np.array(observations, float).reshape(count, -1),
                 np.array(rewards, float).reshape(count),
                 np.array(terminated, bool).reshape(count),
                 np.array(truncated, bool).reshape(count),
+                np.array([_success(info) for info in infos]),
             )
         self.seconds += time.perf_counter() - began
         self._steps += count
         return reply
+
+
+def _success(info: dict[str, Any] | None) -> float:
+    told = info.get("is_success") if info else None
+    return np.nan if told is None else float(np.all(told))

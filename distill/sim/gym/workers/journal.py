@@ -6,9 +6,11 @@ and a resumed run starts again from the top and reads them back until it catches
 
 import hashlib
 import io
+import json
 import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,15 +22,18 @@ from distill.sim.gym.workers.pools import Pool
 class Journal:
     """A pool that remembers. `identity` describes the run, so that another cannot resume it."""
 
-    def __init__(self, pool: Pool, path: Path, identity: str) -> None:
+    def __init__(self, pool: Pool, path: Path, identity: dict[str, Any]) -> None:
         self._pool, self._path, self._next = pool, path, 0
-        self._identity = identity.encode()
+        self._identity = json.dumps(identity, sort_keys=True, default=str)
         self._unusable = f"Cannot use the saved run {path}; delete it to start again"
         with blame(self._unusable):
             self._db = sqlite3.connect(path, isolation_level=None)
             self._db.execute("PRAGMA synchronous = NORMAL")
             self._db.execute(
                 "CREATE TABLE IF NOT EXISTS batches_1 (number INTEGER PRIMARY KEY, key, results)"
+            )
+            self._db.execute(
+                "CREATE TABLE IF NOT EXISTS run AS SELECT ? AS identity", [self._identity]
             )
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
@@ -38,10 +43,7 @@ class Journal:
             query = "SELECT key, results FROM batches_1 WHERE number = ?"
             if saved := self._db.execute(query, (number,)).fetchone():
                 if saved[0] != key:
-                    raise DistillError(
-                        f"{self._path} is from a run with another environment, teacher, settings "
-                        "or machine. Repeat that command exactly, or delete it to start again."
-                    )
+                    raise DistillError(self._mismatch())
                 return _decode(saved[1])
         results = self._pool.run(jobs)
         with blame(f"Cannot save the run in {self._path}"):
@@ -53,12 +55,34 @@ class Journal:
     def close(self) -> None:
         self._db.close()
 
+    def _mismatch(self) -> str:
+        (saved,) = self._db.execute("SELECT identity FROM run").fetchone()
+        then, now = json.loads(saved), json.loads(self._identity)
+        changed = [
+            f"another {key}"
+            if key in ("env", "teacher")
+            else f"{key} {_shown(then.get(key))} (now {_shown(value)})"
+            for key, value in now.items()
+            if then.get(key) != value
+        ]
+        cause = (
+            ", ".join(changed) or "the same settings, but other starts, files or another machine"
+        )
+        return (
+            f"{self._path} is from a run with {cause}. "
+            "Repeat that command exactly, or delete it to start again."
+        )
+
     def _key(self, jobs: Sequence[Job]) -> str:
-        digest = hashlib.sha256(self._identity)
+        digest = hashlib.sha256(self._identity.encode())
         for job in jobs:
             digest.update(job.law.parameters.tobytes() + b"%d %d" % (job.seed, job.horizon))
             digest.update(b"" if job.state is None else job.state.tobytes())
         return digest.hexdigest()
+
+
+def _shown(setting: Any) -> str:
+    return "left at its default" if setting is None else str(setting)
 
 
 def _encode(results: Sequence[Result]) -> bytes:

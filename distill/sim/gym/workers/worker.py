@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from distill.core.errors import DistillError, blame
+from distill.core.wording import with_flags
 
 
 def _read(requests: BinaryIO) -> Any:
@@ -43,7 +44,9 @@ class Host:
             return self._made.run(request)
         except DistillError as error:
             started = self._made is not None
-            return DistillError(str(error) if started else f"On a worker: {error}. Try one worker.")
+            with with_flags():  # the parent knows who is asking
+                text = str(error)
+            return DistillError(text if started else f"On a worker: {text}. Try one worker.")
 
 
 def main() -> None:

@@ -1,0 +1,85 @@
+"""Where a controller falls short of its teacher, and what to try next."""
+
+import math
+
+from distill.core.schema import MAX_REGIONS
+from distill.core.wording import number
+from distill.evaluation.figures import Distance, Evaluation, Performance, RestingPoint, read
+from distill.evaluation.summaries import share
+from distill.laws.controller import Controller, kept_settings, law_of
+from distill.plants.plant import Plant
+from distill.sim.linearisation import stability
+
+_POOR_MATCH = 0.8  # R², or the share of choices that agree
+# A gap in return counts where it is more than so many standard errors, this share of the teacher's
+# return, and this much. A regulator's return is close to zero, where a share of it is no guide.
+_ERRORS, _SHARE, _NEGLIGIBLE = 2, 0.1, 1e-3
+
+
+def is_clearly_worse(ours: Performance, theirs: Performance) -> bool:
+    noise = _ERRORS * math.hypot(theirs.return_stderr or 0, ours.return_stderr or 0)
+    least = max(noise, _SHARE * abs(theirs.return_mean), _NEGLIGIBLE)
+    return theirs.return_mean - ours.return_mean > least
+
+
+def is_less_safe(rate: float | None, than: float | None) -> bool:
+    """By more than half a percent of the episodes."""
+    return rate is not None and than is not None and rate < than - 0.005
+
+
+def more_regions(controller: Controller) -> str | None:
+    """The flag to try next, unless the fit left some of the regions that it was allowed unused."""
+    count = law_of(controller).regions
+    if count < controller.settings.get("regions", 1) or count == MAX_REGIONS:
+        return None
+    return f"--regions {min(4 * count, MAX_REGIONS)}"
+
+
+def poor_match(controller: Controller) -> str:
+    distance, more = read(Distance, controller.metrics), more_regions(controller)
+    if not (distance and more) or kept_settings(controller).goal != "match":
+        return ""
+    explained = 1 - distance.policy_distance if controller.action.discrete else distance.r_squared
+    if explained is None or explained >= _POOR_MATCH:
+        return ""
+    return f"More linear laws may come much closer to this teacher: try {more}."
+
+
+def shortfall(controller: Controller, plant: Plant | None) -> str | None:
+    """Where a fitted controller does clearly worse than its teacher: how, and what to try."""
+    run, goal = read(Evaluation, controller.metrics), kept_settings(controller).goal
+    if not (run and run.teacher and run.student) or controller.safety == "unsafe":
+        return None
+    theirs, ours = run.teacher, run.student
+    if theirs.safe_rate is not None and ours.safe_rate is not None:
+        if theirs.safe_rate < 0.5:
+            return (
+                f"The teacher itself is safe in only {share(theirs.safe_rate)} of episodes. "
+                "If it did better in training, check --activation, --squash and the plant."
+            )
+        if goal != "safe" and is_less_safe(ours.safe_rate, theirs.safe_rate):
+            return (
+                f"It is safe in {share(ours.safe_rate)} of episodes, "
+                f"and its teacher in {share(theirs.safe_rate)}. Try --goal safe."
+            )
+    lasts = not (plant and plant.requirements) or plant.endless
+    rest = read(RestingPoint, controller.metrics) if goal != "safe" and lasts else None
+    unstable = rest and stability(rest.spectral_radius) == "unstable"
+    if rest and rest.equilibrium and (unstable or not rest.equilibrium_is_safe):
+        return (
+            "The loop has no stable resting point that is safe, so longer runs may fail. "
+            "Try --goal safe."
+        )
+    if not is_clearly_worse(ours, theirs):
+        return None
+    gap = theirs.return_mean - ours.return_mean
+    more = more_regions(controller)
+    advice = "Try --goal return" + f", or more laws with {more}" * bool(more) + "."
+    if goal == "return":
+        advice = "This is the best found. A larger --budget or another --seed may help"
+        advice += f", or more laws with {more}" * bool(more) + "."
+    return (
+        f"The controller does clearly worse than its teacher in closed loop: its return is "
+        f"{number(ours.return_mean)} against {number(theirs.return_mean)}, "
+        f"short by {number(gap)}. {advice}"
+    )

@@ -1,5 +1,3 @@
-import base64
-import io
 import json
 import re
 import shutil
@@ -8,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from matplotlib.image import imread
 
 import distill
 from distill.commands.main import commands
@@ -184,48 +181,3 @@ class TestOneShot:
         write("configs.json", '{"pendulum": {"model_path": "chkp/model.chkp", "max_episodes": 0}}')
         matrix = np.loadtxt(cli("--env", "pendulum").out.splitlines(), delimiter=",")
         np.testing.assert_array_equal(matrix, distill.fit("pendulum", "chkp/model.chkp").matrix[0])
-
-
-class TestReport:
-    def pictures(self):
-        page = Path("r.html").read_text("utf-8")
-        assert not re.search(r"https?:|<script|<link", page)
-        found = re.findall(r'alt="(\w+)" src="data:image/png;base64,([^"]+)"', page)
-        assert all(imread(io.BytesIO(base64.b64decode(data))).std() > 0.02 for _, data in found)
-        return [title for title, _ in found]
-
-    def test_a_plant_has_all_five_plots_and_names_stay_text(self, cli):
-        cli("fit", "pendulum", "--names", r"<script>,$\frac$", "--report", "r.html", *QUICK)
-        assert self.pictures() == [
-            "Convergence",
-            "Actions",
-            "Trajectories",
-            "Coefficients",
-            "Eigenvalues",
-        ]
-
-    @pytest.mark.slow
-    def test_discrete_actions_a_bare_matrix_and_a_log(self, cli):
-        cli(
-            "report",
-            write("m.csv", "0,0,-3,-1,0\n0,0,3,1,0"),
-            "--env",
-            "CartPole-v1",
-            "--episodes",
-            1,
-            "-o",
-            "r.html",
-        )
-        assert self.pictures() == ["Trajectories", "Coefficients"]
-        distill.report(
-            "m.csv", "r.html", env="CartPole-v1", teacher=lambda x: x[:, 2] > 0, episodes=1
-        )
-        assert self.pictures()[0] == "Actions"
-        np.savetxt("log.csv", np.random.default_rng(0).normal(size=(20, 3)), delimiter=",")
-        cli("fit", "--data", "log.csv", "--report", "r.html")
-        assert self.pictures() == ["Convergence", "Coefficients"]
-
-    @pytest.mark.slow
-    def test_one_image(self, cli, pendulum):
-        cli("report", pendulum, "-o", "r.png", "--episodes", 5)
-        assert imread("r.png").shape[0] > 1500

@@ -11,7 +11,7 @@ from distill import DistillError
 from distill.sim.episodes import Driver, run_episodes
 from distill.sim.gym.environment import GymEnvironment
 from distill.sim.gym.source import GymSource
-from tests.helpers import QUICK, controller_for, linear_toml, mlp, write
+from tests.helpers import QUICK, ROOT, controller_for, linear_toml, mlp, write
 from tests.toy_envs import point, with_spaces
 
 ENV = "tests.toy_envs:point"
@@ -201,3 +201,20 @@ class TestHardware:
     def test_noise_reaches_the_sensor_only(self):
         x = self.states(noise=0.1, horizon=4000)[20:]
         assert np.std(x[1:] - 0.5 * x[:-1]) == pytest.approx(0.05, rel=0.05)
+
+
+def test_an_instance_is_run_as_it_stands_and_left_open():
+    env, closed = gym.make("Pendulum-v1"), []
+    env.unwrapped.g, env.unwrapped.close = 3.0, lambda: closed.append(True)
+    options = {"teacher": lambda x: -x[:, 2:], "episodes": 3, "horizon": 250}
+    same = distill.evaluate("Pendulum-v1", env_kwargs={"g": 3.0}, **options)
+    assert distill.evaluate(env, **options) == same != distill.evaluate("Pendulum-v1", **options)
+    assert distill.fit(env, eval_episodes=1, **options).env["kind"] == "python"
+    env.reset()
+    assert [env.step([0])[3] for _ in range(200)].index(True) == 199 and not closed
+
+
+def test_a_loaded_teacher_predicts_as_stable_baselines_does():
+    teacher, x = distill.load_teacher(ROOT / "envs/pendulum.safetensors"), np.eye(2)
+    actions, state = teacher.predict(x, deterministic=True)
+    assert state is None and np.array_equal(actions, teacher(x))

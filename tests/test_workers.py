@@ -273,7 +273,7 @@ def test_a_stopped_run_resumes_to_the_same_coefficients(how, start, cli, refused
         assert process.returncode == 130 and "--resume" in said
         assert distill.evaluate("controller.json", trust=True, episodes=1).student is not None
     refused(*FLAGS, *SLOW, naming="--resume")
-    refused(*FLAGS, *SLOW, "--resume", "--seed", 1, "--workers", 1, naming="another")
+    refused(*FLAGS, *SLOW, "--resume", "--seed", 1, "--workers", 1, naming="seed 0 (now 1)")
     cli(*FLAGS, *SLOW, "--resume", "--workers", 1)
     assert is_the_unbroken_result() and not Path("controller.json.resume").exists()
 

@@ -84,3 +84,11 @@ class Ledge(gym.Env):
     def step(self, action):
         self.x = 1.2 * self.x + action
         return self.x, 1 + self.prize * (self.x[0] > 0.05), bool(abs(self.x[0]) > 2), False, {}
+
+
+class Reaching(Ledge):
+    """It ends after three steps, and tells whether it is then within 0.3 of the origin."""
+
+    def step(self, action):
+        self.x, self.t = self.x + action, getattr(self, "t", 0) % 3 + 1
+        return self.x, 1.0, False, self.t == 3, {"is_success": abs(self.x[0]) < 0.3}

@@ -16,8 +16,8 @@ _POOR_MATCH = 0.8  # R², or the share of choices that agree
 _ERRORS, _SHARE, _NEGLIGIBLE = 2, 0.1, 1e-3
 
 
-def is_clearly_worse(ours: Performance, theirs: Performance) -> bool:
-    noise = _ERRORS * math.hypot(theirs.return_stderr or 0, ours.return_stderr or 0)
+def is_worse(ours: Performance, theirs: Performance, errors: float = _ERRORS) -> bool:
+    noise = errors * math.hypot(theirs.return_stderr or 0, ours.return_stderr or 0)
     least = max(noise, _SHARE * abs(theirs.return_mean), _NEGLIGIBLE)
     return theirs.return_mean - ours.return_mean > least
 
@@ -70,7 +70,7 @@ def shortfall(controller: Controller, plant: Plant | None) -> str | None:
             "The loop has no stable resting point that is safe, so longer runs may fail. "
             "Try --goal safe."
         )
-    if not is_clearly_worse(ours, theirs):
+    if not is_worse(ours, theirs):
         return None
     gap = theirs.return_mean - ours.return_mean
     more = more_regions(controller)

@@ -178,10 +178,14 @@ class Refinement:
 
 @dataclass(frozen=True)
 class Descent:
-    """Of a search on return: the start that its result came from, and whether it ended early."""
+    """Of a search on return: the start that its result came from, and whether it ended early.
+
+    `found_at_step` is the environment step at which a Gymnasium task's result was first validated.
+    """
 
     descends_from: Origin
     at_highest_return: bool = False
+    found_at_step: int | None = None
 
 
 @dataclass(frozen=True)

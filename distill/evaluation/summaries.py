@@ -130,8 +130,13 @@ def _least(margin: float | None) -> str:
 
 
 def mean_return(run: Performance) -> str:
-    error = "" if run.return_stderr is None else f" ± {number(run.return_stderr, 2)}"
-    return number(run.return_mean, 5) + error
+    """With no more digits than its standard error leaves meaningful."""
+    mean, error, digits = run.return_mean, run.return_stderr, 5
+    if error is None:
+        return number(mean, digits)
+    if 0 < error < abs(mean) < math.inf:
+        digits = min(digits, 2 + math.floor(math.log10(abs(mean))) - math.floor(math.log10(error)))
+    return f"{number(mean, digits)} ± {number(error, 2)}"
 
 
 def _performance(run: Performance) -> dict[str, str]:

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.lines import Line2D
 
 from distill.laws.controller import Controller, law_of
-from distill.reporting.panels import STUDENT, Panel, grid, shortened
+from distill.reporting.drawing import STUDENT, Panel, grid, shortened
 from distill.sim.episodes import Episodes
 
 _POINTS, _PLANES, _CANDIDATES, _CELLS = 6000, 3, 8, 12

@@ -11,13 +11,16 @@ from distill.core.errors import DistillError
 from distill.core.files import PathLike, check_output, write_atomically, writing
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds
-from distill.evaluation import summaries
-from distill.evaluation.closed_loop import run_both
-from distill.evaluation.figures import HeldOut, Yardstick, read, read_history, to_metrics
-from distill.evaluation.formulas import control_law
-from distill.laws.controller import Controller, law_of
-from distill.reporting import pages, panels, regions
-from distill.reporting.trajectories import Course, requirements, trajectories
+from distill.evaluation.closed_loop import resting_point, run_both
+from distill.evaluation.figures import HeldOut, read, to_metrics
+from distill.laws.controller import Controller, for_reading, law_of
+from distill.reporting import pages, regions
+from distill.reporting.drawing import Panel
+from distill.reporting.headline import headline
+from distill.reporting.law import actions, coefficients, eigenvalues
+from distill.reporting.returns import distribution
+from distill.reporting.search import convergence
+from distill.reporting.trajectories import Course, commands, requirements, trajectories
 from distill.sim.episodes import Episodes
 from distill.sim.flow import at_substeps
 from distill.task.controllers import controlled_plant, open_controller
@@ -72,33 +75,25 @@ def report(
         covered = Coverage.of(proof, task.plant, gain_tolerance(opened))
         opened = replace(opened, metrics=opened.metrics | to_metrics(covered))
         outline = _outline(opened, env, proof, task.horizon)
-    yardstick = None if opened.action.discrete else read(Yardstick, opened.metrics)
-    shown = [panels.convergence(read_history(opened.history), yardstick)]
     if task is None:
-        log = read(HeldOut, opened.metrics)
+        log, opened = read(HeldOut, opened.metrics), for_reading(opened)
         name, figures = "logged data", opened.metrics if log else {}
-        shown.append(panels.coefficients(opened, np.array(log.state_spread) if log else None))
+        shown = [coefficients(opened, np.array(log.state_spread) if log else None)]
     else:
         with task:
             check_guesses(task)
             seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
-        name, figures = task.interface.name, to_metrics(evaluation)
-        shown += _closed_loop(task, opened, runs, outline)
-    kind = "Scheduled" if law_of(opened).switches else "Linear"
-    title, drawn = f"{kind} controller for {name}", [panel for panel in shown if panel]
+        opened, name = for_reading(opened, task.interface.titles), task.interface.name
+        figures = to_metrics(evaluation, resting_point(task, law_of(opened)))
+        shown = _closed_loop(task, opened, runs, outline)
+    if search := convergence(opened, figures):
+        shown.insert(int(task is not None), search)
+    head = headline(opened, name, figures, task.plant if task else None)
     with rc_context(pages.STYLE):  # type: ignore[arg-type]
-        if path.suffix.lower() == ".html":
-            lines = [
-                *control_law(opened),
-                "",
-                *summaries.figures(figures),
-                *summaries.switching(figures),
-                summaries.safety(opened, task.plant if task else None),
-            ]
-            write_atomically(path, pages.to_html(title, "\n".join(lines).strip("\n"), drawn))
-        else:
-            write_atomically(path, pages.to_image(title, drawn, path.suffix.lower()[1:]))
+        kind = path.suffix.lower()[1:]
+        page = pages.to_html(head, shown) if kind == "html" else pages.to_image(head, shown, kind)
+    write_atomically(path, page)
 
 
 def _outline(
@@ -113,39 +108,35 @@ def _outline(
 
 def _closed_loop(
     task: Task, controller: Controller, runs: list[Episodes], outline: Outline | None
-) -> list[panels.Panel]:
-    visited, drawn = runs[0].trace, []
-    if len(runs) == 2:
-        theirs = task.interface.actions.apply(visited.outputs)
-        drawn.append(
-            panels.actions(
-                controller, theirs.cpu().numpy(), controller(visited.states).cpu().numpy()
-            )
-        )
+) -> list[Panel]:
+    plant, dt, visited = task.plant, task.interface.dt, runs[0].trace
+    named = dict(zip(("teacher", "controller")[-len(runs) :], runs, strict=True))
+    drawn = list(filter(None, [distribution(named, plant is not None)]))
     # The controller's worst episode is always among those drawn.
     picks = {int(runs[-1].returns.argmin()), *range(min(task.sizes.plotting, len(runs[0].seeds)))}
-    named = zip(("teacher", "controller")[-len(runs) :], runs, strict=True)
-    episodes = {who: [_course(task, run, index) for index in sorted(picks)] for who, run in named}
-    plant = task.plant
+    episodes = {who: [_course(task, run, i) for i in sorted(picks)] for who, run in named.items()}
     names = plant.state_names if plant and plant.observations else controller.state_names
-    drawn.append(trajectories(names, task.interface.dt, episodes, plant, outline))
+    drawn += [trajectories(names, dt, episodes, plant, outline), commands(controller, dt, episodes)]
     if law_of(controller).switches:
-        drawn += regions.of_run(controller, runs[-1], sorted(picks), task.interface.dt)
+        drawn += regions.of_run(controller, runs[-1], sorted(picks), dt)
     if plant and plant.requirements:
         drawn.append(requirements(plant, episodes, outline))
-    drawn.append(panels.coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
+    if len(runs) == 2:
+        theirs, ours = task.interface.actions.apply(visited.outputs), controller(visited.states)
+        drawn.append(actions(controller, theirs.cpu().numpy(), ours.cpu().numpy()))
+    drawn.append(coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
     if (loop := task.closed_loop(law_of(controller))) and loop.equilibrium is not None:
-        drawn.append(panels.eigenvalues(loop.eigenvalues(), loop.eigenvalues(gain=0)))
+        drawn.append(eigenvalues(loop.eigenvalues(), loop.eigenvalues(gain=0)))
     return drawn
 
 
 def _course(task: Task, run: Episodes, index: int) -> Course:
     states, plant = run.path(index), task.plant
     outputs = run.trace.outputs[run.trace.episode == index].cpu().numpy()
-    actions, steps = task.interface.actions.clip(outputs), len(outputs)
+    taken, steps = task.interface.actions.apply(outputs).reshape(len(outputs), -1), len(outputs)
     if plant and plant.continuous and steps < _FINELY_DRAWN:
         noise = plant.noise(run.seeds[index : index + 1], np.arange(steps))[:, 0]
-        states = np.vstack([at_substeps(plant, states[:-1], actions, noise), states[-1]])
-    actions = np.vstack([actions.repeat((len(states) - 1) // steps, 0), actions[-1]])
+        states = np.vstack([at_substeps(plant, states[:-1], taken, noise), states[-1]])
+    taken = np.vstack([taken.repeat((len(states) - 1) // steps, 0), taken[-1]])
     times = np.linspace(0, steps * (task.interface.dt or 1), len(states))
-    return Course(times, np.where(np.abs(states) < 1e100, states, np.nan), actions)
+    return Course(times, np.where(np.abs(states) < 1e100, states, np.nan), taken)

@@ -8,13 +8,15 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from distill.laws.controller import Controller
 from distill.plants.plant import Plant
 from distill.plants.requirements import Condition
-from distill.reporting.panels import (
+from distill.reporting.drawing import (
+    COLOURS,
     GUIDE,
+    MOST_ACTIONS,
     MOST_STATES,
     STUDENT,
-    TEACHER,
     UNSAFE,
     Panel,
     as_text,
@@ -25,8 +27,7 @@ from distill.reporting.panels import (
 )
 from distill.verification.reach.cover import Outline
 
-COLOURS = {"teacher": TEACHER, "controller": STUDENT}
-_MOST_REQUIREMENTS, _MOST_PLANES = 9, 3
+_MOST_REQUIREMENTS, _MOST_PLANES, _MOST_STEPS = 9, 3, 300
 _RESOLUTION = 400
 _ENCLOSURE: dict[str, Any] = {"color": "#c9e0ef", "lw": 0, "zorder": 0.5}
 
@@ -36,7 +37,7 @@ class Course(NamedTuple):
 
     times: np.ndarray  # [T]
     states: np.ndarray  # [T, n]
-    actions: np.ndarray  # [T, m]
+    actions: np.ndarray  # [T, m], or the choices [T, 1]
 
 
 Courses = dict[str, list[Course]]  # under "teacher" and "controller"
@@ -69,10 +70,50 @@ def trajectories(
             axes.set_title(shortened(names[index]))
         _legend(figure, runs, plant, outline)
 
-    caption = f"From the same starts, over time in {'seconds' if dt else 'steps'}."
+    caption = (
+        "The controller's worst episode"
+        + " among others" * (len(runs["controller"]) > 1)
+        + ", and the teacher's from the same start" * ("teacher" in runs)
+        + f". Time is in {'seconds' if dt else 'steps'}."
+    )
     rows = grid_shape(len(names[:MOST_STATES]))[0]
     height = 1.2 + 1.6 * rows + 0.2 * (rows == 1)
     return Panel("Trajectories", caption + cut_note(names, MOST_STATES), height, draw)
+
+
+def commands(controller: Controller, dt: float | None, runs: Courses) -> Panel:
+    """The actions of each one's first episode. Those of several would be a tangle."""
+    actions, first = controller.action, {who: courses[0] for who, courses in runs.items()}
+    names = ["choice"] if actions.discrete else controller.action_names
+    shown, end = names[:MOST_ACTIONS], _MOST_STEPS * (dt or 1)
+
+    def draw(figure: Any) -> None:
+        for index, axes in enumerate(grid(figure, len(shown))):
+            for place, (who, (times, _, values)) in enumerate(first.items()):
+                x, y = times[times <= end], values[times <= end, index]
+                if actions.discrete:  # as lines, choices that alternate would fill the plot
+                    axes.plot(x, y + 0.2 * place - 0.1, "|", c=COLOURS[who])
+                else:
+                    axes.step(x, y, where="post", c=COLOURS[who], lw=1)
+            axes.margins(x=0)
+            axes.set(title=shortened(shown[index]), ylim=axes.get_ylim())
+            axes.locator_params(nbins=4)
+            if actions.discrete:
+                labels = map(shortened, controller.action_names)
+                axes.set_yticks(actions.start + np.arange(actions.size), labels)
+                axes.set_ylim(actions.start - 0.5, actions.start + actions.size - 0.5)
+            for limit in filter(np.isfinite, actions.limits[:, index]):
+                axes.axhline(limit, color=GUIDE, lw=0.8, ls=":")
+        _legend(figure, runs, None, None)
+
+    cut = any(course.times[-1] > end for course in first.values())
+    caption = f"The first {_MOST_STEPS} steps of one episode" if cut else "One episode"
+    caption += f". Time is in {'seconds' if dt else 'steps'}."
+    caption += " A limit is dotted, where it comes into view." * bool(
+        np.isfinite(actions.limits).any()
+    )
+    height = 1.0 + 1.4 * grid_shape(len(shown))[0]
+    return Panel("Actions over time", caption + cut_note(names, MOST_ACTIONS), height, draw)
 
 
 def requirements(plant: Plant, runs: Courses, outline: Outline | None) -> Panel:
@@ -105,18 +146,17 @@ def requirements(plant: Plant, runs: Courses, outline: Outline | None) -> Panel:
             bottom = min(bottom, -0.12 * top)
             _shade(axes, each, period, np.array([bottom, 0]), np.ones(2, bool))
             axes.set(ylim=(bottom, top), ylabel="margin")
-            title = textwrap.fill(each.text, 110 // min(len(every), 4), max_lines=3)
+            title = textwrap.fill(each.text, 100 // min(len(every), 4), max_lines=3)
             axes.set_title(as_text(title), size=8)
         for pair, axes in zip(planes, every[len(shown) :], strict=True):
             _draw_plane(axes, plant, runs, pair, outline)
         _legend(figure, runs, plant, outline)
 
-    caption = (
-        "A margin is at least zero where its condition holds. With `by`, it need only be so at one "
-        "sample up to the dashed line."
-        + " The dotted line is the proof's lower bound."
-        * (outline is not None)
-    ) + cut_note([each.text for each in plant.requirements], _MOST_REQUIREMENTS)
+    caption = "A margin is at least zero where its condition holds."
+    if any(each.window.some for each in shown):
+        caption += " With `by`, it need only be so at one sample up to the dashed line."
+    caption += " The dotted line is the proof's lower bound." * (outline is not None)
+    caption += cut_note([each.text for each in plant.requirements], _MOST_REQUIREMENTS)
     return Panel("Requirements", caption, 1 + 2.4 * grid_shape(len(shown) + len(planes))[0], draw)
 
 

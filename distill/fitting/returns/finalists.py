@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     origin: Origin
     returns: list[float]
     visited: set[int]  # the regions that were in force in those episodes
+    found_at: int = 0  # the steps spent when it entered
 
 
 @dataclass
@@ -38,12 +39,11 @@ class Finalists:
     def add(self, law: Law, origin: Origin = "imitation") -> list[float]:
         entry = Entry(law, origin, [], set())
         self._test([entry], _FIRST_EPISODES)
-        self.entries.append(entry)
+        self.entries.append(entry._replace(found_at=self.simulator.spent))
         self._rank()
-        self._stop_at_the_ceiling()
         return entry.returns
 
-    def _stop_at_the_ceiling(self) -> None:
+    def stop_at_the_ceiling(self) -> None:
         best, simulator = self.entries[0], self.simulator
         share = _CONFIRMING_SHARE * simulator.budget / simulator.task.horizon
         while np.allclose(best.returns, self.ceiling, rtol=1e-9, atol=0):

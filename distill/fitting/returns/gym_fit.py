@@ -61,16 +61,16 @@ class ReturnSearch:
             finalists.decide()
         if not finalists.entries:
             return Descent("imitation")
-        law, origin, _, visited = finalists.entries[0]
+        law, origin, _, visited, found_at = finalists.entries[0]
         visited |= set(law.region(data.episodes.trace.states).tolist())
         simulator.best = law.only(sorted(visited))
         if self._settings.regions > 1 and not simulator.best.switches:
             note("One law did at least as well as several, so the controller has one.")
-        return Descent(origin, early)
+        return Descent(origin, early, found_at)
 
     def _search(self, clone: Law, data: Data) -> None:
         blank, imitation = clone.map(lambda parameters: 0 * parameters), data.imitation
-        self._finalists.add(clone)
+        self._validate(clone)
         self._study(blank, data.episodes)
         if self._settings.regions == 1 or not imitation.searched.any():
             starts, imitation = self._imitate(imitation)
@@ -195,13 +195,14 @@ class ReturnSearch:
     def _validate(self, law: Law, origin: Origin = "imitation") -> list[float]:
         returns = self._finalists.add(law, origin)
         self._context.record("return", "return", mean_return(returns), steps=self._simulator.spent)
+        self._finalists.stop_at_the_ceiling()
         return returns
 
     def _checked(self, climber: Climber, imitation: Imitation) -> Climber:
         """Short episodes can reward what loses in the long run. Where validation shows that
         clearly, go back to the best controller, with full episodes and smaller steps."""
         returns = np.array(self._validate(climber.law, climber.origin))
-        best, origin, theirs, _ = self._finalists.entries[0]
+        best, origin, theirs, *_ = self._finalists.entries[0]
         error = np.hypot(returns.std(ddof=1), np.std(theirs, ddof=1)) / len(returns) ** 0.5
         if self._longest == 1 or not np.mean(theirs) - returns.mean() > _CLEARLY * error:
             return climber

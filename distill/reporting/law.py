@@ -1,85 +1,23 @@
-"""The plots of a report. Each draws on a figure or on a part of one."""
+"""The plots of the law itself: its actions against the teacher's, its weights and its poles."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from distill.evaluation.figures import Point, Yardstick
+from distill.core.wording import number
 from distill.laws.controller import Controller, law_of
+from distill.reporting.drawing import (
+    GUIDE,
+    MOST_ACTIONS,
+    MOST_STATES,
+    STUDENT,
+    Panel,
+    cut_note,
+    grid,
+    grid_shape,
+    shortened,
+)
 from distill.sim.linearisation import stability
-
-WIDTH = 10.0
-TEACHER, STUDENT, UNSAFE, GUIDE = "#e69f00", "#0072b2", "#f6d5d5", "#555555"
-MOST_STATES, MOST_ACTIONS = 24, 12
-
-
-class Panel(NamedTuple):
-    title: str
-    caption: str
-    height: float  # inches
-    draw: Callable[[Any], None]
-
-
-def as_text(name: str) -> str:
-    """Between dollar signs, matplotlib would read a user's name as TeX."""
-    return name.replace("$", r"\$")
-
-
-def shortened(name: str) -> str:
-    return as_text(name if len(name) <= 20 else name[:19] + "…")
-
-
-def grid_shape(count: int) -> tuple[int, int]:
-    columns = count if count <= 4 else 3 if count <= 6 else 4 if count <= 16 else 5
-    return math.ceil(count / columns), columns
-
-
-def grid(figure: Any, count: int, **options: Any) -> list[Any]:
-    axes = list(figure.subplots(*grid_shape(count), squeeze=False, **options).flat)
-    for spare in axes[count:]:
-        spare.remove()
-    return axes[:count]
-
-
-def convergence(history: list[Point], yardstick: Yardstick | None) -> Panel | None:
-    titles = {
-        "distance": "distance to the teacher",
-        "violation": "violation of safety",
-        "return": "return",
-    }
-    curves = {key: own for key in titles if (own := [p for p in history if p.figure == key])}
-    if not curves:
-        return None
-
-    def draw(figure: Any) -> None:
-        for axes, (key, points) in zip(grid(figure, len(curves)), curves.items(), strict=True):
-            by_steps = all(point.steps is not None for point in points)
-            for stage in dict.fromkeys(point.stage for point in points):
-                own = [point for point in points if point.stage == stage]
-                x = [point.steps if by_steps else point.generation for point in own]
-                marker = "o" if len(own) < 30 else None
-                axes.plot(
-                    x, [point.value for point in own], marker=marker, ms=4, label=shortened(stage)
-                )
-            if key == "distance" and yardstick:
-                level = yardstick.least_squares_distance
-                axes.axhline(level, color=GUIDE, ls="--", lw=1, label="least squares")
-            values = [point.value for point in points]
-            if key != "return" and 0 < 10 * min(values) < max(values):
-                axes.set_yscale("log")
-            elif key == "return" and min(values) < -100 * abs(values[-1]) - 1:
-                axes.set_yscale("symlog")
-            axes.set(xlabel="environment steps" if by_steps else "generation", ylabel=titles[key])
-            axes.locator_params(axis="x", integer=True, nbins=6)
-            axes.legend(frameon=False)
-
-    caption = (
-        "The search's own figures, by stage, on the states it was fitted to. "
-        "Least squares is measured on fresh ones, so the two differ a little."
-    )
-    return Panel("Convergence", caption, 3.0, draw)
 
 
 def actions(controller: Controller, theirs: np.ndarray, ours: np.ndarray) -> Panel:
@@ -93,8 +31,9 @@ def actions(controller: Controller, theirs: np.ndarray, ours: np.ndarray) -> Pan
         axes.imshow(shares, cmap="Blues", origin="lower", vmin=0, vmax=2 * shares.max())
         for (row, column), share in np.ndenumerate(shares if size <= 8 else shares[:0]):
             axes.text(column, row, f"{share:.1%}", ha="center", va="center")
-        axes.set_xticks(range(size), map(str, range(first, first + size)))
-        axes.set_yticks(range(size), map(str, range(first, first + size)))
+        labels = [shortened(name) for name in controller.action_names]
+        axes.set_xticks(range(size), labels, rotation=30 * (size > 2))
+        axes.set_yticks(range(size), labels)
         axes.set(xlabel="teacher", ylabel="controller")
 
     def draw(figure: Any) -> None:
@@ -120,10 +59,6 @@ def actions(controller: Controller, theirs: np.ndarray, ours: np.ndarray) -> Pan
     )
 
 
-def cut_note(names: Sequence[str], most: int) -> str:
-    return f" The first {most} of {len(names)} are shown." if len(names) > most else ""
-
-
 def coefficients(controller: Controller, spread: np.ndarray | None) -> Panel:
     law, names = law_of(controller), [shortened(name) for name in controller.action_names]
     if law.switches:
@@ -140,7 +75,7 @@ def coefficients(controller: Controller, spread: np.ndarray | None) -> Panel:
         wide = len(columns) > 8
         for (row, column), value in np.ndenumerate(scaled):
             colour = "white" if abs(value) > 0.6 * limit else "black"
-            text = f"{value:.2g}".replace("e-0", "e-").replace("e+0", "e")
+            text = number(value, 2).replace("e-0", "e-").replace("e+0", "e")
             axes.text(
                 column,
                 row,
@@ -175,7 +110,7 @@ def eigenvalues(closed: np.ndarray, opened: np.ndarray) -> Panel:
             axes.plot(closed.real, closed.imag, "x", color=STUDENT, label="closed loop")
             axes.set(xlabel="real", ylabel="imaginary")
         whole.set_aspect("equal", adjustable="datalim")
-        whole.legend(frameon=False, loc="upper left")
+        figure.legend(*whole.get_legend_handles_labels(), frameon=False, loc="outside right center")
         both = np.concatenate([closed, opened, [closed[0] / (abs(closed[0]) or 1)]])
         room = 0.15 * max(np.ptp(both.real), np.ptp(both.imag), 1e-3)
         near.set(xlim=(both.real.min() - room, both.real.max() + room), title="close up")

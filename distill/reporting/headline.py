@@ -1,0 +1,129 @@
+"""What a report says first: whether the controller can be used, and the figures behind that."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from distill.core.wording import number
+from distill.evaluation import advice, summaries
+from distill.evaluation.figures import Distance, Evaluation, Performance, RestingPoint, read
+from distill.evaluation.formulas import control_law
+from distill.laws.controller import Controller, law_of
+from distill.plants.plant import Plant
+from distill.sim.linearisation import stability
+
+Tone = Literal["good", "caution", "bad"]
+_WORST_FIRST: tuple[Tone, ...] = ("bad", "caution", "good")
+_AS_OFTEN = 0.9  # of the teacher's success rate
+
+
+class _Finding(NamedTuple):
+    tone: Tone
+    brief: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Headline:
+    title: str
+    tone: Tone
+    verdict: str
+    reasons: list[str]
+    cards: dict[str, str]  # figures, by their names
+    law: list[str]
+    details: list[str]
+
+
+def headline(
+    controller: Controller, name: str, figures: dict[str, Any], plant: Plant | None
+) -> Headline:
+    """`figures` are the metrics of the report's own episodes, or of a log's held-out rows."""
+    run = read(Evaluation, figures)
+    if run and run.student:
+        findings = _safety(controller, plant, run.student, run.episodes)
+        findings += _stability(controller, plant, read(RestingPoint, figures))
+        findings.append(_return(run.student, run.teacher, run.episodes))
+        findings += _success(run.student, run.teacher)
+    else:
+        reason = "A good fit to a log does not show that the loop is stable. Give an environment."
+        findings = [_Finding("caution", "Never run in closed loop", reason)]
+    findings.sort(key=lambda finding: _WORST_FIRST.index(finding.tone))
+    return Headline(
+        f"{'Scheduled' if law_of(controller).switches else 'Linear'} controller for {name}",
+        findings[0].tone,
+        " ".join(f"{finding.brief}." for finding in findings if finding.brief),
+        [finding.reason for finding in findings],
+        _cards(run, read(Distance, figures)),
+        control_law(controller),
+        [*summaries.figures(figures), *summaries.switching(figures)],
+    )
+
+
+def _safety(
+    controller: Controller, plant: Plant | None, ours: Performance, episodes: int
+) -> list[_Finding]:
+    stated = " ".join(summaries.safety(controller, plant).split())
+    if ours.safe_rate is not None and ours.safe_rate < 1:
+        failed = round((1 - ours.safe_rate) * episodes)
+        return [_Finding("bad", "Not safe", f"It failed in {failed:,} of {episodes:,} episodes.")]
+    if plant is None or not plant.constrained:
+        reason = "Safety is not assessed, as this environment has no safe box or requirements."
+        return [_Finding("good", "", reason)]
+    unproved = "No episode failed, which proves nothing. `distill certify` tries for a proof."
+    return [
+        {
+            "proved": _Finding("good", "Proved safe", stated),
+            "sampled": _Finding("caution", "Not proved safe", stated),
+            "unchecked": _Finding("caution", "Not proved safe", unproved),
+            "unsafe": _Finding("bad", "Not safe", stated),
+        }[controller.safety]
+    ]
+
+
+def _stability(
+    controller: Controller, plant: Plant | None, rest: RestingPoint | None
+) -> list[_Finding]:
+    if not (plant and rest and rest.equilibrium) or stability(rest.spectral_radius) != "unstable":
+        return []
+    if controller.safety == "proved" and plant.constrained and plant.endless:
+        return []
+    reason = "Its equilibrium is unstable, so runs that are longer than these may fail."
+    return [_Finding("caution", "Unstable at rest", reason)]
+
+
+def _return(ours: Performance, theirs: Performance | None, episodes: int) -> _Finding:
+    if theirs is None:
+        return _Finding("caution", "Not compared with a teacher", "There is no teacher to run.")
+    gap = ours.return_mean - theirs.return_mean
+    size = f"{number(abs(gap), 3)} {'below' if gap < 0 else 'above'}" if gap else "the same as"
+    reason = f"Over {episodes:,} episode{'s' * (episodes > 1)}, its return is {size} the teacher's."
+    if advice.is_worse(ours, theirs):
+        return _Finding("caution", "Clearly worse than its teacher", reason)
+    if advice.is_worse(ours, theirs, errors=0):
+        reason += " That is within the noise, so run more episodes."
+        return _Finding("caution", "Possibly worse than its teacher", reason)
+    if advice.is_worse(theirs, ours):
+        return _Finding("good", "Better than its teacher", reason)
+    return _Finding("good", "About as good as its teacher", reason)
+
+
+def _success(ours: Performance, theirs: Performance | None) -> list[_Finding]:
+    rate, usual = ours.success_rate, theirs.success_rate if theirs else None
+    if rate is None or usual is None or rate >= _AS_OFTEN * usual:
+        return []
+    reason = f"It succeeds in {rate:.1%} of the episodes, and its teacher in {usual:.1%}."
+    return [_Finding("caution", "Succeeds less often", reason)]
+
+
+def _cards(run: Evaluation | None, distance: Distance | None) -> dict[str, str]:
+    cards = {}
+    if run and (ours := run.student):
+        cards["controller's return"] = summaries.mean_return(ours)
+        if run.teacher:
+            cards["teacher's return"] = summaries.mean_return(run.teacher)
+        rates = {"safe episodes": ours.safe_rate, "successful episodes": ours.success_rate}
+        cards |= {name: summaries.share(rate) for name, rate in rates.items() if rate is not None}
+    if distance:
+        cards["policy distance"] = number(distance.policy_distance)
+        if distance.r_squared is not None and distance.r_squared > 0:
+            cards["R² of the actions"] = number(distance.r_squared)
+    return cards

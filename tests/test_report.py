@@ -1,0 +1,116 @@
+import base64
+import html
+import io
+import re
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+import distill
+from tests.helpers import QUICK, controller_for, linear_toml, shared_fit, write
+from tests.toy_envs import Ledge, Reaching
+
+
+def pictures():
+    page = Path("r.html").read_text("utf-8")
+    assert not re.search(r"https?:|<script|<link", page)
+    found = re.findall(r'alt="([\w ]+)" src="data:image/png;base64,([^"]+)"', page)
+    assert all(imread(io.BytesIO(base64.b64decode(data))).std() > 0.02 for _, data in found)
+    return [title for title, _ in found]
+
+
+def first_screen(controller, **options):
+    """The text above the first plot."""
+    distill.report(controller, "r.html", **options)
+    top = Path("r.html").read_text("utf-8").partition("</style>")[2].partition("<h2>")[0]
+    return " ".join(html.unescape(re.sub("<.*?>", " ", top)).split())
+
+
+def texts_drawn(controller, **options):
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        distill.report(controller, "r.svg", **options)
+    return [node.text for node in ElementTree.parse("r.svg").iterfind(".//{*}text")]
+
+
+def test_a_plant_has_every_plot_and_names_stay_text(cli):
+    cli("fit", "pendulum", "--names", r"<script>,$\frac$", "--report", "r.html", *QUICK)
+    assert pictures() == [
+        *("Returns", "Convergence", "Trajectories", "Actions over time", "Actions"),
+        *("Coefficients", "Eigenvalues"),
+    ]
+
+
+@pytest.mark.slow
+def test_discrete_actions_a_bare_matrix_and_a_log(cli):
+    matrix = write("m.csv", "0,0,-3,-1,0\n0,0,3,1,0")
+    shown = first_screen(matrix, env="CartPole-v1", episodes=1)
+    assert "push_right if 6*pole_angle + 2*pole_rate > 0, else push_left" in shown
+    assert "Not compared with a teacher." in shown
+    assert pictures() == ["Returns", "Trajectories", "Actions over time", "Coefficients"]
+    distill.report(matrix, "r.html", env="CartPole-v1", teacher=lambda x: x[:, 2] > 0, episodes=1)
+    assert "Actions" in pictures()
+    np.savetxt("log.csv", np.random.default_rng(0).normal(size=(20, 3)), delimiter=",")
+    cli("fit", "--data", "log.csv")
+    assert "Never run in closed loop." in first_screen("controller.json")
+    assert pictures() == ["Convergence", "Coefficients"]
+
+
+@pytest.mark.slow
+def test_an_image_is_a_landscape_page_whose_star_is_the_delivered_law(pendulum):
+    distill.report(pendulum, "r.png", episodes=5)
+    height, width, _ = imread("r.png").shape
+    assert width > 1.15 * height
+    fitted = distill.load(pendulum)
+    moved = replace(fitted, weights=1.5 * fitted.weights)  # its stored figures no longer hold
+    distance, drawn = (
+        distill.evaluate(moved, episodes=5).policy_distance,
+        texts_drawn(moved, episodes=5),
+    )
+    assert f"delivered: {distance:.4g}" in drawn and not any("least squares" in t for t in drawn)
+
+
+@pytest.mark.slow
+def test_the_return_curve_has_the_teachers_line_and_the_chosen_controller():
+    def teacher(x):
+        return -x
+
+    options = {"teacher": teacher, "env": lambda: Ledge(prize=1), "horizon": 20}
+    fitted = distill.fit(goal="return", budget=20_000, workers=1, **options)
+    figures, drawn = fitted.metrics, texts_drawn(fitted, **options)
+    assert f"teacher: {figures['teacher']['return_mean']:.5g}" in drawn
+    assert f"delivered: {figures['student']['return_mean']:.5g}" in drawn
+    assert "distance to the teacher" not in drawn
+    assert figures["found_at_step"] in [point.get("steps") for point in fitted.history]
+
+
+@pytest.mark.slow
+class TestVerdict:
+    def test_a_proof_comes_with_the_law_and_both_returns(self):
+        fitted = shared_fit("cartpole", goal="safe")
+        run, shown = distill.evaluate(fitted, episodes=1), first_screen(fitted, episodes=1)
+        assert "Proved safe." in shown and f"force = clip({fitted.weights[0, 0]:.4g}*" in shown
+        assert f"controller's return {run.student.return_mean:.5g}" in shown
+        assert f"teacher's return {run.teacher.return_mean:.5g}" in shown
+
+    @pytest.mark.parametrize(
+        ("pole", "safe", "gain", "verdict"),
+        [
+            (1.5, 5, 0.0, "Not safe. Unstable at rest. Clearly worse than its teacher."),
+            (1.5, 5, -1.0, "Not proved safe. About as good as its teacher."),
+            (0.9, None, 0.11, "Unstable at rest. Clearly worse than its teacher."),
+        ],
+    )
+    def test_on_a_plant(self, pole, safe, gain, verdict):
+        plant = write("p.toml", linear_toml([[pole]], [[1]], safe=safe))
+        law = controller_for(plant, [[gain, 0]])
+        assert f"for p {verdict}" in first_screen(law, teacher=lambda x: -x, episodes=200)
+
+    def test_a_like_return_does_not_hide_fewer_successes(self):
+        idle = distill.LinearController.from_matrix([[0, 0]], Reaching)
+        shown = first_screen(idle, env=Reaching, teacher=lambda x: -x, episodes=10)
+        assert "Succeeds less often. About as good as its teacher." in shown

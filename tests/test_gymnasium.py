@@ -218,3 +218,21 @@ def test_a_loaded_teacher_predicts_as_stable_baselines_does():
     teacher, x = distill.load_teacher(ROOT / "envs/pendulum.safetensors"), np.eye(2)
     actions, state = teacher.predict(x, deterministic=True)
     assert state is None and np.array_equal(actions, teacher(x))
+
+
+def test_the_manuals_way_with_dict_observations():
+    space = gym.spaces.Dict(goal=gym.spaces.Box(-9, 9, (1,)), at=gym.spaces.Box(-9, 9, (2,)))
+
+    def make():
+        env = gym.wrappers.TransformObservation(
+            point(), lambda x: {"at": x[:2], "goal": x[2:]}, space
+        )
+        return gym.wrappers.FlattenObservation(env)
+
+    def teacher(flat):
+        seen = gym.spaces.unflatten(space, flat)
+        return [2.5, 1] - 0.5 * seen["at"] + 0.25 * seen["goal"]
+
+    rows = {"at": [[-0.5, 0], [0, -0.5]], "goal": [[0.25], [0.25]]}
+    expected = np.hstack([*(rows[key] for key in space), [[2.5], [1]]])
+    np.testing.assert_allclose(distill.fit(make, teacher).matrix, expected, atol=1e-4)

@@ -45,7 +45,9 @@ def test_it_runs_beside_someone_elses_envs_and_cli(source, tmp_path):
     assert where.strip() == str(packages / "distill/data/envs")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md", "docs/python.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/walkthrough.md", "docs/python.md", "docs/synthify.md"]
+)
 @pytest.mark.slow
 def test_the_manuals_commands_work(page):
     """Every `sh` and `python` block, in order. `.ci/run` itself runs the lines that set up."""
@@ -61,5 +63,8 @@ def test_the_manuals_commands_work(page):
 
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page.name} links to {link}"
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

@@ -51,7 +51,7 @@ def refine(
         law = goal.imitate(collected)
         found = goal.improve(task, law, collected)
         refined = measure_change(task, goal, found, collected, law_of(given))
-    if settings.goal == "return" and np.array_equal(refined.matrix, given.matrix):
+    if settings.goal != "match" and np.array_equal(refined.matrix, given.matrix):
         warn("Nothing better was found, so the coefficients are unchanged.")
     return request.deliver(refined)
 

@@ -16,6 +16,7 @@ import torch
 from distill.core.errors import DistillError, blame
 from distill.core.settings import SearchSettings
 from distill.core.spaces import Actions, Interface, numbered
+from distill.fitting.collecting import Where
 from distill.fitting.context import Context
 from distill.fitting.match.anchor import anchor_along
 from distill.fitting.match.imitation import Imitation
@@ -29,7 +30,7 @@ from distill.teachers.teacher import Options
 __all__ = ["evolution_policy", "policy_distance", "refine"]
 
 _EPISODES, _STEPS = (16, 512), 50_000  # the fewest and most episodes, for about so many steps
-_LOCAL_WEIGHT = 0.5  # as in `distill.refine`
+_LOCAL_WEIGHT = Where().weight
 
 
 def evolution_policy(

@@ -73,7 +73,7 @@ def test_names_stay_text_in_every_table(pendulum, cli):
     for suffix in ("csv", "md", "tex"):
         cli("compare", name, "--episodes", 2, "-o", f"t.{suffix}")
     assert list(csv.reader(Path("t.csv").read_text().splitlines()))[2][0] == "'" + name
-    rows = [re.split(r"(?<!\\)\|", line) for line in Path("t.md").read_text().splitlines()]
+    rows = [re.split(r"(?<!\\)\|", line) for line in Path("t.md").read_text().splitlines()[:4]]
     assert len(set(map(len, rows))) == 1
     assert rows[3][1] == r" =a\_b\|c\&d%\\input{e}\<i\>\*\$.json "
     latex = Path("t.tex").read_text()
@@ -102,3 +102,18 @@ def test_what_cannot_be_compared_is_refused(pendulum, refused):
     refused("compare", pendulum, "-o", "t.xlsx", naming=".csv, .md, .tex")
     with pytest.raises(DistillError, match="at least one"):
         distill.compare([])
+
+
+def test_the_order_of_the_controllers_never_picks_the_task():
+    def fitted(gain=1, seed=0, **options):
+        options = {"episodes": 1, "eval_episodes": 1, "horizon": 5, "seed": seed} | options
+        return distill.fit("Pendulum-v1", lambda x: -gain * x[:, 2:], **options)
+
+    usual, given = fitted(), {"env": "Pendulum-v1", "teacher": lambda x: x[:, :1], "episodes": 2}
+    with pytest.raises(DistillError, match=r"different options.*env_kwargs"):
+        distill.compare(usual, fitted(env_kwargs={"g": 2.0}), **given)
+    longer = distill.refine(usual, reset_seed=0, teacher=given["teacher"], horizon=6, episodes=1)
+    with pytest.raises(DistillError, match="different horizons"):
+        distill.compare(longer, usual, **given)
+    (pool,) = distill.compare(usual, fitted(2, seed=1), fitted(seed=2), **given).pooled
+    assert pool.names == ["controller 1", "controller 3"]

@@ -85,7 +85,7 @@ def test_objectives_agree_with_a_plain_loop():
     around = imitation.coordinates(Law.of(origin, limits))
     for objective, apply in (
         (MomentObjective(imitation.moments, around, 2.0), lambda u: u),
-        (ClippedObjective(parts, around, 2.0, chunk=500), limits.apply),
+        (ClippedObjective(parts, around, 2.0), limits.apply),
     ):
         expected = [
             sum(

@@ -114,3 +114,12 @@ class TestVerdict:
         idle = distill.LinearController.from_matrix([[0, 0]], Reaching)
         shown = first_screen(idle, env=Reaching, teacher=lambda x: -x, episodes=10)
         assert "Succeeds less often. About as good as its teacher." in shown
+
+    def test_a_gap_in_every_episode_is_clear_however_much_the_starts_differ(self):
+        plant = write("p.toml", linear_toml([[0.6]], [[1]]))
+        options = {"teacher": lambda x: -0.33 * x, "episodes": 8}
+        run = distill.evaluate(law := controller_for(plant, [[-0.1, 0]]), **options)
+        assert run.teacher.return_mean - run.student.return_mean < 2 * np.hypot(
+            run.teacher.return_stderr, run.student.return_stderr
+        )
+        assert "Clearly worse" in first_screen(law, **options)

@@ -104,3 +104,8 @@ class TestNames:
         for env, shown in (("Pendulum-v1", True), (reversed_pendulum, False)):
             LinearController.from_matrix([[1, 2, 3, 0]], env).save("c.json")
             assert ("cos_angle" in Path("c.json").read_text()) == shown
+
+    def test_states_that_are_numbered_from_one_get_none(self, cli):
+        states = np.random.default_rng(0).normal(size=(30, 3))
+        np.savetxt("log.csv", np.c_[states, 0.3 * states[:, 0]], header="x1 x2 x3 u", comments="")
+        assert "torque = clip(0.3*x1" in cli("fit", "Pendulum-v1", "--data", "log.csv").out

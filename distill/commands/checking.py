@@ -85,7 +85,9 @@ def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
 @o.option(
     "--margin X", "With the applied action scaled by anything within 1 ± X.  [default: 0]", float
 )
-@o.option("--budget STEPS", "Most steps of pieces in a proof.  [default: by the plant's size]", int)
+@o.option(
+    "--budget STEPS", "The work at which a proof gives up.  [default: by the plant's size]", int
+)
 @o.stored_env
 @o.printing
 @o.seed
@@ -156,9 +158,9 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
 @o.config
 @o.opening
 def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
-    """Find starts from which the network leaves the safe box or breaks a requirement.
+    """Find starts from which the network fails.
 
-    Exits with 1 where it finds one.
+    It fails by leaving the safe box or breaking a requirement. Exits with 1 where it finds one.
     """
     with writing(output):
         result = distill.falsify(**o.keywords(flags))

@@ -59,6 +59,6 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
 @o.config
 @o.opening
 def report(controller: str, output: Path, **flags: Any) -> None:
-    """Plot a controller beside its teacher, as HTML or an image."""
+    """Give a verdict on a controller, with plots, as HTML or an image."""
     distill.report(controller, output, **o.keywords(flags))
     note(f"Wrote {output}.")

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -128,3 +128,10 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def format_of(path: Path, suffixes: Collection[str]) -> str:
+    """Which of those an output is to be, by its name."""
+    if path.suffix.lower() not in suffixes:
+        raise DistillError(f"Cannot tell the format of {path}. Use one of {', '.join(suffixes)}.")
+    return path.suffix.lower()

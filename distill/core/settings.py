@@ -1,4 +1,4 @@
-"""Settings of `fit` and `train`. Flags, config files and keyword arguments all end here."""
+"""Settings, with their ranges. Flags, config files and keyword arguments all end here."""
 
 from typing import Annotated, Any, Literal
 

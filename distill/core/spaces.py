@@ -1,7 +1,7 @@
 """What an environment shows to a controller, and what it takes from it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -104,6 +104,12 @@ class Interface:
     @property
     def states(self) -> int:
         return len(self.state_names)
+
+    def renamed(self, state_names: Sequence[str]) -> "Interface":
+        """Under other names, `x1` need not be the state that its title is about."""
+        same = tuple(state_names) == self.state_names
+        titles = {key: own for key, own in self.titles.items() if same or key in self.action_names}
+        return replace(self, state_names=tuple(state_names), titles=titles)
 
 
 def numbered(prefix: str, count: int) -> tuple[str, ...]:

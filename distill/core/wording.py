@@ -1,4 +1,4 @@
-"""How messages spell numbers and options.
+"""How messages and tables spell numbers, names and options.
 
 The source names an option by its flag. Outside the command line it is shown as its keyword.
 """
@@ -60,3 +60,9 @@ def number(value: float | None, digits: int = 4) -> str:
         return "n/a"
     text = f"{value + 0.0:.{digits}g}"
     return f"{value:.0f}" if "e+" in text and abs(value) < _WHOLE_BELOW else text
+
+
+def spreadsheet_text(name: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
+    name = " ".join(name.replace(";", " ").split())
+    return "'" + name if name.startswith(("=", "+", "-", "@", "'")) else name

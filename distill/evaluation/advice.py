@@ -1,10 +1,9 @@
 """Where a controller falls short of its teacher, and what to try next."""
 
-import math
 
 from distill.core.schema import MAX_REGIONS
 from distill.core.wording import number
-from distill.evaluation.figures import Distance, Evaluation, Performance, RestingPoint, read
+from distill.evaluation.figures import Distance, Evaluation, RestingPoint, read
 from distill.evaluation.summaries import share
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.plants.plant import Plant
@@ -16,10 +15,18 @@ _POOR_MATCH = 0.8  # R², or the share of choices that agree
 _ERRORS, _SHARE, _NEGLIGIBLE = 2, 0.1, 1e-3
 
 
-def is_worse(ours: Performance, theirs: Performance, errors: float = _ERRORS) -> bool:
-    noise = errors * math.hypot(theirs.return_stderr or 0, ours.return_stderr or 0)
-    least = max(noise, _SHARE * abs(theirs.return_mean), _NEGLIGIBLE)
-    return theirs.return_mean - ours.return_mean > least
+def lead(run: Evaluation, errors: float = _ERRORS) -> float:
+    """The controller's mean return less the teacher's, or zero where that gap does not count."""
+    assert run.student and run.teacher
+    gap = run.student.return_mean - run.teacher.return_mean
+    noise = errors * (run.difference_stderr or 0)
+    return gap if abs(gap) > max(noise, _SHARE * abs(run.teacher.return_mean), _NEGLIGIBLE) else 0
+
+
+def is_unstable(rest: RestingPoint) -> bool:
+    """On a boundary between regions, one law's spectral radius says nothing."""
+    known = rest.equilibrium is not None and not rest.equilibrium_on_boundary
+    return known and stability(rest.spectral_radius) == "unstable"
 
 
 def is_less_safe(rate: float | None, than: float | None) -> bool:
@@ -52,32 +59,32 @@ def shortfall(controller: Controller, plant: Plant | None) -> str | None:
         return None
     theirs, ours = run.teacher, run.student
     if theirs.safe_rate is not None and ours.safe_rate is not None:
-        if theirs.safe_rate < 0.5:
-            return (
-                f"The teacher itself is safe in only {share(theirs.safe_rate)} of episodes. "
-                "If it did better in training, check --activation, --squash and the plant."
-            )
+        said = [
+            f"The teacher itself is safe in only {share(theirs.safe_rate)} of episodes. "
+            "If it did better in training, check --activation, --squash and the plant."
+        ] * (theirs.safe_rate < 0.5)
         if goal != "safe" and is_less_safe(ours.safe_rate, theirs.safe_rate):
-            return (
-                f"It is safe in {share(ours.safe_rate)} of episodes, "
+            said.append(
+                f"The controller is safe in {share(ours.safe_rate)} of episodes, "
                 f"and its teacher in {share(theirs.safe_rate)}. Try --goal safe."
             )
+        if said:
+            return " ".join(said)
     lasts = not (plant and plant.requirements) or plant.endless
     rest = read(RestingPoint, controller.metrics) if goal != "safe" and lasts else None
-    unstable = rest and stability(rest.spectral_radius) == "unstable"
-    if rest and rest.equilibrium and (unstable or not rest.equilibrium_is_safe):
+    if rest and rest.equilibrium and (is_unstable(rest) or not rest.equilibrium_is_safe):
         return (
             "The loop has no stable resting point that is safe, so longer runs may fail. "
             "Try --goal safe."
         )
-    if not is_worse(ours, theirs):
+    if (gap := -lead(run)) <= 0:
         return None
-    gap = theirs.return_mean - ours.return_mean
+    advice = {
+        "return": "This is the best found. A larger --budget or another --seed may help",
+        "safe": "Try --goal return, whose safety is unchecked until `distill certify` proves it",
+    }.get(goal or "", "Try --goal return")
     more = more_regions(controller)
-    advice = "Try --goal return" + f", or more laws with {more}" * bool(more) + "."
-    if goal == "return":
-        advice = "This is the best found. A larger --budget or another --seed may help"
-        advice += f", or more laws with {more}" * bool(more) + "."
+    advice += f", or more laws with {more}." if more else "."
     return (
         f"The controller does clearly worse than its teacher in closed loop: its return is "
         f"{number(ours.return_mean)} against {number(theirs.return_mean)}, "

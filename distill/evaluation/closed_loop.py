@@ -8,7 +8,7 @@ import numpy as np
 from distill.core.progress import progress
 from distill.evaluation.distance import measure_distance
 from distill.evaluation.figures import Evaluation, Performance, RestingPoint, Switching
-from distill.evaluation.statistics import interquartile_mean
+from distill.evaluation.statistics import interquartile_mean, standard_error
 from distill.evaluation.switching import Switches
 from distill.laws.law import Law
 from distill.plants.plant import Plant
@@ -18,7 +18,7 @@ from distill.task.task import Task
 
 
 def performance(task: Task, episodes: Episodes) -> Performance:
-    returns, count = episodes.returns, len(episodes.returns)
+    returns = episodes.returns
     worst = [
         {
             "reset_seed": int(episodes.seeds[i]),
@@ -30,7 +30,7 @@ def performance(task: Task, episodes: Episodes) -> Performance:
     return Performance(
         float(returns.mean()),
         float(returns.std()),
-        float(returns.std(ddof=1) / np.sqrt(count)) if count > 1 else None,
+        standard_error(returns),
         float(returns.min()),
         float(episodes.lengths.mean()),
         float(1 - episodes.failed.mean()) if task.plant else None,
@@ -78,6 +78,10 @@ def run_both(
         progress("evaluating the controller")
         run, switching = run_counting(task, law, seeds, states, hardware, record)
         result = replace(result, student=performance(task, run), switching=switching)
+        if runs:
+            result = replace(
+                result, difference_stderr=standard_error(run.returns - runs[0].returns)
+            )
         runs.append(run)
     return result, runs
 

@@ -18,7 +18,15 @@ from distill.core.settings import FitSettings, RunSettings
 from distill.evaluation import statistics, tables
 from distill.evaluation.closed_loop import performance
 from distill.evaluation.distance import distance_along
-from distill.evaluation.figures import Comparison, Contender, Evaluation, Gap, Pooled, read
+from distill.evaluation.figures import (
+    Comparison,
+    Contender,
+    Evaluation,
+    Gap,
+    Pooled,
+    Refinement,
+    read,
+)
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.sim.episodes import Episodes
 from distill.task.controllers import open_controller
@@ -87,9 +95,17 @@ def _shared_task(
 
     def lasting(own: Controller) -> Any:
         """A fit with no horizon of its own ran for its environment's."""
-        return read(Evaluation, own.metrics) and [kept_settings(own).horizon]
+        ran = read(Evaluation, own.metrics) or read(Refinement, own.metrics)
+        return ran and [kept_settings(own).horizon]
 
-    placed = agreed("environments", "--env", env, lambda own: _wherever(own.env))
+    def options(own: Controller) -> Any:
+        """They still apply where the caller names the task that it was fitted on."""
+        return own.env.get("name") == env and "kwargs" in own.env and [own.env["kwargs"]]
+
+    if env is None:
+        placed = agreed("environments", "--env", None, lambda own: _wherever(own.env))
+    else:
+        placed = agreed("options", "--env-kwargs", setup.env_kwargs or None, options)
     taught = agreed("teachers", "--teacher", teacher, lambda own: _wherever(own.teacher))
     timed = agreed("horizons", "--horizon", horizon, lasting)
     both = replace(placed, teacher=taught.teacher, settings=timed.settings)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +78,7 @@ def evaluate(
         law = None if controller is None else law_of(controller)
         result, runs = run_both(task, law, seeds, states, hardware, trajectories is not None)
     if trajectories is not None:
-        interface = replace(task.interface, state_names=names.state_names)
+        interface = task.interface.renamed(names.state_names)
         inner = task.plant.state_names if task.plant else ()
         write_trajectories(Path(trajectories), interface, runs[-1], inner)
     return result

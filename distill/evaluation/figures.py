@@ -61,7 +61,10 @@ class Regions:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What is missing, such as the student when only a teacher was evaluated, is None."""
+    """What is missing, such as the student when only a teacher was evaluated, is None.
+
+    `difference_stderr` is of the difference between their returns, episode by episode.
+    """
 
     teacher: Performance | None
     student: Performance | None
@@ -72,6 +75,7 @@ class Evaluation:
     device: str
     teacher_name: str | None = None
     switching: Switching | None = None
+    difference_stderr: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,10 @@ CONFIDENCE = 0.95
 _RESAMPLES = 1000
 
 
+def standard_error(values: np.ndarray) -> float | None:
+    return float(values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else None
+
+
 def interquartile_mean(returns: np.ndarray) -> float:
     """Without the lowest and the highest quarter, each rounded down, as scipy's `trim_mean`."""
     ordered = np.sort(returns, axis=None)

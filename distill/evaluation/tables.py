@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distill.core.errors import DistillError
-from distill.core.wording import number
+from distill.core.files import format_of
+from distill.core.wording import number, spreadsheet_text
 from distill.evaluation import summaries
 from distill.evaluation.figures import Comparison
 from distill.evaluation.statistics import CONFIDENCE
@@ -18,6 +18,7 @@ _COLUMNS = (
     "difference_low", "difference_high", "safe_rate", "success_rate", "policy_distance",
     "coefficients",
 )  # fmt: skip
+_OF_COSTS = "The teacher's return is negative, so a share of 90% means 10% more cost."
 _LATEX = str.maketrans(
     {letter: "\\" + letter for letter in "#$%&_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -25,12 +26,6 @@ _LATEX = str.maketrans(
     # After a row's `\\`, these would be read as its options. Two hyphens would make a dash.
     | {"[": "{[}", "]": "{]}", "*": "{*}", "-": "{-}"}
 )
-
-
-def spreadsheet_text(name: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
-    name = " ".join(name.replace(";", " ").split())
-    return "'" + name if name.startswith(("=", "+", "-", "@", "'")) else name
 
 
 def _records(comparison: Comparison) -> list[dict[str, Any]]:
@@ -81,9 +76,11 @@ def to_lines(comparison: Comparison) -> list[str]:
     lines += summaries.table(_cells(comparison))
     for pool in comparison.pooled:
         lines += ["", f"Pooled: {', '.join(map(summaries.printable, pool.names))}."]
-    if comparison.teacher and comparison.teacher.return_mean < 0:
-        lines += ["", "The teacher's return is negative, so a share of 90% means 10% more cost."]
-    return lines
+    return lines + ["", _OF_COSTS] * _has_costs(comparison)
+
+
+def _has_costs(comparison: Comparison) -> bool:
+    return comparison.teacher is not None and comparison.teacher.return_mean < 0
 
 
 def _to_csv(comparison: Comparison) -> str:
@@ -100,7 +97,8 @@ def _to_markdown(comparison: Comparison) -> str:
         for row in _cells(comparison)
     )
     rule = [":--", *["--:"] * (len(header) - 1)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
+    table = "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
+    return table + f"\n{_OF_COSTS}\n" * _has_costs(comparison)
 
 
 def _to_latex(comparison: Comparison) -> str:
@@ -111,7 +109,10 @@ def _to_latex(comparison: Comparison) -> str:
         for name, *figures in cells
     )
     begin = r"\begin{tabular}{l" + "r" * (len(cells[0]) - 1) + "}"
-    return "\n".join([begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+    across = rf"\multicolumn{{{len(cells[0])}}}{{l}}"
+    note = [rf"{across}{{\footnotesize {_OF_COSTS.translate(_LATEX)}}}"] * _has_costs(comparison)
+    lines = [begin, r"\hline", header, r"\hline", *rows, r"\hline", *note, r"\end{tabular}", ""]
+    return "\n".join(lines)
 
 
 def _latex_figure(cell: str) -> str:
@@ -120,6 +121,4 @@ def _latex_figure(cell: str) -> str:
 
 def writer_for(path: Path) -> Callable[[Comparison], str]:
     writers = {".csv": _to_csv, ".md": _to_markdown, ".tex": _to_latex}
-    if path.suffix.lower() not in writers:
-        raise DistillError(f"Cannot tell the format of {path}. Use one of {', '.join(writers)}.")
-    return writers[path.suffix.lower()]
+    return writers[format_of(path, writers)]

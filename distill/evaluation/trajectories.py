@@ -8,7 +8,7 @@ import numpy as np
 
 from distill.core.files import write_atomically
 from distill.core.spaces import Interface
-from distill.evaluation.tables import spreadsheet_text
+from distill.core.wording import spreadsheet_text
 from distill.readers.states import STATE_PREFIX
 from distill.sim.episodes import Episodes
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from distill.core.errors import DistillError
-from distill.core.files import PathLike, write_atomically, writing
+from distill.core.files import PathLike, format_of, write_atomically, writing
 from distill.exporting.c_header import to_c_header
 from distill.exporting.csv import to_csv
 from distill.exporting.mat import to_mat
@@ -38,9 +38,7 @@ def export(
     A claim of safety is checked again, and a warning given where it would not hold in the export.
     """
     path = Path(output)
-    suffix = path.suffix.lower()
-    if suffix not in FORMATS:
-        raise DistillError(f"Cannot tell the format of {path}. Use one of {', '.join(FORMATS)}.")
+    suffix = format_of(path, FORMATS)
     if precision not in ("float", "double") or (
         precision == "float" and suffix not in (".h", ".onnx")
     ):

@@ -50,7 +50,7 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     plain = imitation = choose_sensors(plain, settings.max_features, interface, trial)
     if settings.labels == "critic":
         samples = critic_samples(teacher, episodes.trace, goal.context)
-        imitation = Imitation([samples], interface.actions, plain.free.cpu().numpy(), anchor)
+        imitation = plain.of([samples])
     return Data(interface, episodes, plain, imitation)
 
 
@@ -78,7 +78,7 @@ def collect_around(
     anchor = anchor_along(task.need_teacher(), visited, usual.trace.step)
     anchor = anchor and anchor.holding_to(law)
     interface = replace(
-        task.interface, state_names=given.state_names, action_names=given.action_names, dt=given.dt
+        task.interface.renamed(given.state_names), action_names=given.action_names, dt=given.dt
     )
     free = free_columns(interface, settings)
     if settings.max_features:

@@ -1,6 +1,5 @@
 """What engineers constrain: the names of the states, which of them are used, and the bias."""
 
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,11 +17,7 @@ def named(interface: Interface, settings: FitSettings) -> Interface:
             f"--names needs {interface.states} different names, one per state of "
             f"{interface.name}; got {', '.join(names)}."
         )
-    return replace(interface, state_names=tuple(names), titles=_of_actions(interface))
-
-
-def _of_actions(interface: Interface) -> dict[str, str]:
-    return {key: title for key, title in interface.titles.items() if key in interface.action_names}
+    return interface.renamed(names)
 
 
 def free_columns(interface: Interface, settings: FitSettings) -> np.ndarray:

@@ -28,7 +28,7 @@ from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
 from distill.fitting.match.anchor import anchor_along
 from distill.fitting.match.imitation import Imitation
-from distill.fitting.match.whitening import Samples
+from distill.fitting.match.whitening import Samples, correlation
 from distill.fitting.regions.scheduling import schedule
 from distill.fitting.request import Request
 from distill.fitting.sensors import choose_sensors
@@ -91,7 +91,7 @@ def fit_log(
     # The features may go by the log's names, where the plant has others.
     asked = set(settings.features or ())
     by_title = asked <= set(log.state_names) and not asked <= set(interface.state_names)
-    naming = replace(interface, state_names=log.state_names) if by_title else interface
+    naming = interface.renamed(log.state_names) if by_title else interface
     free = free_columns(naming, settings)
     imitation = Imitation([Samples(states[~held], targets[~held])], interface.actions, free, anchor)
     imitation = choose_sensors(imitation, settings.max_features, interface)
@@ -128,16 +128,14 @@ def _loose(imitation: Imitation) -> np.ndarray:
     """The free states [n] that hardly move on their own; or whose least-squares gain is far above
     the others', and yet explains next to nothing."""
     moments, free = imitation.moments, imitation.free.cpu().numpy()
-    second, mean = moments.state_covariance.cpu().numpy(), moments.state_mean.cpu().numpy()
-    second = second if free[-1] else second + np.outer(mean, mean)
-    size = np.sqrt(second.diagonal())
-    used = free[:-1] & (size > 1e-13 * np.abs(mean))
-    correlation = second[used][:, used] / np.outer(size[used], size[used])
-    own = np.zeros(len(size))  # the share of each one's spread that the others do not predict
-    own[used] = np.linalg.inv(correlation + 1e-12 * np.eye(used.sum())).diagonal() ** -0.5
+    scaled = correlation(moments.state_mean, moments.state_covariance, bool(free[-1]))
+    unit, inverse = (own.cpu().numpy() for own in scaled)
+    used = free[:-1] & (inverse > 0)
+    own = np.zeros(len(used))  # the share of each one's spread that the others do not predict
+    own[used] = np.linalg.inv(unit[used][:, used] + 1e-12 * np.eye(used.sum())).diagonal() ** -0.5
     law = imitation.least_squares(imitation.zero())
     gains = law.pieces[0].weights.norm(dim=0).cpu().numpy()
-    idle = (gains * own * size) ** 2 < _NEXT_TO_NOTHING * imitation.loss(law)
+    idle = (gains * own / np.where(used, inverse, 1)) ** 2 < _NEXT_TO_NOTHING * imitation.loss(law)
     return np.asarray(
         free[:-1]
         & ((own < _TIED) | idle & (gains > _FAR * gains[~idle].max(initial=0)) & ~idle.all())
@@ -155,7 +153,7 @@ def _interface(path: Path, log: Log, env: Interface | None) -> Interface:
             f"({', '.join(env.state_names)})."
         )
     unnamed = env.state_names == numbered("x", env.states)
-    return replace(env, state_names=log.state_names) if unnamed else env
+    return env.renamed(log.state_names) if unnamed else env
 
 
 def _logged_targets(path: Path, log: Log, actions: Actions, like: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from distill.laws.controller import Controller, kept_settings, law_of
 from distill.task.controllers import open_controller
 from distill.task.opening import reopen_task
 from distill.task.sources import EnvLike
+from distill.verification.claims import claims_safety
 
 
 def refine(
@@ -59,4 +60,4 @@ def refine(
 def _inherited(given: Controller) -> dict[str, Any]:
     """A safe controller stays safe, whatever it was fitted for."""
     kept = kept_settings(given).model_dump(exclude_none=True) | {"regions": law_of(given).regions}
-    return kept | ({"goal": "safe"} if given.safety in ("proved", "sampled") else {})
+    return kept | ({"goal": "safe"} if claims_safety(given) else {})

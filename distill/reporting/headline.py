@@ -9,7 +9,6 @@ from distill.evaluation.figures import Distance, Evaluation, Performance, Restin
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller, law_of
 from distill.plants.plant import Plant
-from distill.sim.linearisation import stability
 
 Tone = Literal["good", "caution", "bad"]
 _WORST_FIRST: tuple[Tone, ...] = ("bad", "caution", "good")
@@ -41,7 +40,7 @@ def headline(
     if run and run.student:
         findings = _safety(controller, plant, run.student, run.episodes)
         findings += _stability(controller, plant, read(RestingPoint, figures))
-        findings.append(_return(run.student, run.teacher, run.episodes))
+        findings.append(_return(run))
         findings += _success(run.student, run.teacher)
     else:
         reason = "A good fit to a log does not show that the loop is stable. Give an environment."
@@ -82,7 +81,7 @@ def _safety(
 def _stability(
     controller: Controller, plant: Plant | None, rest: RestingPoint | None
 ) -> list[_Finding]:
-    if not (plant and rest and rest.equilibrium) or stability(rest.spectral_radius) != "unstable":
+    if not (plant and rest and advice.is_unstable(rest)):
         return []
     if controller.safety == "proved" and plant.constrained and plant.endless:
         return []
@@ -90,18 +89,19 @@ def _stability(
     return [_Finding("caution", "Unstable at rest", reason)]
 
 
-def _return(ours: Performance, theirs: Performance | None, episodes: int) -> _Finding:
-    if theirs is None:
+def _return(run: Evaluation) -> _Finding:
+    ours, theirs, episodes = run.student, run.teacher, run.episodes
+    if not (ours and theirs):
         return _Finding("caution", "Not compared with a teacher", "There is no teacher to run.")
     gap = ours.return_mean - theirs.return_mean
     size = f"{number(abs(gap), 3)} {'below' if gap < 0 else 'above'}" if gap else "the same as"
     reason = f"Over {episodes:,} episode{'s' * (episodes > 1)}, its return is {size} the teacher's."
-    if advice.is_worse(ours, theirs):
+    if advice.lead(run) < 0:
         return _Finding("caution", "Clearly worse than its teacher", reason)
-    if advice.is_worse(ours, theirs, errors=0):
+    if advice.lead(run, errors=0) < 0:
         reason += " That is within the noise, so run more episodes."
         return _Finding("caution", "Possibly worse than its teacher", reason)
-    if advice.is_worse(theirs, ours):
+    if advice.lead(run) > 0:
         return _Finding("good", "Better than its teacher", reason)
     return _Finding("good", "About as good as its teacher", reason)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from distill.core import settings
 from distill.core.errors import DistillError
-from distill.core.files import PathLike, check_output, write_atomically, writing
+from distill.core.files import PathLike, check_output, format_of, write_atomically, writing
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds
 from distill.evaluation.closed_loop import resting_point, run_both
@@ -42,8 +42,7 @@ _BRIEFLY = 20  # times less than the usual budget
 
 
 def check_report_path(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise DistillError(f"Cannot tell the format of {path}. Use one of {', '.join(FORMATS)}.")
+    format_of(path, FORMATS)
     check_output(path)
 
 
@@ -68,6 +67,8 @@ def report(
     with writing(path):
         opened = open_controller(controller, env, setup.env_kwargs)
         logged = env is None and not opened.env  # then there is nothing to run
+        if logged and teacher is not None:
+            raise DistillError("This controller was fitted to a log. To run a teacher, give --env.")
         task = None if logged else reopen_task(opened, env, teacher, setup, chosen.horizon)
     opened, proof = check_claim(opened, env)
     outline = None
@@ -84,7 +85,8 @@ def report(
             check_guesses(task)
             seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
-        opened, name = for_reading(opened, task.interface.titles), task.interface.name
+        opened = for_reading(opened, task.interface.renamed(opened.state_names).titles)
+        name = task.interface.name
         figures = to_metrics(evaluation, resting_point(task, law_of(opened)))
         shown = _closed_loop(task, opened, runs, outline)
     if search := convergence(opened, figures):
@@ -125,7 +127,11 @@ def _closed_loop(
         theirs, ours = task.interface.actions.apply(visited.outputs), controller(visited.states)
         drawn.append(actions(controller, theirs.cpu().numpy(), ours.cpu().numpy()))
     drawn.append(coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
-    if (loop := task.closed_loop(law_of(controller))) and loop.equilibrium is not None:
+    if (
+        (loop := task.closed_loop(law_of(controller)))
+        and loop.equilibrium is not None
+        and not loop.on_boundary
+    ):
         drawn.append(eigenvalues(loop.eigenvalues(), loop.eigenvalues(gain=0)))
     return drawn
 

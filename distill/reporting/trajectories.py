@@ -170,7 +170,7 @@ def _plot(axes: Any, runs: Courses, curve: Any) -> None:
 
 def _legend(figure: Any, runs: Courses, plant: Plant | None, outline: Outline | None) -> None:
     handles: list[Any] = [Line2D([], [], color=COLOURS[who], label=who) for who in runs]
-    if plant is not None:
+    if plant is not None and plant.constrained:
         label = "not allowed" if plant.requirements else "outside the safe box"
         handles.append(Patch(color=UNSAFE, label=label))
     if outline is not None:

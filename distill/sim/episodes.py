@@ -220,8 +220,8 @@ def _in_episode_order(steps: list[Trace], lengths: Tensor) -> Trace:
     return Trace(*(column[:total] for column in columns))
 
 
-def moments_of(states: Tensor, step: Tensor, depth: int) -> Moment:
-    """What a policy would have seen at each row of episodes that stand in order of time."""
-    rows = torch.arange(len(states), device=states.device)
+def frames_of(states: Tensor, depth: int, rows: Tensor | None = None) -> Tensor:
+    """A `Moment`'s frames at those rows, or at all, of episodes that stand in order of time."""
+    rows = torch.arange(len(states), device=states.device) if rows is None else rows
     back = torch.arange(depth - 1, -1, -1, device=states.device)
-    return Moment(states[(rows[:, None] - back).clamp(min=0)], step, (step == 0).cumsum(0) - 1)
+    return states[(rows[:, None] - back).clamp(min=0)]

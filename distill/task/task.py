@@ -15,9 +15,10 @@ from distill.laws.law import Law
 from distill.plants.plant import Plant, trial_points
 from distill.readers.states import parse_states
 from distill.sim.environment import Environment
-from distill.sim.episodes import Driver, Episodes, Hardware, Moment, moments_of, run_episodes
+from distill.sim.episodes import Driver, Episodes, Hardware, Moment, frames_of, run_episodes
+from distill.sim.gym.driving import simulator_state_names
 from distill.sim.gym.environment import GymEnvironment
-from distill.sim.gym.source import GymSource, simulator_state_names
+from distill.sim.gym.source import GymSource
 from distill.sim.linearisation import Linearisation, linearise
 from distill.sim.tensors import torch_operations
 from distill.task.sources import Source
@@ -147,8 +148,7 @@ class Task(ABC):
     def label(self, states: Tensor, step: Tensor) -> Tensor:
         """The teacher's outputs [N, m] along episodes that stand in order of time."""
         teacher = self.need_teacher()
-        seen = moments_of(states, step, teachers.depth(teacher))
-        return teachers.outputs(teacher, seen.frames, step)
+        return teachers.outputs(teacher, frames_of(states, teachers.depth(teacher)), step)
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class GymTask(Task):
     def parse_starts(self, given: Any, state_names: Sequence[str]) -> np.ndarray:
         own = simulator_state_names(self.env.sample, self.interface)
         names = state_names if own == self.interface.state_names else own
-        return parse_states(given, names, self.interface.titles)
+        return parse_states(given, names, self.interface.renamed(names).titles)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,8 @@ def bind(
         )
     if assumed := _assumptions(stored, options, actions):
         note(f"{name}: assuming {assumed}.")
+    if "python" in record:  # it has no file to hash, and many objects share a name
+        record = record | {"answers_sha256": sha256(first.cpu().numpy().tobytes()).hexdigest()}
     last = _last_map(options, actions)
     if stored.unit_output and last is None and actions.bounded and (abs(actions.limits) != 1).any():
         warn(

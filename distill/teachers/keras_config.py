@@ -7,6 +7,7 @@ import numpy as np
 
 from distill.core.errors import DistillError
 from distill.teachers.network import (
+    RECURRENT,
     Network,
     Step,
     affine,
@@ -100,7 +101,7 @@ def _steps(layer: Layer, weights: list[np.ndarray]) -> list[Step]:
     if (factor := _factor(layer)) is not None:
         return [affine(factor)]
     if kind in ("LSTM", "GRU", "SimpleRNN"):
-        raise DistillError("it is a recurrent policy; a linear law has no memory to match it.")
+        raise DistillError(RECURRENT)
     raise DistillError(f"its layer {options.get('name')} ({kind}) is not known here. {_ADVICE}")
 
 

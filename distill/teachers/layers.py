@@ -9,6 +9,7 @@ from torch import Tensor
 from distill.core.errors import DistillError, suggest
 from distill.readers.containers import natural
 from distill.teachers.network import (
+    RECURRENT,
     Layer,
     Step,
     affine,
@@ -68,7 +69,7 @@ def refuse_leftovers(tensors: Mapping[str, Tensor], advice: str = "") -> None:
     if any(tensor.ndim > 2 for tensor in tensors.values()):
         raise DistillError("it has convolutions, so it reads images; a linear law needs a vector.")
     if any(re.search(r"lstm|gru|rnn|weight_hh", key) for key in tensors):
-        raise DistillError("it is a recurrent policy; a linear law has no memory to match it.")
+        raise DistillError(RECURRENT)
     if tensors:
         names = ", ".join(list(tensors)[:4]) + (", ..." if len(tensors) > 4 else "")
         raise DistillError(

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from distill.core.errors import DistillError, suggest
 
+RECURRENT = "it is a recurrent policy; a linear law has no memory to match it."
+
 Layer = tuple[Tensor, Tensor]  # weight [out, in] and bias [out]
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "relu": torch.relu_,

@@ -18,7 +18,7 @@ from distill.core.errors import DistillError
 from distill.core.spaces import Actions
 from distill.readers.containers import check_unpacked
 from distill.teachers.layers import refuse_leftovers, take_chain
-from distill.teachers.network import Network, find_activation
+from distill.teachers.network import RECURRENT, Network, find_activation
 from distill.teachers.normalization import find_normalizer
 from distill.teachers.surroundings import read_surroundings
 from distill.teachers.teacher import Options, Stored, concatenating
@@ -111,7 +111,7 @@ def _actions(space: dict[str, Any]) -> Actions:
 def _family(policy: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     module = str(policy.get("__module__"))
     if "recurrent" in module or any("lstm" in key for key in tensors):
-        raise DistillError("it is a recurrent policy; a linear law has no memory to match it.")
+        raise DistillError(RECURRENT)
     family = _MODULES.get(module.removesuffix(".policies"))
     if family is None:
         raise DistillError(

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Generator
 
-from distill.core.errors import DistillError, warn
 from distill.core.seeds import search_seeds
 from distill.core.settings import TrainSettings
-from distill.optimizers.calibration import calibrate
+from distill.optimizers.calibration import sigma_for_action_noise
 from distill.optimizers.nes import NES
 from distill.optimizers.optimizer import normal
 from distill.sim.episodes import run_episodes
@@ -25,18 +24,15 @@ def train_nes(
     actor, warm_up = scale_actor(task, hidden, horizon, rng, generator)
     params, sigma = actor.mlp.initial(generator), settings.sigma
     if settings.action_noise:
-        if actor.actions.discrete:
-            raise DistillError(
-                "--action-noise is a distance between continuous actions; use --sigma."
-            )
         noise = normal(generator, params, settings.population, len(params))
         states = warm_up.trace.states[:: len(warm_up.trace.states) // 512 + 1]
-        found = calibrate(
-            lambda many: actor.act(many, states), params, noise, settings.action_noise
+        sigma = sigma_for_action_noise(
+            actor.actions,
+            lambda many: actor.act(many, states),
+            params,
+            noise,
+            settings.action_noise,
         )
-        if not found.reached:
-            warn(f"The limits put that action noise out of reach; using {found.distance:.3g}.")
-        sigma = found.sigma
     decay = 0.3 ** (1 / settings.iterations)
     optimizer = NES(settings.population, sigma, settings.step_size, decay, ranks=True)
     state, repeats = optimizer.start(params), task.sizes.per_candidate

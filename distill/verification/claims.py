@@ -42,13 +42,13 @@ def with_checked_claim(
             "Its safety does not hold once its numbers are rounded to float32. "
             "Export in double precision, or fit again with a larger --margin."
         )
-        return replace(controller, safety="unchecked") if _claims(controller) else controller
+        return replace(controller, safety="unchecked") if claims_safety(controller) else controller
     return controller
 
 
 def check_claim(controller: Controller, env: EnvLike | None) -> Checked:
     """A proof's `until` in the controller's metrics is brought up to date too."""
-    if not _claims(controller):
+    if not claims_safety(controller):
         return Checked(controller)
     if not names_a_plant(controller, env):
         return _dropped(controller, "that cannot be checked without its plant. Give it with --env.")
@@ -76,7 +76,7 @@ def gain_tolerance(controller: Controller) -> float:
     return DEFAULT_GAIN_TOLERANCE if stated is None else stated
 
 
-def _claims(controller: Controller) -> bool:
+def claims_safety(controller: Controller) -> bool:
     return controller.safety in ("proved", "sampled")
 
 
@@ -84,7 +84,7 @@ def _lost_in(rounded: Controller, exact: Controller, env: EnvLike | None) -> boo
     """A proof that the controller does not claim is worth a warning too."""
     rounded = replace(rounded, safety=exact.safety)
     plant, narrowed = (controlled_plant(own, env, _PURPOSE)[1] for own in (exact, rounded))
-    if not (_claims(exact) or _holding(exact, plant)):
+    if not (claims_safety(exact) or _holding(exact, plant)):
         return False
     # A state far from zero, in a narrow box, is itself too coarse in float32.
     resolution = np.abs(plant.initial).max(0) * np.finfo(np.float32).eps
@@ -101,14 +101,17 @@ def _holding(
     controller: Controller, plant: Plant, float32: bool = False
 ) -> Proved | Sampled | None:
     """Its own claim, at its own margin; or with none, a quick proof at a gain of 1."""
-    law, tolerance = law_of(controller), gain_tolerance(controller) if _claims(controller) else 0.0
+    law, tolerance = (
+        law_of(controller),
+        gain_tolerance(controller) if claims_safety(controller) else 0.0,
+    )
     law = replace(law, in_float32=float32)
     if controller.safety == "sampled":
         verdict = decide(plant, law, tolerance, 0, "auto", budget=0)
         return verdict if isinstance(verdict, Proved | Sampled) else None
     verdict = try_proof(plant, law, tolerance, budget=0)  # enough for most linear plants
     if isinstance(verdict, Unknown):
-        share = 1 if _claims(controller) else _UNCLAIMED_SHARE
+        share = 1 if claims_safety(controller) else _UNCLAIMED_SHARE
         verdict = try_proof(plant, law, tolerance, int(share * usual_budget(plant)))
     return verdict if isinstance(verdict, Proved) else None
 

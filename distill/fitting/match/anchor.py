@@ -14,6 +14,7 @@ from torch import Tensor
 from distill.core.errors import DistillError, warn
 from distill.core.wording import number
 from distill.laws.law import Law
+from distill.sim.episodes import frames_of
 from distill.teachers import teacher as teachers
 from distill.teachers.teacher import Teacher
 
@@ -75,8 +76,7 @@ def gains_of(law: Law) -> Tensor:
 def anchor_along(teacher: Teacher, states: Tensor, step: Tensor) -> Anchor | None:
     """From the slopes at some rows of episodes in order of time. None where it has no slope."""
     rows = _some_rows(states)
-    back = torch.arange(teachers.depth(teacher) - 1, -1, -1, device=rows.device)
-    frames, step = states[(rows[:, None] - back).clamp(min=0)], step[rows]
+    frames, step = frames_of(states, teachers.depth(teacher), rows), step[rows]
     return _anchor(
         lambda move: teachers.outputs(teacher, frames + move, step),
         states,

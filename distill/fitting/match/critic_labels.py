@@ -12,7 +12,7 @@ from distill.core.spaces import Actions
 from distill.fitting.context import Context
 from distill.fitting.match.whitening import Samples
 from distill.optimizers.cem import CEM
-from distill.sim.episodes import Trace, moments_of
+from distill.sim.episodes import Trace, frames_of
 from distill.teachers import teacher as teachers
 from distill.teachers.teacher import Teacher
 
@@ -27,8 +27,8 @@ _NUDGE = 0.3  # of half an action's range
 def critic_samples(teacher: Teacher, trace: Trace, context: Context) -> Samples:
     picks = np.sort(context.rng.permutation(len(trace.step))[:_MOST_STATES])
     rows = torch.tensor(picks, device=trace.step.device)
-    frames = moments_of(trace.states, trace.step, teachers.depth(teacher)).frames
-    inputs = teachers.inputs(teacher, frames[rows], trace.step[rows])
+    frames = frames_of(trace.states, teachers.depth(teacher), rows)
+    inputs = teachers.inputs(teacher, frames, trace.step[rows])
     better = improve_actions(
         teacher.critic, inputs, trace.outputs[rows], teacher.actions, context.generator(inputs)
     )
@@ -69,9 +69,7 @@ def sensitivities(teacher: Teacher, samples: Samples, step: Tensor) -> Tensor:
     actions, (states, outputs, _) = teacher.actions, samples
     if not (teacher.has_critic and actions.bounded and len(states)):
         return torch.ones_like(outputs)
-    inputs = teachers.inputs(
-        teacher, moments_of(states, step, teachers.depth(teacher)).frames, step
-    )
+    inputs = teachers.inputs(teacher, frames_of(states, teachers.depth(teacher)), step)
     nudges = outputs.new_tensor(np.diag(_NUDGE * actions.half_range))
     nudges, changes = torch.cat([0 * nudges[:1], nudges, -nudges]), []
     for seen, own in zip(inputs.split(_BATCH), outputs.split(_BATCH), strict=True):

@@ -59,8 +59,11 @@ class Imitation:
         if device == self.free.device:
             return self
         parts = [Samples(p.states.to(device), p.targets.to(device), p.weight) for p in self.parts]
-        anchor = self.anchor and self.anchor.on(device)
-        return Imitation(parts, self.actions, self.free.cpu().numpy(), anchor)
+        return self.of(parts, self.anchor and self.anchor.on(device))
+
+    def of(self, parts: Sequence[Samples], anchor: Anchor | None = None) -> "Imitation":
+        """The same columns, on other samples. Without an `anchor` it keeps its own."""
+        return Imitation(parts, self.actions, self.free.cpu().numpy(), anchor or self.anchor)
 
     def restricted(self, free: np.ndarray) -> "Imitation":
         """The same, with other columns [n + 1] free."""

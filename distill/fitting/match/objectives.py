@@ -42,17 +42,10 @@ class ClippedObjective:
     clip(u) − target is u − target, clipped to shifted limits. A part's weight scales its columns.
 
     It starts with torch, and takes up a fused `kernel` once torch has worked for about as long as
-    that takes to build. Work is counted, and not timed, so that a seed fixes the result. `chunk`
-    is how many outputs torch works on at a time.
+    that takes to build. Work is counted, and not timed, so that a seed fixes the result.
     """
 
-    def __init__(
-        self,
-        parts: Sequence[Samples],
-        coordinates: Coordinates,
-        unit: float,
-        chunk: int | None = None,
-    ) -> None:
+    def __init__(self, parts: Sequence[Samples], coordinates: Coordinates, unit: float) -> None:
         origin, basis, columns = coordinates.origin, coordinates.basis, []
         self._coordinates, self._count = coordinates, sum(len(part.states) for part in parts)
         low, high = basis.new_tensor(origin.actions.limits)
@@ -62,7 +55,7 @@ class ClippedObjective:
             scale = (weight * self._count / len(states)) ** 0.5 / unit
             columns.append(torch.cat([features, *errors]).mul_(scale).float())
         self.table = pad(torch.cat(columns, 1), (0, -self._count % BLOCK))
-        self.kernel: Kernel = TorchErrors(basis.device, chunk)
+        self.kernel: Kernel = TorchErrors(basis.device)
         self._until_fused = _REPAYS_FUSING[basis.device.type]
 
     def __call__(self, params: Tensor) -> Tensor:

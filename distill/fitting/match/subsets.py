@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distill.fitting.match.imitation import Imitation
+from distill.fitting.match.whitening import correlation
 
 SHORTLIST = 12  # subsets that are then tried in earnest
 _WIDEST, _MOST_WORK = 512, 1 << 30  # subsets kept at each size; multiplications in all
@@ -63,12 +64,11 @@ def _standardised(imitation: Imitation) -> tuple[np.ndarray, np.ndarray]:
     They are about the mean where there is a bias, and zero for states that are fixed or constant.
     """
     moments, free, n = imitation.moments, imitation.free.cpu().numpy(), imitation.moments.n
-    mean, both = moments.mean.cpu().numpy(), moments.covariance.cpu().numpy()
-    both = both if free[-1] else both + np.outer(mean, mean)
-    size = np.sqrt(both.diagonal()[:n])
-    used = free[:-1] & (size > 1e-13 * np.abs(mean[:n]))
-    inverse = used / np.where(used, size, 1)
-    return both[:n, :n] * np.outer(inverse, inverse), both[:n, n:] * inverse[:, None]
+    scaled = correlation(moments.mean, moments.covariance, bool(free[-1]))
+    unit, inverse = (own.cpu().numpy() for own in scaled)
+    states = unit[:n] * free[:-1, None]
+    # The targets keep their own units, as they do in the distance.
+    return states[:, :n] * free[:-1], states[:, n:] / np.where(inverse[n:] > 0, inverse[n:], 1)
 
 
 def _grown(beam: list[_Subset], second: np.ndarray, width: int) -> list[_Subset]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from distill.laws.law import Law
 
+_CONSTANT = 1e-13  # a spread, relative to the mean, that is only rounding
 _UNEXCITED = 1e-12  # a direction's variance, relative to the largest, below which it is left alone
 
 
@@ -76,6 +77,17 @@ class Moments(NamedTuple):
         return (self.covariance.diagonal() + self.mean**2)[self.n :].sum().sqrt().item()
 
 
+def correlation(mean: Tensor, covariance: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
+    """Second moments [n, n] with each entry scaled to unit size, and those scales [n].
+
+    They are about the mean if `centred`, and else about zero. What never moves gets zeros.
+    """
+    second = covariance if centred else covariance + mean.outer(mean)
+    size = second.diagonal().clamp(min=0).sqrt()
+    inverse = size.reciprocal().where(size > _CONSTANT * mean.abs(), 0)
+    return second * inverse.outer(inverse), inverse
+
+
 def whiten(mean: Tensor, covariance: Tensor, free: Tensor, ridge: float = 0.0) -> Tensor:
     """A basis [r, n + 1] whose products with (state, 1) have the identity as second moments.
 
@@ -83,18 +95,15 @@ def whiten(mean: Tensor, covariance: Tensor, free: Tensor, ridge: float = 0.0) -
     `ridge` holds back the weakly excited directions instead, and keeps r the same for any data.
     """
     n, centred = len(mean), bool(free[-1])
-    second = covariance if centred else covariance + mean.outer(mean)
-    size = second.diagonal().clamp(min=0).sqrt()
-    moves = size > 1e-13 * mean.abs()
-    used = (free[:-1] & (moves | (ridge > 0))).nonzero()[:, 0]
-    inverse = size.reciprocal().where(moves, 0)[used]
-    values, vectors = torch.linalg.eigh(second[used][:, used] * inverse.outer(inverse))
+    unit, inverse = correlation(mean, covariance, centred)
+    used = (free[:-1] & ((inverse > 0) | (ridge > 0))).nonzero()[:, 0]
+    values, vectors = torch.linalg.eigh(unit[used][:, used])
     if ridge:  # the symmetric root changes smoothly with the data, where eigenvectors do not
         rows = (vectors * (values.clamp(min=0) + ridge).rsqrt()) @ vectors.T
     else:
         rows = (vectors * values.rsqrt()).T[values > _UNEXCITED * values.sum()]
     basis = mean.new_zeros(len(rows) + centred, n + 1)
-    basis[: len(rows), used] = rows * inverse
+    basis[: len(rows), used] = rows * inverse[used]
     if centred:
         basis[:, -1] = -basis[:, :-1] @ mean
         basis[-1, -1] = 1

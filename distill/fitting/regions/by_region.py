@@ -34,7 +34,7 @@ class ByRegion(Imitation):
             if share := sum(part.weight for part in parts):
                 parts = [part._replace(weight=part.weight / share) for part in parts]
                 anchor = self.anchor and self.anchor.within(law, region)
-                self._own[region] = Imitation(parts, self.actions, self.free.cpu().numpy(), anchor)
+                self._own[region] = self.of(parts, anchor)
                 self._shares[region] = share
 
     def on(self, device: torch.device) -> Imitation:

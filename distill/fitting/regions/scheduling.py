@@ -46,7 +46,7 @@ def schedule(
         return one
     # With no teacher to ask, what a region's states do not decide stays as the gradients left it.
     anchor = imitation.anchor or Anchor(one.pieces[0].weights, gains_of(law), imitation.unit)
-    anchored = Imitation([samples], law.actions, imitation.free.cpu().numpy(), anchor)
+    anchored = imitation.of([samples], anchor)
     solved = ByRegion(anchored, law).solve(law, settings, context)
     return min(solved, law, one, key=lambda own: _distances(own, samples).mean().item())
 

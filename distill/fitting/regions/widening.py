@@ -11,7 +11,6 @@ from distill.core.seeds import search_seeds
 from distill.core.settings import FitSettings, SearchSettings
 from distill.fitting.context import Context
 from distill.fitting.data import Data
-from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.fitting.regions.by_region import ByRegion
 from distill.fitting.regions.scheduling import schedule
@@ -40,7 +39,6 @@ def widely_scheduled(
         parts.append((trace.states, task.label(trace.states, trace.step)))
     states, targets = (torch.cat(own) for own in zip(*parts, strict=True))
     usual = states.isfinite().all(1) & (states.abs() <= 10 * parts[0][0].abs().amax(0) + 1).all(1)
-    free, samples = imitation.free.cpu().numpy(), Samples(states[usual], targets[usual])
-    wide = Imitation([samples], imitation.actions, free, imitation.anchor)
+    wide = imitation.of([Samples(states[usual], targets[usual])])
     law = schedule(wide, one, settings.regions, SearchSettings(), context)
     return ByRegion(wide, law) if law.switches else None

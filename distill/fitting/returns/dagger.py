@@ -46,8 +46,7 @@ def dagger_rounds(
         samples = Samples(
             torch.cat([samples.states, fresh.states]), torch.cat([samples.targets, fresh.targets])
         )
-        free = imitation.free.cpu().numpy()
-        imitation = Imitation([samples], imitation.actions, free, imitation.anchor)
+        imitation = imitation.of([samples])
         yield Round(laws, results, imitation)
 
 

@@ -20,7 +20,11 @@ from distill.core.errors import DistillError, blame, first_line, missing_extra, 
 from distill.core.schema import check_state_count
 from distill.core.spaces import Actions, Interface, numbered
 from distill.sim.gym.titles import titles_of
-from distill.sim.gym.wrappers import borrowed, for_measuring, is_bookkeeping, wrappers_of
+from distill.sim.gym.wrappers import (
+    borrowed,
+    for_measuring,
+    time_limits,
+)
 
 DEFAULT_HORIZON = 1000  # for an environment with no time limit of its own
 # Options that change the number of observations of Gymnasium's MuJoCo tasks.
@@ -206,67 +210,6 @@ def describe(env: gym.Env, name: str) -> Interface:
         *names,
         actions,
         next((float(dt) for dt in periods if isinstance(dt, float) and dt > 0), None),
-        next((w._max_episode_steps for w in _time_limits(env)), DEFAULT_HORIZON),
+        next((w._max_episode_steps for w in time_limits(env)), DEFAULT_HORIZON),
         titles_of(env, *names),
     )
-
-
-def _time_limits(env: gym.Env) -> list[gym.wrappers.TimeLimit]:
-    return [w for w in wrappers_of(env) if isinstance(w, gym.wrappers.TimeLimit)]
-
-
-def start_episode(env: gym.Env, seed: int, horizon: int, state: np.ndarray | None) -> np.ndarray:
-    """Reset, set the simulator's state where one is given, and return the flat observation."""
-    for limit in _time_limits(env):
-        limit._max_episode_steps = horizon
-    observation, _ = env.reset(seed=int(seed))
-    if state is not None:
-        observation = _set_state(env, state)
-    return np.array(observation, float).ravel()
-
-
-def action_caster(env: gym.Env) -> Callable[[np.ndarray], Any]:
-    """From an applied action to the type and shape that the environment's space asks for."""
-    space = env.action_space
-    if isinstance(space, gym.spaces.Discrete):
-        return int
-    dtype, shape = space.dtype, space.shape or ()
-    return lambda action: action.astype(dtype).reshape(shape)
-
-
-def simulator_state_names(env: gym.Env, interface: Interface) -> tuple[str, ...]:
-    """What `--state` sets: qpos then qvel on MuJoCo, the `state` attribute on classic control."""
-    inner: Any = env.unwrapped
-    env.reset(seed=0)
-    wrappers = [w for w in wrappers_of(env) if not isinstance(w, gym.ObservationWrapper)]
-    passive = all(type(w).reset is gym.Wrapper.reset or is_bookkeeping(w) for w in wrappers)
-    if passive and hasattr(inner, "set_state") and hasattr(inner, "model"):
-        return numbered("qpos", inner.model.nq) + numbered("qvel", inner.model.nv)
-    if passive and getattr(inner, "state", None) is not None:
-        size = np.size(inner.state)
-        if _observer(inner) is not None:
-            return numbered("state", size)
-        if size == interface.states:
-            return interface.state_names
-    raise DistillError(
-        f"The state of {interface.name} cannot be set from outside. "
-        "Use --reset-seed N to pick an episode; `distill evaluate` lists the worst ones."
-    )
-
-
-def _observer(inner: Any) -> Callable[[], np.ndarray] | None:
-    return getattr(inner, "_get_obs", None) or getattr(inner, "_get_ob", None)
-
-
-def _set_state(env: gym.Env, state: np.ndarray) -> np.ndarray:
-    inner: Any = env.unwrapped
-    if hasattr(inner, "set_state") and hasattr(inner, "model"):
-        inner.set_state(state[: inner.model.nq], state[inner.model.nq :])
-    else:
-        inner.state = state.copy()
-    observer = _observer(inner)
-    observation = observer() if observer else state.astype(inner.observation_space.dtype)
-    for wrapper in reversed(wrappers_of(env)):
-        if isinstance(wrapper, gym.ObservationWrapper):
-            observation = wrapper.observation(observation)
-    return observation

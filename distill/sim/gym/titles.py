@@ -61,7 +61,7 @@ _KINDS = (
 
 
 def titles_of(env: gym.Env, states: tuple[str, ...], actions: tuple[str, ...]) -> dict[str, str]:
-    """By numbered name. None where a wrapper or a subclass may have changed what they mean."""
+    """By numbered name. Empty where a wrapper or a subclass may have changed what they mean."""
     kind = type(env.unwrapped)
     own = kind.__module__.startswith("gymnasium.envs.")
     if not (own and all(map(is_bookkeeping, wrappers_of(env)))):

@@ -13,6 +13,10 @@ def wrappers_of(env: gym.Env) -> list[gym.Wrapper]:
     return [env, *wrappers_of(env.env)] if isinstance(env, gym.Wrapper) else []
 
 
+def time_limits(env: gym.Env) -> list[gym.wrappers.TimeLimit]:
+    return [w for w in wrappers_of(env) if isinstance(w, gym.wrappers.TimeLimit)]
+
+
 class _Lent(gym.Wrapper):
     def close(self) -> None:
         """That is left to its owner."""
@@ -38,7 +42,7 @@ def is_bookkeeping(wrapper: gym.Wrapper) -> bool:
 
 
 def for_measuring(env: gym.Env) -> gym.Env:
-    """With its own rewards and action limits, and with no statistics that move."""
+    """With rewards that are not normalised, its own action limits, and no statistics that move."""
     if not isinstance(env, gym.Wrapper):
         return env
     # What is done to a normalised reward, such as clipping it to ±10, goes with the normalising.

@@ -7,7 +7,8 @@ import gymnasium as gym
 import numpy as np
 
 from distill.core.errors import DistillError, blame
-from distill.sim.gym.source import GymSource, action_caster, start_episode
+from distill.sim.gym.driving import action_caster, start_episode
+from distill.sim.gym.source import GymSource
 
 _STEPS_PER_MAKE = 50  # roughly, on MuJoCo and on classic control alike
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from distill.core.errors import blame
 from distill.laws.law import Law
-from distill.sim.gym.source import GymSource, action_caster, describe, start_episode
+from distill.sim.gym.driving import action_caster, start_episode
+from distill.sim.gym.source import GymSource, describe
 
 
 class Job(NamedTuple):

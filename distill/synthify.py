@@ -10,6 +10,7 @@ tunes itself. Starts come from the environment's own random numbers.
 
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 
@@ -99,6 +100,8 @@ def _law(policy: Any, coffset: Any) -> Law:
 
 
 def _episode(env: Any, policy: Any, steps: int, *start: np.ndarray) -> Samples:
+    if isinstance(env, gym.Env):
+        raise DistillError("This is a Gymnasium environment. Use distill.fit(env, policy).")
     states, actions = np.empty((steps, policy.s_dim)), np.empty((steps, policy.a_dim))
     with blame("The policy's episode failed"):
         state = env.reset(*start)

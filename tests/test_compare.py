@@ -86,6 +86,8 @@ def test_success_is_reported_where_the_environment_tells_it():
     near = np.mean([abs(Reaching().reset(seed=seed)[0][0]) < 0.3 for seed in range(20)])
     table = distill.compare(idle, env=Reaching, teacher=lambda x: -x)
     assert table.teacher.success_rate == 1 and 0 < near == table.controllers[0].student.success_rate
+    away = LinearController.from_matrix([[0, 1]], Reaching)
+    assert distill.evaluate(away, env=Reaching, teacher=lambda x: -x).student.success_rate == 0
     assert distill.evaluate("pendulum", episodes=1).teacher.success_rate is None
 
 

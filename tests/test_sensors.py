@@ -78,7 +78,7 @@ def test_arrays_are_fitted_as_a_log_is(kind):
     ("data", "naming"),
     [
         (np.ones((9, 3)), "a pair"),
-        ((np.ones((9, 2)), np.ones(5)), "9.*5"),
+        ((np.ones((9, 2)), np.ones(8)), "9.*8"),
         ((np.ones((9, 2)), None), "either their actions or a `teacher`"),
         ((np.full((9, 2), np.nan), np.ones(9)), "NaN"),
     ],

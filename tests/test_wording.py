@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import distill
-from distill import DistillError, LinearController
+from distill import DistillError, DistillWarning, LinearController
 from distill.core.wording import for_the_caller, number
 from distill.task.sources import interface_of, resolve_env
 from tests.helpers import QUICK, ROOT, linear_toml, write
@@ -109,3 +109,27 @@ class TestNames:
         states = np.random.default_rng(0).normal(size=(30, 3))
         np.savetxt("log.csv", np.c_[states, 0.3 * states[:, 0]], header="x1 x2 x3 u", comments="")
         assert "torque = clip(0.3*x1" in cli("fit", "Pendulum-v1", "--data", "log.csv").out
+
+
+class TestWarnings:
+    def test_python_is_told_of_a_law_that_fails(self):
+        with pytest.warns(DistillWarning, match='safe in 0.0%.*goal="safe"'):
+            distill.fit("cartpole", features=["position"], episodes=8, eval_episodes=8)
+
+    def test_actions_in_other_units(self):
+        states = np.random.default_rng(0).normal(size=(50, 2))
+        with pytest.warns(DistillWarning, match="outside its limits"):
+            distill.fit("pendulum", data=(states, 1e4 * states[:, 0]))
+        with pytest.warns(DistillWarning) as said:
+            distill.fit("pendulum", lambda x: 99 + x[:, :1], episodes=2, eval_episodes=2)
+        assert "never leaves its action limit" in str(said[0].message)
+
+    def test_a_key_that_slipped_under_parameters(self):
+        text = linear_toml([[0.5]], [[1]]) + "[parameters]\ndt = 0.1\n"
+        with pytest.warns(DistillWarning, match="dt goes at the top"):
+            resolve_env(write("p.toml", text))
+
+    def test_a_poor_match_on_few_states_suggests_more_states(self, cli):
+        states = np.random.default_rng(0).normal(size=(200, 2))
+        np.savetxt("log.csv", np.c_[states, states.sum(1)])
+        assert "try more states" in cli("fit", "--data", "log.csv", "--max-features", 1).out

@@ -87,8 +87,8 @@ class Ledge(gym.Env):
 
 
 class Reaching(Ledge):
-    """It ends after three steps, and tells whether it is then within 0.3 of the origin."""
+    """It ends after three steps, and tells of success only within 0.3 of the origin."""
 
     def step(self, action):
         self.x, self.t = self.x + action, getattr(self, "t", 0) % 3 + 1
-        return self.x, 1.0, False, self.t == 3, {"is_success": abs(self.x[0]) < 0.3}
+        return self.x, 1.0, False, self.t == 3, {"is_success": True} if abs(self.x[0]) < 0.3 else {}

@@ -9,14 +9,14 @@ import click
 import distill
 from distill.commands import console
 from distill.commands import options as o
-from distill.core.errors import DistillError, warn
+from distill.core import bundled
+from distill.core.errors import DistillError
 from distill.core.files import writing
 from distill.core.progress import note
 from distill.evaluation import advice, summaries
 from distill.evaluation.figures import Refinement, read
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller
-from distill.plants.plant import Plant
 from distill.task.sources import plant_for
 
 
@@ -86,15 +86,12 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
 
         check_report_path(report)
     chosen = o.keywords(flags)
-    if not {"config", "teacher", "data"} & set(chosen) and Path("configs.json").is_file():
-        note("The configs.json in this folder is read only with --config configs.json.")
+    if not {"config", "teacher", "data"} & set(chosen) and _has_own_config():
+        note("Using the bundled settings. This folder's configs.json counts only with --config.")
     with writing(report):
         controller = distill.fit(output=output, **chosen)
     lines = [*control_law(controller), "", *summaries.figures(controller.metrics)]
-    plant = plant_for(controller)
-    _finish(controller, plant, output, as_json, lines)
-    if worse := advice.shortfall(controller, plant):
-        warn(worse)
+    _finish(controller, output, as_json, lines)
     if report is not None:
         shared = ("env", "device", "workers", "env_kwargs", "trust", "seed", "horizon")
         again = {key: chosen[key] for key in shared if key in chosen}
@@ -127,10 +124,13 @@ def refine(controller: Path, output: Path | None, as_json: bool | None, **flags:
     assert change is not None
     lines = [*control_law(refined), "", *summaries.figures(refined.metrics)]
     lines += summaries.before_and_after(change)
-    _finish(refined, plant_for(refined), output, as_json, lines)
-    if advice.is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
-        warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
+    _finish(refined, output, as_json, lines)
     sys.exit(int(refined.safety == "unsafe"))
+
+
+def _has_own_config() -> bool:
+    here = Path("configs.json")
+    return here.is_file() and not here.samefile(bundled.CONFIGS)
 
 
 def _check_controller_path(output: Path) -> None:
@@ -139,20 +139,16 @@ def _check_controller_path(output: Path) -> None:
         raise DistillError(f"{output} should end in .json. `distill export` writes other formats.")
 
 
-def _finish(
-    controller: Controller,
-    plant: Plant | None,
-    output: Path,
-    as_json: bool | None,
-    lines: list[str],
-) -> None:
-    metrics = controller.metrics
+def _finish(controller: Controller, output: Path, as_json: bool | None, lines: list[str]) -> None:
+    metrics, plant = controller.metrics, plant_for(controller)
     remarks = [
         summaries.safety(controller, plant),
         summaries.resting_point(controller),
         summaries.descent(controller),
         advice.poor_match(controller),
     ]
+    if controller.safety == "unchecked" and plant and plant.constrained:
+        remarks.append("Its safety is not checked. `distill certify` does that.")
     if controller.safety == "unsafe":
         remarks.append("Try a smaller --margin or initial box, wider limits, or more --features.")
     steps = f"{metrics['env_steps']:,} environment steps, " if metrics["env_steps"] else ""

@@ -107,7 +107,8 @@ opening = together(
     option("--activation NAME", "Between layers: relu, tanh, elu and so on.", heading=OPENING),
     option(
         "--squash",
-        "The output goes through tanh to the limits, is clipped to them, or maps from ±1 to them.",
+        "The output goes through tanh to the limits, is clipped to them, or maps from ±1 to them. "
+        "Spell out any other, such as a sigmoid, with --layers.",
         ("tanh", "clip", "rescale"),
         OPENING,
     ),

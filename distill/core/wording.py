@@ -17,7 +17,7 @@ _WITH_VALUES = (
     "action-noise action-offset action-scale actions activation algo budget data device "
     "disturbance env env-kwargs features gain goal horizon labels layers margin max-features names "
     "noise normalize population precision radius ray regions reset-seed seed sigma squash state "
-    "teacher"
+    "teacher weight"
 )
 _CHOICES = r"safe|return|critic|nes|cpu|cuda(?::\d+)?|tanh|clip|rescale|relu|elu"
 _OPTION = re.compile(

@@ -1,6 +1,5 @@
 """Where a controller falls short of its teacher, and what to try next."""
 
-
 from distill.core.schema import MAX_REGIONS
 from distill.core.wording import number
 from distill.evaluation.figures import Distance, Evaluation, RestingPoint, read
@@ -30,26 +29,37 @@ def is_unstable(rest: RestingPoint) -> bool:
 
 
 def is_less_safe(rate: float | None, than: float | None) -> bool:
-    """By more than half a percent of the episodes."""
-    return rate is not None and than is not None and rate < than - 0.005
+    """By more than half a percent of the episodes, or at all where none had failed."""
+    return rate is not None and than is not None and rate < than - 0.005 * (than < 1)
 
 
-def more_regions(controller: Controller) -> str | None:
-    """The flag to try next, unless the fit left some of the regions that it was allowed unused."""
-    count = law_of(controller).regions
+def fewer_successes(run: Evaluation) -> str | None:
+    rate, usual = (own.success_rate if own else None for own in (run.student, run.teacher))
+    if rate is None or usual is None or rate >= (1 - _SHARE) * usual:
+        return None
+    return (
+        f"The controller succeeds in {share(rate)} of episodes, and its teacher in {share(usual)}."
+    )
+
+
+def _more(controller: Controller) -> str | None:
+    """What would give the law more room, unless it left some of its regions unused."""
+    count, kept = law_of(controller).regions, kept_settings(controller)
+    if (kept.max_features or kept.features) and not law_of(controller).reads.all():
+        return f"more states, with {'--max-features' if kept.max_features else '--features'}"
     if count < controller.settings.get("regions", 1) or count == MAX_REGIONS:
         return None
-    return f"--regions {min(4 * count, MAX_REGIONS)}"
+    return f"more linear laws, with --regions {min(4 * count, MAX_REGIONS)}"
 
 
 def poor_match(controller: Controller) -> str:
-    distance, more = read(Distance, controller.metrics), more_regions(controller)
+    distance, more = read(Distance, controller.metrics), _more(controller)
     if not (distance and more) or kept_settings(controller).goal != "match":
         return ""
     explained = 1 - distance.policy_distance if controller.action.discrete else distance.r_squared
     if explained is None or explained >= _POOR_MATCH:
         return ""
-    return f"More linear laws may come much closer to this teacher: try {more}."
+    return f"To come closer to this teacher, try {more}."
 
 
 def shortfall(controller: Controller, plant: Plant | None) -> str | None:
@@ -78,13 +88,12 @@ def shortfall(controller: Controller, plant: Plant | None) -> str | None:
             "Try --goal safe."
         )
     if (gap := -lead(run)) <= 0:
-        return None
+        return fewer_successes(run)
     advice = {
         "return": "This is the best found. A larger --budget or another --seed may help",
         "safe": "Try --goal return, whose safety is unchecked until `distill certify` proves it",
     }.get(goal or "", "Try --goal return")
-    more = more_regions(controller)
-    advice += f", or more laws with {more}." if more else "."
+    advice += f", or {more}." if (more := _more(controller)) else "."
     return (
         f"The controller does clearly worse than its teacher in closed loop: its return is "
         f"{number(ours.return_mean)} against {number(theirs.return_mean)}, "

@@ -17,8 +17,10 @@ from distill.sim.runs import Tally
 from distill.task.task import Task
 
 
-def performance(task: Task, episodes: Episodes) -> Performance:
+def performance(task: Task, episodes: Episodes, beside: Episodes | None = None) -> Performance:
+    """An environment may tell of success only where there is some, as in the run `beside` it."""
     returns = episodes.returns
+    told = not np.isnan([episodes.success, (beside or episodes).success]).all()
     worst = [
         {
             "reset_seed": int(episodes.seeds[i]),
@@ -37,7 +39,7 @@ def performance(task: Task, episodes: Episodes) -> Performance:
         worst,
         _requirements(task.plant, episodes.tally) if task.plant and episodes.tally else [],
         interquartile_mean(returns),
-        None if np.isnan(episodes.success).all() else float((episodes.success == 1).mean()),
+        float((episodes.success == 1).mean()) if told else None,
         returns.tolist(),
     )
 
@@ -77,7 +79,7 @@ def run_both(
             result = replace(result, **vars(measure_distance(law, visited.states, outputs)))
         progress("evaluating the controller")
         run, switching = run_counting(task, law, seeds, states, hardware, record)
-        result = replace(result, student=performance(task, run), switching=switching)
+        result = replace(result, student=performance(task, run, *runs), switching=switching)
         if runs:
             result = replace(
                 result, difference_stderr=standard_error(run.returns - runs[0].returns)

@@ -138,7 +138,7 @@ def _run(
         rows.append(
             Contender(
                 name=name,
-                student=performance(task, run),
+                student=performance(task, run, theirs),
                 policy_distance=distance_along(law, theirs) if theirs else None,
                 coefficients=int(np.count_nonzero(law.parameters)),
                 **vars(_gap(run.returns[None], theirs, chosen.seed)),

@@ -148,6 +148,7 @@ class HeldOut:
     state_spread: list[float]
     rows: int
     held_out_rows: int
+    fitted_distance: float | None = None
     teacher: None = None
     student: None = None
 

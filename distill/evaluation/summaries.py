@@ -49,6 +49,8 @@ def figures(metrics: dict[str, Any]) -> list[str]:
         lines.append(_distance(distance, read(Yardstick, metrics)))
     if log := read(HeldOut, metrics):
         lines.append(f"Measured on {log.held_out_rows:,} held-out rows of {log.rows:,}.")
+        if log.fitted_distance is not None:  # a wide gap shows that the log is too short
+            lines[-1] += f" On the rows that were fitted it is {number(log.fitted_distance)}."
     if run := read(Evaluation, metrics):
         lines += ["", *performances(run.episodes, teacher=run.teacher, controller=run.student)]
     return lines
@@ -175,7 +177,11 @@ def safety(controller: Controller, plant: Plant | None) -> str:
         return ""
     tolerance, dt = kept_settings(controller).margin, plant.interface.dt
     gains = f", at actuator gains of 1 and 1 ± {tolerance:g}" if tolerance else ""
-    model = f"\nThat is about Euler steps of {dt:g} s." if dt and not plant.continuous else ""
+    model = (
+        f"\nThat holds for the plant as its file states it, in Euler steps of {dt:g} s."
+        if dt and not plant.continuous
+        else ""
+    )
     failed, holds = "left the safe box", "stays in the safe box"
     if plant.requirements:
         failed = f"{failed} or " * bool(plant.safe.bounded.any()) + "broke a requirement"

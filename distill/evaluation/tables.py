@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ _COLUMNS = (
     "difference_low", "difference_high", "safe_rate", "success_rate", "policy_distance",
     "coefficients",
 )  # fmt: skip
-_OF_COSTS = "The teacher's return is negative, so a share of 90% means 10% more cost."
 _LATEX = str.maketrans(
     {letter: "\\" + letter for letter in "#$%&_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -70,17 +70,18 @@ def _cells(comparison: Comparison) -> list[list[str]]:
     return [list(row) for row in zip(*(own for own in columns if any(own[1:])), strict=True)]
 
 
+def _notes(comparison: Comparison) -> list[str]:
+    """What a reader needs beside the table."""
+    notes = [f"Each ran the same {comparison.episodes:,} episodes."]
+    if comparison.teacher and comparison.teacher.return_mean < 0:
+        notes.append("The teacher's return is negative, so a share of 90% means 10% more cost.")
+    pools = (", ".join(map(summaries.printable, pool.names)) for pool in comparison.pooled)
+    return notes + [f"Pooled: {names}." for names in pools]
+
+
 def to_lines(comparison: Comparison) -> list[str]:
-    lines = [summaries.teacher(name)] if (name := comparison.teacher_name) else []
-    lines += [f"Each ran the same {comparison.episodes:,} episodes.", ""]
-    lines += summaries.table(_cells(comparison))
-    for pool in comparison.pooled:
-        lines += ["", f"Pooled: {', '.join(map(summaries.printable, pool.names))}."]
-    return lines + ["", _OF_COSTS] * _has_costs(comparison)
-
-
-def _has_costs(comparison: Comparison) -> bool:
-    return comparison.teacher is not None and comparison.teacher.return_mean < 0
+    lines = [summaries.teacher(name), ""] if (name := comparison.teacher_name) else []
+    return [*lines, *summaries.table(_cells(comparison)), "", *_notes(comparison)]
 
 
 def _to_csv(comparison: Comparison) -> str:
@@ -92,13 +93,13 @@ def _to_csv(comparison: Comparison) -> str:
 
 
 def _to_markdown(comparison: Comparison) -> str:
-    header, *rows = (
-        [re.sub(r"[\\`*_\[\]<>|&~$#!@:]", r"\\\g<0>", cell) for cell in row]
-        for row in _cells(comparison)
-    )
+    def text(cell: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$#!@:]", r"\\\g<0>", cell)
+
+    header, *rows = (list(map(text, row)) for row in _cells(comparison))
     rule = [":--", *["--:"] * (len(header) - 1)]
     table = "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
-    return table + f"\n{_OF_COSTS}\n" * _has_costs(comparison)
+    return f"{table}\n{text(' '.join(_notes(comparison)))}\n"
 
 
 def _to_latex(comparison: Comparison) -> str:
@@ -110,7 +111,8 @@ def _to_latex(comparison: Comparison) -> str:
     )
     begin = r"\begin{tabular}{l" + "r" * (len(cells[0]) - 1) + "}"
     across = rf"\multicolumn{{{len(cells[0])}}}{{l}}"
-    note = [rf"{across}{{\footnotesize {_OF_COSTS.translate(_LATEX)}}}"] * _has_costs(comparison)
+    wrapped = textwrap.wrap(" ".join(_notes(comparison)), 100, break_on_hyphens=False)
+    note = [rf"{across}{{\footnotesize {line.translate(_LATEX)}}} \\" for line in wrapped]
     lines = [begin, r"\hline", header, r"\hline", *rows, r"\hline", *note, r"\end{tabular}", ""]
     return "\n".join(lines)
 

@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from distill.core.errors import DistillError, warn
 from distill.core.progress import progress
 from distill.core.schema import NonNegative, Schema, Seed, Share
 from distill.core.seeds import search_seeds
+from distill.core.spaces import Actions
 from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
 from distill.fitting.data import Data, Focus
@@ -44,6 +46,7 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     free = free_columns(interface, settings)
     episodes = _demonstrate(task, goal)
     samples = Samples(episodes.trace.states, episodes.trace.outputs)
+    _warn_if_stuck(samples.targets, interface.actions)
     anchor = anchor_along(teacher, episodes.trace.states, episodes.trace.step)
     trial = Trial(task, goal.budget, goal.context.rng)
     plain = Imitation([samples], interface.actions, free, anchor)
@@ -52,6 +55,15 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
         samples = critic_samples(teacher, episodes.trace, goal.context)
         imitation = plain.of([samples])
     return Data(interface, episodes, plain, imitation)
+
+
+def _warn_if_stuck(outputs: Tensor, actions: Actions) -> None:
+    at_limit = outputs[:, None] == outputs.new_tensor(actions.limits)
+    if at_limit.all(0).any(0).all():
+        warn(
+            "The teacher never leaves its action limit, so the law is a constant. "
+            "If its output is in other units, give --action-scale."
+        )
 
 
 def collect_around(

@@ -1,6 +1,5 @@
 """What engineers constrain: the names of the states, which of them are used, and the bias."""
 
-
 import numpy as np
 
 from distill.core.errors import DistillError, suggest

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from distill.core.errors import DistillError
+from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, writing
+from distill.evaluation.advice import shortfall
 from distill.fitting.collecting import collect
 from distill.fitting.goals import choose_goal
 from distill.fitting.logged import Logged, fit_log
@@ -64,4 +65,7 @@ def fit(
         law = goal.imitate(collected)
         found = goal.improve(task, law, collected)
         controller = measure(task, goal, found, collected)
-    return request.deliver(controller)
+    controller = request.deliver(controller)
+    if worse := shortfall(controller, task.plant):
+        warn(worse)
+    return controller

@@ -41,6 +41,7 @@ from distill.task.teachers import open_teacher
 from distill.teachers import teacher as teachers
 
 Logged = PathLike | tuple[Any, Any]  # a file, or states [N, n] and actions [N, m]
+_MOSTLY = 0.5
 _TIED, _FAR, _NEXT_TO_NOTHING = 2e-3, 10, 0.05
 
 
@@ -108,7 +109,8 @@ def fit_log(
         measure_distance(own, states[held], targets[held])
         for own in (law, imitation.least_squares(imitation.zero()))
     )
-    rows = HeldOut(imitation.moments.spread.tolist(), len(states), int(held.sum()))
+    fitted = measure_distance(law, states[~held], targets[~held]).policy_distance
+    rows = HeldOut(imitation.moments.spread.tolist(), len(states), int(held.sum()), fitted)
     shares = law.region(states).bincount(minlength=law.regions).double() / len(states)
     used = Regions(Switching(shares.tolist())) if law.switches else None
     return controller_of(
@@ -164,6 +166,12 @@ def _logged_targets(path: Path, log: Log, actions: Actions, like: Tensor) -> Ten
             f"{path} has {logged.shape[1]} action columns; the environment takes {actions}."
         )
     if not actions.discrete:
+        outside = (~np.isclose(logged, actions.apply(logged))).mean(0).max()
+        if outside > _MOSTLY:
+            warn(
+                f"In {outside:.0%} of the rows of {path}, an action lies outside its limits, "
+                "and is clipped to them. Check that the log is in the environment's units."
+            )
         return like.new_tensor(actions.apply(logged))
     one_hot = logged - actions.start == np.arange(actions.size)
     if not one_hot.any(1).all():

@@ -8,6 +8,8 @@ import numpy as np
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, writing
 from distill.core.schema import split_off
+from distill.evaluation.advice import is_less_safe
+from distill.evaluation.figures import Refinement, read
 from distill.fitting.collecting import Where, collect_around
 from distill.fitting.goals import choose_goal
 from distill.fitting.measuring import measure_change
@@ -54,6 +56,9 @@ def refine(
         refined = measure_change(task, goal, found, collected, law_of(given))
     if settings.goal != "match" and np.array_equal(refined.matrix, given.matrix):
         warn("Nothing better was found, so the coefficients are unchanged.")
+    change = read(Refinement, refined.metrics)
+    if change and is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
+        warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
     return request.deliver(refined)
 
 

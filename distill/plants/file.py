@@ -1,6 +1,7 @@
 """Reading a plant's TOML file."""
 
 import math
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from distill.core import bundled
-from distill.core.errors import DistillError, blame
+from distill.core.errors import DistillError, blame, warn
 from distill.core.files import read_text
 from distill.core.schema import MAX_HORIZON, check_format, check_state_count, validate
 from distill.core.spaces import Actions, Interface
@@ -47,6 +48,9 @@ def parse_plant(text: str, name: str, source: str) -> Plant:
     if isinstance(data.get("requirements"), dict):
         raise DistillError(f"{source}: write [[requirements]], in double brackets, above each one.")
     file = validate(PlantFile, data, source)
+    for key in file.parameters.keys() & PlantFile.model_fields.keys():
+        if len(re.findall(rf"\b{key}\b", str(data))) == 1:
+            warn(f"{source}: the parameter {key} is never used. The key {key} goes at the top.")
     try:
         return _build(file, name, text)
     except DistillError as error:

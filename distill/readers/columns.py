@@ -65,7 +65,7 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
         _check_positions(table, states, env)
     if not states:
         raise DistillError(f"{table.source} has no columns left for states, after the actions.")
-    unused = [i for i in range(width) if i not in states + actions and titles[i]]
+    unused = [i for i in range(width) if i not in states + actions * labelled and titles[i]]
     listed = [", ".join(titles[i] for i in group) for group in (states, actions, unused)]
     note(
         f"{table.source.name}: states are columns {listed[0]}"

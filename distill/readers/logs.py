@@ -52,6 +52,12 @@ def log_of_arrays(data: Any, choice: Choice) -> Log:
         for name, values in zip(("states", "actions"), data, strict=True)
         if values is not None
     }
+    shapes = [values.shape for values in arrays.values()]
+    if len({shape[:1] for shape in shapes}) > 1:
+        raise DistillError(
+            "data needs a row of states and a row of actions for each sample; "
+            f"got shapes {shapes[0]} and {shapes[1]}."
+        )
     log = _by_name(arrays, Path("data"), choice._replace(features=None))
     if log is None:
         raise DistillError("data needs states, and either their actions or a --teacher to ask.")
@@ -148,7 +154,8 @@ def _by_name(arrays: Arrays, path: Path, choice: Choice) -> Log | None:
     keys = [state_key, action_key] if action_key and choice.labelled else [state_key]
     states, *rest = (real_array(_columns(arrays[key]), f"{path}: {key}") for key in keys)
     if rest and len(states) == len(rest[0]) + 1:
-        states = states[:-1]  # the last state has no action
+        note(f"{path.name}: the last state has no action, and is left out.")
+        states = states[:-1]
     if rest and len(states) != len(rest[0]):
         raise DistillError(f"{path} has {len(states):,} states but {len(rest[0]):,} actions.")
     unused = ", ".join(key for key in arrays if key not in keys)

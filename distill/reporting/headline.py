@@ -12,7 +12,6 @@ from distill.plants.plant import Plant
 
 Tone = Literal["good", "caution", "bad"]
 _WORST_FIRST: tuple[Tone, ...] = ("bad", "caution", "good")
-_AS_OFTEN = 0.9  # of the teacher's success rate
 
 
 class _Finding(NamedTuple):
@@ -41,7 +40,8 @@ def headline(
         findings = _safety(controller, plant, run.student, run.episodes)
         findings += _stability(controller, plant, read(RestingPoint, figures))
         findings.append(_return(run))
-        findings += _success(run.student, run.teacher)
+        if fewer := advice.fewer_successes(run):
+            findings.append(_Finding("caution", "Succeeds less often", fewer))
     else:
         reason = "A good fit to a log does not show that the loop is stable. Give an environment."
         findings = [_Finding("caution", "Never run in closed loop", reason)]
@@ -104,14 +104,6 @@ def _return(run: Evaluation) -> _Finding:
     if advice.lead(run) > 0:
         return _Finding("good", "Better than its teacher", reason)
     return _Finding("good", "About as good as its teacher", reason)
-
-
-def _success(ours: Performance, theirs: Performance | None) -> list[_Finding]:
-    rate, usual = ours.success_rate, theirs.success_rate if theirs else None
-    if rate is None or usual is None or rate >= _AS_OFTEN * usual:
-        return []
-    reason = f"It succeeds in {rate:.1%} of the episodes, and its teacher in {usual:.1%}."
-    return [_Finding("caution", "Succeeds less often", reason)]
 
 
 def _cards(run: Evaluation | None, distance: Distance | None) -> dict[str, str]:

@@ -32,7 +32,7 @@ def resolve_env(env: EnvLike, kwargs: dict[str, Any] | None = None) -> Source:
     if not isinstance(env, str | os.PathLike):
         raise DistillError(
             "env should be a name, a path, one gymnasium.Env or a function that makes one; "
-            f"got a {type(env).__name__}."
+            f"got a {type(env).__name__}." + " Give arrays as data=." * hasattr(env, "shape")
         )
     text = os.fspath(env)
     name = bundled.builtin_name(text.removeprefix("distill/").removesuffix("-v0"))

@@ -139,6 +139,10 @@ class Teacher:
     @torch.no_grad()
     def _outputs(self, x: Tensor, refuse: Refuse = refuse_now) -> Tensor:
         """Clipped actions, or scores, in float64."""
+        if (wanted := self._stored.inputs) and x.shape[-1:] != (wanted,):
+            raise DistillError(
+                f"{self.name} takes {wanted} observations; got shape {tuple(x.shape)}."
+            )
         rows = x.reshape(-1, x.shape[-1])
         with blame(f"The teacher {self.name} failed on observations of size {x.shape[-1]}"):
             parts = [self._stored.network(self._normalised(part)) for part in rows.split(_CHUNK)]

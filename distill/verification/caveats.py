@@ -31,7 +31,7 @@ def warn_of_caveats(plant: Plant, law: Law, safe: bool) -> None:
     dt = None if plant.continuous else plant.interface.dt
     if safe and dt and (failure := _continuous_failure(plant, law, dt)):
         warn(
-            f"Safety is about Euler steps of {dt:g} s. The continuous plant, with the action held "
+            f"Safety holds in Euler steps of {dt:g} s. The continuous plant, with the action held "
             f'between samples, fails: it {failure}. Set stepping = "continuous", or a smaller dt.'
         )
 

@@ -43,6 +43,8 @@ def maximise_return(
     # Several laws could fail in a small region that a few starts never enter.
     seeds = search_seeds(context.rng, wider * (_STARTS * min(start.regions, 3) + _CORNERS))
     corners = plant.corners(wider * _CORNERS, context.rng)
+    if len(plant.disturbed):  # the best law may graze a bound, which one lucky draw would hide
+        corners = np.resize(corners, (wider * _CORNERS, plant.states))
     random = len(seeds) - len(corners)
     states = np.vstack([plant.starts(seeds[:random]), corners])
     shares = np.append(np.full(random, 1 / random), np.zeros(len(corners)))

@@ -174,7 +174,7 @@ def _unknown(target: str, name: str, error: Exception) -> str:
         return f"{name} is not available in this Gymnasium. Try {' or '.join(versions)}."
     if isinstance(error, ImportError):
         return f"Cannot make the environment {target}: {first_line(error)}"
-    hint = suggest(name, [*gym.registry, *bundled.plant_names()])
+    hint = suggest(name, [*gym.registry, *bundled.plant_names(), *map(str, Path().glob("*.toml"))])
     return (
         f"{target!r} is no plant file, built-in plant, Gymnasium id or module:factory."
         f"{hint or ' `distill envs` lists the built-in plants.'}"

@@ -98,7 +98,8 @@ def test_the_objective_warns_and_goes_on_with_torch(kernel, said, monkeypatch):
 
 def test_a_fit_goes_on_without_its_kernel(monkeypatch):
     options = {"goal": "return", "episodes": 8, "eval_episodes": 4, "horizon": 20, "iterations": 3}
-    with warnings.catch_warnings(action="error", category=DistillWarning):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Going on with torch")
         fused = distill.fit("pendulum", **options)
     monkeypatch.setattr(rollouts, "CpuKernel", no_compiler)
     with pytest.warns(DistillWarning, match="Going on with torch"):

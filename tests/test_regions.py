@@ -189,7 +189,7 @@ def test_a_long_search_resumes_and_does_not_depend_on_its_workers():
     assert len(whole.laws) == 2 and ours > theirs / 2 and whole.metrics["env_steps"] <= 30_000
     rounds.clear()
     tiring = True
-    with pytest.raises(KeyboardInterrupt, match="--resume"):
+    with pytest.raises(KeyboardInterrupt, match="resume=True"):
         fit(workers=1, output="c.json")
     tiring = False
     assert np.array_equal(fit(workers=1, output="c.json", resume=True).matrix, whole.matrix)

@@ -83,7 +83,7 @@ def coefficients(controller: Controller, spread: np.ndarray | None) -> Panel:
                 ha="center",
                 va="center",
                 color=colour,
-                size=6.5 if len(columns) > 12 else 9,
+                size=6.5 if wide else 9,
             )
         labels = [shortened(controller.state_names[column]) for column in columns]
         axes.set_xticks(

@@ -61,6 +61,7 @@ class Pieces(NamedTuple):
 
 
 def middle_and_radius(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Unlike that of `forms`, it leaves a side with no width at exactly zero."""
     middle = (low + high) / 2
     return middle, np.maximum(high - middle, middle - low) * (1 + EPS)
 

@@ -3,6 +3,8 @@ PYTHON ?= python3
 # The torch to try first. Where a platform lacks it, pip takes any that pyproject.toml allows.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Three processes keep two cores busy, since some tests mostly wait.
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
 .PHONY: demo quick test lint bench gpu
 
@@ -10,10 +12,10 @@ demo: .venv/has-base
 	$(BIN)/distill fit cartpole --goal safe -o controller.json
 
 quick: .venv/has-test
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test: .venv/has-test
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(PYTEST)
 
 lint: .venv/has-test
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -15,6 +16,10 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # tests run side by side
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the collector need not walk through the imported libraries again and again
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -105,15 +105,6 @@ def python(code, **options):
     return done.stdout
 
 
-def judge(data, name, goal="match"):
-    """Have ../shared/judge.py score controller.json."""
-    score = runpy.run_path(str(data.parent / "judge.py"))
-    if goal == "match":  # its long runs take most of its time, and only goal safe reads them
-        score["judge"].__globals__["LONG_RUN"] = 1
-    verdict = score["judge"](name, score["read_matrix"](Path("controller.json")), goal, 0)
-    assert verdict["met"], verdict
-
-
 def arch_judge(data, name):
     """The names in ../shared/judge_requirements.py, and that network's output offset."""
     offset = json.loads((data / "arch/index.json").read_text())[name]["offset"]

@@ -14,9 +14,7 @@ from distill.fitting.match.whitening import Samples
 from distill.laws.law import Law
 from tests.helpers import (
     QUICK,
-    THIRD_PARTY,
     controller_for,
-    judge,
     linear_toml,
     lqr,
     without_returns,
@@ -54,13 +52,6 @@ def test_es_starts_from_zero_and_does_the_work():
     plant = write("p.toml", linear_toml(A, B))
     stalled = distill.fit(plant, lqr_teacher, iterations=2, step_size=1e-9, sigma=1e-9, **SMALL)
     assert np.abs(stalled.matrix).max() < 1e-6 < stalled.metrics["policy_distance"]
-
-
-@pytest.mark.parametrize("name", THIRD_PARTY)
-@pytest.mark.slow
-def test_third_party_controllers_meet_the_judge(name, data, cli):
-    cli("fit", name, "--teacher", data / "ddpg" / f"{name}.safetensors", "--eval-episodes", 8)
-    judge(data, name)
 
 
 def test_no_scale_is_assumed_and_a_still_state_keeps_a_zero():

@@ -53,6 +53,7 @@ def test_the_manuals_commands_work(page):
     """Every `sh` and `python` block, in order. `.ci/run` itself runs the lines that set up."""
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
     env = CLEAN | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{CLEAN['PATH']}"}
+    env["DISTILL_CACHE"] = os.environ["DISTILL_CACHE"]
     assert blocks
     for language, code in blocks:
         if language == "sh":

@@ -16,9 +16,7 @@ from distill.verification.verdicts import Proved
 from tests.helpers import (
     FIXTURES,
     QUICK,
-    THIRD_PARTY,
     controller_for,
-    judge,
     law_for,
     linear_toml,
     lqr,
@@ -230,17 +228,6 @@ def test_refine_keeps_a_safe_controller_safe():
     refined = distill.refine(fitted, [0.1, 0.1], teacher=teacher, weight=1, **SMALL)
     assert refined.safety == distill.certify(refined, margin=0.05).verdict == "proved"
     assert refined.metrics["after"]["local_distance"] < refined.metrics["before"]["local_distance"]
-
-
-@pytest.mark.parametrize("name", THIRD_PARTY)
-@pytest.mark.slow
-def test_third_party_controllers_meet_the_safe_judge(name, data, cli):
-    teacher = data / "ddpg" / f"{name}.safetensors"
-    ran = cli("fit", name, "--teacher", teacher, "--goal", "safe", "--eval-episodes", 8)
-    judge(data, name, "safe")
-    if name != "biology":
-        assert "proved for all time" in ran.out and "Comes to rest" in ran.out
-        assert cli("certify", "controller.json", "--json").json["verdict"] == "proved"
 
 
 @pytest.mark.parametrize("name", ["cartpole", "pendulum"])

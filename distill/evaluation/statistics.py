@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 CONFIDENCE = 0.95
-_RESAMPLES = 1000
+_RESAMPLES, _AT_ONCE = 1000, 20
 
 
 def standard_error(values: np.ndarray) -> float | None:
@@ -66,5 +66,8 @@ class Bootstrap:
 def _resampled(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The means [k, resamples] of rows [k, n], over the same columns drawn with replacement."""
     count = rows.shape[1]
-    draws = [rows[:, rng.integers(count, size=count)].mean(1) for _ in range(_RESAMPLES)]
-    return np.transpose(draws)
+    shape = _AT_ONCE, count
+    draws = [
+        rows[:, rng.integers(count, size=shape)].mean(2) for _ in range(_RESAMPLES // _AT_ONCE)
+    ]
+    return np.hstack(draws)

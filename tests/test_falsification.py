@@ -24,7 +24,8 @@ def test_third_party_failures_are_found_and_replay(name, data, cli):
     teacher = data / "ddpg" / f"{name}.safetensors"
     result = cli("falsify", name, "--teacher", teacher, "--json", status=1).json
     assert result["violations"]
-    assert all(replays(name, teacher, found, result["horizon"]) for found in result["violations"])
+    loaded = distill.load_teacher(teacher, name, activation="relu", squash="tanh")
+    assert all(replays(name, loaded, found, result["horizon"]) for found in result["violations"])
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -49,17 +50,19 @@ def test_it_runs_beside_someone_elses_envs_and_cli(source, tmp_path):
     "page", ["README.md", "docs/walkthrough.md", "docs/python.md", "docs/synthify.md"]
 )
 @pytest.mark.slow
-def test_the_manuals_commands_work(page):
+def test_the_manuals_commands_work(page, cli):
     """Every `sh` and `python` block, in order. `.ci/run` itself runs the lines that set up."""
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
-    env = CLEAN | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{CLEAN['PATH']}"}
-    env["DISTILL_CACHE"] = os.environ["DISTILL_CACHE"]
     assert blocks
     for language, code in blocks:
-        if language == "sh":
-            run("bash", "-ec", re.sub(r"(?m)^(make|source|pip) .*", "", code), env=env)
-        else:
+        if language == "python":
             run(sys.executable, "-c", code)
+            continue
+        for part in re.split(r"(?m)^(distill .*)", re.sub(r"(?m)^(make|source|pip) .*", "", code)):
+            if part.startswith("distill "):  # here, to save loading torch for each
+                cli(*shlex.split(part, comments=True)[1:])
+            else:
+                run("bash", "-ec", part)
 
 
 def test_links_between_pages_lead_somewhere():

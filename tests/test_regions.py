@@ -13,6 +13,7 @@ import distill
 from distill import LinearController, ScheduledController
 from distill.core.spaces import Actions
 from distill.evaluation import summaries
+from distill.evaluation.figures import Figures
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.fitting.regions.mixture import Mixture
@@ -220,7 +221,9 @@ def test_the_summary_says_which_start_the_result_descends_from():
     teachers = lambda x: np.array([2.5, 1]) - x[:, :2], lambda x: 5 + 0 * x[:, :2]
     good, bad = (distill.fit(point, teacher, **options) for teacher in teachers)
     assert (good.metrics["descends_from"], bad.metrics["descends_from"]) == ("imitation", "zero")
-    assert "from the start from zero" in summaries.descent(bad)
+    assert "from the start from zero" in summaries.descent(
+        Figures.from_metrics(bad.metrics).descent
+    )
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from distill.core.errors import blame
 from distill.core.files import write_atomically, writing
 from distill.core.wording import number
 from distill.evaluation import summaries
+from distill.evaluation.figures import Figures
 from distill.verification.verdicts import when
 
 _HARDWARE = "A real actuator and sensor"
@@ -59,7 +60,7 @@ def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
             flags["disturbance"] = json.load(sys.stdin)["failure"]["disturbance"]
     result = distill.evaluate(subject, **o.keywords(flags))
     document = asdict(result)
-    lines = summaries.figures(document) + summaries.switching(document)
+    lines = summaries.overview(Figures.of(result)) + summaries.switching(result.switching)
     if result.student is None:
         document = {key: document[key] for key in ("teacher", "teacher_name", "device")}
     if (run := result.student or result.teacher) and result.episodes > 1:

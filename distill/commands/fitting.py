@@ -14,7 +14,7 @@ from distill.core.errors import DistillError
 from distill.core.files import writing
 from distill.core.progress import note
 from distill.evaluation import advice, summaries
-from distill.evaluation.figures import Refinement, read
+from distill.evaluation.figures import Figures
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller
 from distill.task.sources import plant_for
@@ -90,8 +90,7 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
         note("Using the bundled settings. This folder's configs.json counts only with --config.")
     with writing(report):
         controller = distill.fit(output=output, **chosen)
-    lines = [*control_law(controller), "", *summaries.figures(controller.metrics)]
-    _finish(controller, output, as_json, lines)
+    _summarise(controller, output, as_json)
     if report is not None:
         shared = ("env", "device", "workers", "env_kwargs", "trust", "seed", "horizon")
         again = {key: chosen[key] for key in shared if key in chosen}
@@ -120,11 +119,7 @@ def refine(controller: Path, output: Path | None, as_json: bool | None, **flags:
     output = output or controller.parent / f"{controller.stem}.refined.json"
     _check_controller_path(output)
     refined = distill.refine(controller, output=output, **o.keywords(flags))
-    change = read(Refinement, refined.metrics)
-    assert change is not None
-    lines = [*control_law(refined), "", *summaries.figures(refined.metrics)]
-    lines += summaries.before_and_after(change)
-    _finish(refined, output, as_json, lines)
+    _summarise(refined, output, as_json)
     sys.exit(int(refined.safety == "unsafe"))
 
 
@@ -139,24 +134,30 @@ def _check_controller_path(output: Path) -> None:
         raise DistillError(f"{output} should end in .json. `distill export` writes other formats.")
 
 
-def _finish(controller: Controller, output: Path, as_json: bool | None, lines: list[str]) -> None:
-    metrics, plant = controller.metrics, plant_for(controller)
+def _summarise(controller: Controller, output: Path, as_json: bool | None) -> None:
+    figures = Figures.from_metrics(controller.metrics)
+    plant = plant_for(controller)
+    lines = [*control_law(controller), "", *summaries.overview(figures)]
+    if figures.refinement:
+        lines += summaries.before_and_after(figures.refinement)
     remarks = [
-        summaries.safety(controller, plant),
-        summaries.resting_point(controller),
-        summaries.descent(controller),
-        advice.poor_match(controller),
+        summaries.safety(controller, figures.coverage, plant),
+        summaries.equilibrium(controller, figures.equilibrium),
+        summaries.descent(figures.descent),
+        advice.poor_match(controller, figures.distance),
     ]
     if controller.safety == "unchecked" and plant and plant.constrained:
         remarks.append("Its safety is not checked. `distill certify` does that.")
     if controller.safety == "unsafe":
         remarks.append("Try a smaller --margin or initial box, wider limits, or more --features.")
-    steps = f"{metrics['env_steps']:,} environment steps, " if metrics["env_steps"] else ""
-    remarks.append(f"Saved {output} ({steps}{metrics['seconds']:.1f} s on {metrics['device']}).")
+    work = figures.work
+    assert work is not None
+    steps = f"{work.env_steps:,} environment steps, " if work.env_steps else ""
+    remarks.append(f"Saved {output} ({steps}{figures.seconds:.1f} s on {work.device}).")
     keys = "gate", "gate_bias", "weights", "bias", "safety"
     law = {key: getattr(controller, key) for key in keys if hasattr(controller, key)}
     console.show(
         as_json,
-        metrics | law | {"output": str(output)},
-        [*lines, *summaries.switching(metrics), "", *filter(None, remarks)],
+        controller.metrics | law | {"output": str(output)},
+        [*lines, *summaries.switching(figures.switching), "", *filter(None, remarks)],
     )

@@ -10,6 +10,7 @@ import distill
 from distill.commands import console
 from distill.core.config import load_config
 from distill.evaluation import summaries
+from distill.evaluation.figures import Figures
 from distill.exporting.csv import to_csv
 from distill.task.sources import resolve_env
 
@@ -51,7 +52,8 @@ def one_shot(env: str, do_eval: bool, test_episodes: int, do_retrain: bool) -> N
             lines.insert(0, f"# Success: {successes}  Fail: {test_episodes - successes}")
         console.show(False, {}, lines)
     controller = distill.fit(env, teacher, config=config)
-    console.tell(summaries.teacher(controller.metrics["teacher_name"]))
+    if taught_by := Figures.from_metrics(controller.metrics).teacher_name:
+        console.tell(summaries.teacher(taught_by))
     console.show(False, {}, [to_csv(controller)])
 
 

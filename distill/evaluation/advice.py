@@ -2,7 +2,7 @@
 
 from distill.core.schema import MAX_REGIONS
 from distill.core.wording import number
-from distill.evaluation.figures import Distance, Evaluation, RestingPoint, read
+from distill.evaluation.figures import Distance, Equilibrium, Evaluation, Figures
 from distill.evaluation.summaries import share
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.plants.plant import Plant
@@ -22,7 +22,7 @@ def lead(run: Evaluation, errors: float = _ERRORS) -> float:
     return gap if abs(gap) > max(noise, _SHARE * abs(run.teacher.return_mean), _NEGLIGIBLE) else 0
 
 
-def is_unstable(rest: RestingPoint) -> bool:
+def is_unstable(rest: Equilibrium) -> bool:
     """On a boundary between regions, one law's spectral radius says nothing."""
     known = rest.equilibrium is not None and not rest.equilibrium_on_boundary
     return known and stability(rest.spectral_radius) == "unstable"
@@ -52,8 +52,8 @@ def _more(controller: Controller) -> str | None:
     return f"more linear laws, with --regions {min(4 * count, MAX_REGIONS)}"
 
 
-def poor_match(controller: Controller) -> str:
-    distance, more = read(Distance, controller.metrics), _more(controller)
+def poor_match(controller: Controller, distance: Distance | None) -> str:
+    more = _more(controller)
     if not (distance and more) or kept_settings(controller).goal != "match":
         return ""
     explained = 1 - distance.policy_distance if controller.action.discrete else distance.r_squared
@@ -62,9 +62,10 @@ def poor_match(controller: Controller) -> str:
     return f"To come closer to this teacher, try {more}."
 
 
-def shortfall(controller: Controller, plant: Plant | None) -> str | None:
+def shortfall(controller: Controller, figures: Figures, plant: Plant | None) -> str | None:
     """Where a fitted controller does clearly worse than its teacher: how, and what to try."""
-    run, goal = read(Evaluation, controller.metrics), kept_settings(controller).goal
+    run = figures.evaluation
+    goal = kept_settings(controller).goal
     if not (run and run.teacher and run.student) or controller.safety == "unsafe":
         return None
     theirs, ours = run.teacher, run.student
@@ -81,7 +82,7 @@ def shortfall(controller: Controller, plant: Plant | None) -> str | None:
         if said:
             return " ".join(said)
     lasts = not (plant and plant.requirements) or plant.endless
-    rest = read(RestingPoint, controller.metrics) if goal != "safe" and lasts else None
+    rest = figures.equilibrium if goal != "safe" and lasts else None
     if rest and rest.equilibrium and (is_unstable(rest) or not rest.equilibrium_is_safe):
         return (
             "The loop has no stable resting point that is safe, so longer runs may fail. "

@@ -7,7 +7,7 @@ import numpy as np
 
 from distill.core.progress import progress
 from distill.evaluation.distance import measure_distance
-from distill.evaluation.figures import Evaluation, Performance, RestingPoint, Switching
+from distill.evaluation.figures import Equilibrium, Evaluation, Performance, Switching
 from distill.evaluation.statistics import interquartile_mean, standard_error
 from distill.evaluation.switching import Switches
 from distill.laws.law import Law
@@ -102,12 +102,12 @@ def run_counting(
     return run, switches.figures(task.interface.dt) if switches else None
 
 
-def resting_point(task: Task, law: Law) -> RestingPoint | None:
+def equilibrium(task: Task, law: Law) -> Equilibrium | None:
     loop, plant = task.closed_loop(law), task.plant
     if loop is None or plant is None:
         return None
     names = list(plant.state_names) if plant.observations else None
     if (rest := loop.equilibrium) is None:
-        return RestingPoint(None, None, loop.spectral_radius(), names)
+        return Equilibrium(None, None, loop.spectral_radius(), names)
     safe = plant.may_rest(rest, law.numpy()(plant.observe(rest)))
-    return RestingPoint(rest.tolist(), bool(safe), loop.spectral_radius(), names, loop.on_boundary)
+    return Equilibrium(rest.tolist(), bool(safe), loop.spectral_radius(), names, loop.on_boundary)

@@ -18,15 +18,7 @@ from distill.core.settings import FitSettings, RunSettings
 from distill.evaluation import statistics, tables
 from distill.evaluation.closed_loop import performance
 from distill.evaluation.distance import distance_along
-from distill.evaluation.figures import (
-    Comparison,
-    Contender,
-    Evaluation,
-    Gap,
-    Pooled,
-    Refinement,
-    read,
-)
+from distill.evaluation.figures import Comparison, Contender, Figures, Gap, Pooled
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.sim.episodes import Episodes
 from distill.task.controllers import open_controller
@@ -93,10 +85,10 @@ def _shared_task(
                 )
         return knowing[0][1] if knowing else controllers[0]
 
-    def lasting(own: Controller) -> Any:
+    def lasting(controller: Controller) -> Any:
         """A fit with no horizon of its own ran for its environment's."""
-        ran = read(Evaluation, own.metrics) or read(Refinement, own.metrics)
-        return ran and [kept_settings(own).horizon]
+        stored = Figures.from_metrics(controller.metrics)
+        return (stored.evaluation or stored.refinement) and [kept_settings(controller).horizon]
 
     def options(own: Controller) -> Any:
         """They still apply where the caller names the task that it was fitted on."""
@@ -176,13 +168,13 @@ def _repeats(controllers: list[Controller]) -> list[list[int]]:
     A refined controller does not say where it was refined, nor a log's fit what the log held.
     """
     groups: dict[str, dict[str, int]] = {}
-    for place, own in enumerate(controllers):
-        if read(Evaluation, own.metrics) and "seed" in own.settings:
-            settings = FitSettings().model_dump() | own.settings | {"seed": None}
+    for place, fitted in enumerate(controllers):
+        if Figures.from_metrics(fitted.metrics).evaluation and "seed" in fitted.settings:
+            settings = FitSettings().model_dump() | fitted.settings | {"seed": None}
             recipe = json.dumps(
-                [_wherever(own.env), _wherever(own.teacher), settings], sort_keys=True
+                [_wherever(fitted.env), _wherever(fitted.teacher), settings], sort_keys=True
             )
-            groups.setdefault(recipe, {}).setdefault(str(own.settings["seed"]), place)
+            groups.setdefault(recipe, {}).setdefault(str(fitted.settings["seed"]), place)
     return [list(group.values()) for group in groups.values() if len(group) > 1]
 
 

@@ -1,19 +1,20 @@
 """What is measured of a controller, as typed records. Needs no torch.
 
-A controller's `metrics` are the fields of several records side by side, so their names are stored
-in files and printed as JSON. Its `history` is a list of points.
+`Figures` holds all of them. A controller's `metrics` are its parts' fields side by side, so those
+names are stored in files and printed as JSON. A controller's `history` is a list of points.
 """
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypeVar, get_args
+from dataclasses import asdict, dataclass, field, fields
+from functools import cache
+from typing import Any, Literal, Self, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from distill.core.settings import given
+from distill.verification.verdicts import Coverage
 
-Record = TypeVar("Record")
 Figure = Literal["distance", "violation", "return"]
 Origin = Literal["imitation", "zero"]
 
@@ -52,11 +53,6 @@ class Switching:
     switches_per_step: float | None = None
     switches_per_second: float | None = None
     largest_jump: float | None = None
-
-
-@dataclass(frozen=True)
-class Regions:
-    switching: Switching
 
 
 @dataclass(frozen=True)
@@ -123,11 +119,6 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class TeacherName:
-    teacher_name: str
-
-
-@dataclass(frozen=True)
 class Distance:
     """The policy distance with its scale. The scale is None where it has no meaning."""
 
@@ -137,7 +128,9 @@ class Distance:
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Baseline:
+    """The policy distance of plain least squares, on the same states."""
+
     least_squares_distance: float
 
 
@@ -154,7 +147,7 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
-class RestingPoint:
+class Equilibrium:
     equilibrium: list[float] | None
     equilibrium_is_safe: bool | None
     spectral_radius: float
@@ -199,31 +192,66 @@ class Work:
     env_steps: int
 
 
-@dataclass(frozen=True)
-class Timing:
-    seconds: float
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """All that is known of one controller. A part that was not measured is None."""
+
+    evaluation: Evaluation | None = None
+    refinement: Refinement | None = None
+    distance: Distance | None = None
+    baseline: Baseline | None = None
+    held_out: HeldOut | None = None
+    work: Work | None = None
+    teacher_name: str | None = None
+    switching: Switching | None = None
+    equilibrium: Equilibrium | None = None
+    coverage: Coverage | None = None
+    descent: Descent | None = None
+    seconds: float | None = None
+    interrupted: bool | None = None
+
+    @classmethod
+    def of(cls, run: Evaluation) -> Self:
+        """An evaluation, with the distance, teacher's name and switching that it holds."""
+        distance = None
+        if run.policy_distance is not None:
+            distance = Distance(run.policy_distance, run.r_squared, run.rms_error)
+        return cls(
+            evaluation=run,
+            distance=distance,
+            teacher_name=run.teacher_name,
+            switching=run.switching,
+        )
+
+    def to_metrics(self) -> dict[str, Any]:
+        """Without each episode's return, which would fill a controller's file."""
+
+        def brief(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: value for key, value in pairs if key != "returns"}
+
+        metrics: dict[str, Any] = {}
+        for name, part in given(**asdict(self, dict_factory=brief)).items():
+            metrics |= {name: part} if name in _UNDER_ONE_KEY else part
+        return metrics
+
+    @classmethod
+    def from_metrics(cls, metrics: dict[str, Any]) -> Self:
+        """A file may be old or edited, so a part that is incomplete or malformed is None."""
+        parts = {}
+        for part in fields(cls):
+            stored = metrics.get(part.name) if part.name in _UNDER_ONE_KEY else metrics
+            parts[part.name] = _parsed(part.type, stored)
+        return cls(**parts)
 
 
-@dataclass(frozen=True)
-class Interrupted:
-    interrupted: Literal[True]
+# In `metrics`, these parts are one key each. Every other part is a key for each of its fields.
+_UNDER_ONE_KEY = ("teacher_name", "switching", "seconds", "interrupted")
+_adapter = cache(TypeAdapter)
 
 
-def to_metrics(*records: Any) -> dict[str, Any]:
-    """Without each episode's return, which would fill a controller's file."""
-
-    def brief(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in pairs if key != "returns"}
-
-    return brief(
-        [pair for own in records if own for pair in asdict(own, dict_factory=brief).items()]
-    )
-
-
-def read(kind: type[Record], metrics: dict[str, Any]) -> Record | None:
-    """The record of that kind, or None where `metrics` do not hold a whole one."""
+def _parsed(kind: Any, stored: Any) -> Any:
     try:
-        return TypeAdapter(kind).validate_python(metrics)
+        return _adapter(kind).validate_python(stored)
     except ValidationError:
         return None
 
@@ -251,7 +279,7 @@ def to_history(points: Iterable[Point]) -> list[dict[str, Any]]:
 def read_history(history: list[Any]) -> list[Point]:
     """The points that can be drawn."""
     points = (
-        read(Point, entry | {"figure": figure, "value": entry[figure]})
+        _parsed(Point, entry | {"figure": figure, "value": entry[figure]})
         for figure in get_args(Figure)
         for entry in history
         if isinstance(entry, dict) and figure in entry

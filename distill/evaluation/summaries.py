@@ -8,17 +8,14 @@ from typing import Any
 from distill.core.settings import given
 from distill.core.wording import number
 from distill.evaluation.figures import (
+    Baseline,
     Descent,
     Distance,
-    Evaluation,
-    HeldOut,
+    Equilibrium,
+    Figures,
     Performance,
     Refinement,
-    Regions,
-    RestingPoint,
-    TeacherName,
-    Yardstick,
-    read,
+    Switching,
 )
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.plants.plant import Plant
@@ -42,25 +39,25 @@ def assignments(names: Sequence[str], values: Sequence[float]) -> str:
     return ", ".join(pairs[:20]) + ", ..." * (len(pairs) > 20)
 
 
-def figures(metrics: dict[str, Any]) -> list[str]:
+def overview(figures: Figures) -> list[str]:
     """Those there are of the teacher's name, the distance, the log's rows and the returns."""
-    lines = [teacher(named.teacher_name)] if (named := read(TeacherName, metrics)) else []
-    if distance := read(Distance, metrics):
-        lines.append(_distance(distance, read(Yardstick, metrics)))
-    if log := read(HeldOut, metrics):
+    lines = [] if figures.teacher_name is None else [teacher(figures.teacher_name)]
+    if figures.distance:
+        lines.append(_distance(figures.distance, figures.baseline))
+    if log := figures.held_out:
         lines.append(f"Measured on {log.held_out_rows:,} held-out rows of {log.rows:,}.")
         if log.fitted_distance is not None:  # a wide gap shows that the log is too short
             lines[-1] += f" On the rows that were fitted it is {number(log.fitted_distance)}."
-    if run := read(Evaluation, metrics):
+    if run := figures.evaluation:
         lines += ["", *performances(run.episodes, teacher=run.teacher, controller=run.student)]
     return lines
 
 
-def switching(metrics: dict[str, Any]) -> list[str]:
-    if not (counted := read(Regions, metrics)):
+def switching(counted: Switching | None) -> list[str]:
+    if counted is None:
         return []
-    shares, per_step, per_second, jump = vars(counted.switching).values()
-    listed = ", ".join(f"{k}:\0{share(own)}" for k, own in enumerate(shares))
+    shares, per_step, per_second, jump = vars(counted).values()
+    listed = ", ".join(f"{region}:\0{share(time)}" for region, time in enumerate(shares))
     lines = textwrap.wrap(f"Share of the time by region: {listed}.", 96, subsequent_indent="    ")
     if per_step:
         rate = f"{number(per_second, 3)} per second, " if per_second else ""
@@ -74,22 +71,25 @@ def switching(metrics: dict[str, Any]) -> list[str]:
     return ["", *(line.replace("\0", " ") for line in lines)]
 
 
-def descent(controller: Controller) -> str:
-    if not (found := read(Descent, controller.metrics)):
+def descent(found: Descent | None) -> str:
+    if found is None:
         return ""
-    start = "the start from zero, which beat " * (found.descends_from == "zero") + "the imitation"
-    early = (
-        "\nThe search stopped early: every step of every episode earned the highest reward seen."
-    )
-    return f"The result descends from {start}." + early * found.at_highest_return
+    start = "the imitation"
+    if found.descends_from == "zero":
+        start = "the start from zero, which beat the imitation"
+    text = f"The result descends from {start}."
+    if found.at_highest_return:
+        text += "\nThe search stopped early: "
+        text += "every step of every episode earned the highest reward seen."
+    return text
 
 
 def teacher(name: str) -> str:
     return f"Teacher: {printable(name)}"
 
 
-def _distance(distance: Distance, yardstick: Yardstick | None) -> str:
-    scale = [f"least squares {number(yardstick.least_squares_distance)}"] if yardstick else []
+def _distance(distance: Distance, baseline: Baseline | None) -> str:
+    scale = [f"least squares {number(baseline.least_squares_distance)}"] if baseline else []
     if distance.r_squared is not None:
         scale.append(f"R² {distance.r_squared:.4f}")
     if errors := distance.rms_error:
@@ -172,7 +172,7 @@ def share(value: float) -> str:
     return f"{min(value, 0.999) if value < 1 else value:.1%}"
 
 
-def safety(controller: Controller, plant: Plant | None) -> str:
+def safety(controller: Controller, covered: Coverage | None, plant: Plant | None) -> str:
     if plant is None or controller.safety == "unchecked":
         return ""
     tolerance, dt = kept_settings(controller).margin, plant.interface.dt
@@ -186,7 +186,7 @@ def safety(controller: Controller, plant: Plant | None) -> str:
     if plant.requirements:
         failed = f"{failed} or " * bool(plant.safe.bounded.any()) + "broke a requirement"
         holds = f"{holds} and " * bool(plant.safe.bounded.any()) + "meets every requirement"
-    if covered := read(Coverage, controller.metrics) if controller.safety == "proved" else None:
+    if covered and controller.safety == "proved":
         span = covered.time_in_words(plant) + ", which covers every requirement," * (
             not plant.endless
         )
@@ -206,8 +206,7 @@ def safety(controller: Controller, plant: Plant | None) -> str:
     }[controller.safety]
 
 
-def resting_point(controller: Controller) -> str:
-    rest = read(RestingPoint, controller.metrics)
+def equilibrium(controller: Controller, rest: Equilibrium | None) -> str:
     if rest is None:
         return ""
     if rest.equilibrium is None:

@@ -49,7 +49,7 @@ def fit(
     request = Request.parse("fit", output, options)
     if data is not None:
         with writing(output):
-            return request.deliver(fit_log(data, actions, env, teacher, request))
+            return request.deliver(*fit_log(data, actions, env, teacher, request))
     if env is None:
         raise DistillError("fit needs an environment, or a log given with --data.")
     if actions is not None:
@@ -64,8 +64,8 @@ def fit(
         collected = collect(task, goal)
         law = goal.imitate(collected)
         found = goal.improve(task, law, collected)
-        controller = measure(task, goal, found, collected)
-    controller = request.deliver(controller)
-    if worse := shortfall(controller, task.plant):
+        controller, figures = measure(task, goal, found, collected)
+    controller = request.deliver(controller, figures)
+    if worse := shortfall(controller, figures, task.plant):
         warn(worse)
     return controller

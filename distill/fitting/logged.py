@@ -15,15 +15,7 @@ from distill.core.files import PathLike
 from distill.core.seeds import held_out
 from distill.core.spaces import Actions, Interface, numbered, titled
 from distill.evaluation.distance import measure_distance
-from distill.evaluation.figures import (
-    HeldOut,
-    Regions,
-    Switching,
-    TeacherName,
-    Work,
-    Yardstick,
-    to_metrics,
-)
+from distill.evaluation.figures import Baseline, Figures, HeldOut, Switching, Work
 from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
 from distill.fitting.match.anchor import anchor_along
@@ -51,7 +43,7 @@ def fit_log(
     env: EnvLike | None,
     teacher: Any,
     request: Request,
-) -> Controller:
+) -> tuple[Controller, Figures]:
     """An environment, where given, only supplies the names, the limits and the sample period."""
     setup = request.setup
     source = None if env is None else resolve_env(env, setup.env_kwargs)
@@ -84,7 +76,7 @@ def fit_log(
             names = numbered(prefix, opened.actions.size)
             interface = replace(interface, actions=opened.actions, action_names=names)
         targets = opened.scores(states) if opened.actions.discrete else opened(states)
-        record, name = teachers.record(opened), TeacherName(opened.name)
+        record, name = teachers.record(opened), opened.name
         anchor = anchor_along(opened, states, states.new_zeros(len(states), dtype=torch.long))
     interface = named(interface, settings)
 
@@ -112,18 +104,23 @@ def fit_log(
     fitted = measure_distance(law, states[~held], targets[~held]).policy_distance
     rows = HeldOut(imitation.moments.spread.tolist(), len(states), int(held.sum()), fitted)
     shares = law.region(states).bincount(minlength=law.regions).double() / len(states)
-    used = Regions(Switching(shares.tolist())) if law.switches else None
-    return controller_of(
+    figures = Figures(
+        distance=ours,
+        baseline=Baseline(plain.policy_distance),
+        held_out=rows,
+        work=Work(context.used, 0),
+        teacher_name=name,
+        switching=Switching(shares.tolist()) if law.switches else None,
+    )
+    controller = controller_of(
         law,
         interface,
         env={} if source is None else env_record(source),
         teacher=record,
         settings=settings.model_dump(),
-        metrics=to_metrics(
-            ours, Yardstick(plain.policy_distance), rows, Work(context.used, 0), name, used
-        ),
         history=context.history(),
     )
+    return controller, figures
 
 
 def _loose(imitation: Imitation) -> np.ndarray:

@@ -8,17 +8,9 @@ import numpy as np
 from distill.core.seeds import report_seeds
 from distill.core.settings import FitSettings
 from distill.core.spaces import titled
-from distill.evaluation.closed_loop import performance, resting_point, run_both, run_counting
+from distill.evaluation.closed_loop import equilibrium, performance, run_both, run_counting
 from distill.evaluation.distance import distance_along
-from distill.evaluation.figures import (
-    Refinement,
-    Regions,
-    Standing,
-    TeacherName,
-    Work,
-    Yardstick,
-    to_metrics,
-)
+from distill.evaluation.figures import Baseline, Figures, Refinement, Standing, Work
 from distill.fitting.data import Data, Found, as_controller
 from distill.fitting.goals import Goal
 from distill.laws.controller import Controller
@@ -28,7 +20,7 @@ from distill.task.task import Task
 from distill.verification.verdicts import Coverage
 
 
-def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> Controller:
+def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> tuple[Controller, Figures]:
     """Beside its teacher, and with the distance of plain least squares for scale."""
     work, imitation = _work(task, goal), data.imitation
     if imitation.anchor:
@@ -36,13 +28,14 @@ def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> Controller
         names = titled(data.interface.state_names, data.interface.titles)
         imitation.anchor.warn_of_fragile(found.law.beside(spread), spread, names)
     evaluation, (teacher_run, _) = run_both(task, found.law, _fresh_seeds(task, goal.settings))
-    yardstick = Yardstick(distance_along(data.plain.least_squares(data.plain.zero()), teacher_run))
-    return _with_figures(task, goal, found, data, evaluation, yardstick, work)
+    baseline = Baseline(distance_along(data.plain.least_squares(data.plain.zero()), teacher_run))
+    figures = replace(Figures.of(evaluation), baseline=baseline, work=work)
+    return _completed(task, goal, found, data, figures)
 
 
 def measure_change(
     task: Task, goal: Goal[Any], found: Found, data: Data, before: Law
-) -> Controller:
+) -> tuple[Controller, Figures]:
     """Beside the law that it was refined from."""
     work, seeds, focus = _work(task, goal), _fresh_seeds(task, goal.settings), data.focus
     assert focus is not None
@@ -64,16 +57,9 @@ def measure_change(
 
     run, switching = run_counting(task, found.law, seeds)
     change = Refinement(standing(before, task.run_student(before, seeds)), standing(found.law, run))
-    return _with_figures(
-        task,
-        goal,
-        found,
-        data,
-        change,
-        work,
-        TeacherName(task.need_teacher().name),
-        switching and Regions(switching),
-    )
+    name = task.need_teacher().name
+    figures = Figures(refinement=change, work=work, teacher_name=name, switching=switching)
+    return _completed(task, goal, found, data, figures)
 
 
 def _fresh_seeds(task: Task, settings: FitSettings) -> np.ndarray:
@@ -85,14 +71,15 @@ def _work(task: Task, goal: Goal[Any]) -> Work:
     return Work(goal.context.used, task.env.steps_taken + goal.context.kernel_steps)
 
 
-def _with_figures(
-    task: Task, goal: Goal[Any], found: Found, data: Data, *figures: Any
-) -> Controller:
-    covered = (
-        found.proof and task.plant and Coverage.of(found.proof, task.plant, goal.settings.margin)
-    )
-    return replace(
-        as_controller(found, task, data, goal.settings),
-        metrics=to_metrics(*figures, resting_point(task, found.law), covered, found.descent),
-        history=goal.context.history(),
+def _completed(
+    task: Task, goal: Goal[Any], found: Found, data: Data, figures: Figures
+) -> tuple[Controller, Figures]:
+    """The controller, and `figures` with the parts that fitting and refining share."""
+    covered = None
+    if found.proof and task.plant:
+        covered = Coverage.of(found.proof, task.plant, goal.settings.margin)
+    rest = equilibrium(task, found.law)
+    return (
+        replace(as_controller(found, task, data, goal.settings), history=goal.context.history()),
+        replace(figures, equilibrium=rest, coverage=covered, descent=found.descent),
     )

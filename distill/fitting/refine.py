@@ -9,7 +9,6 @@ from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, writing
 from distill.core.schema import split_off
 from distill.evaluation.advice import is_less_safe
-from distill.evaluation.figures import Refinement, read
 from distill.fitting.collecting import Where, collect_around
 from distill.fitting.goals import choose_goal
 from distill.fitting.measuring import measure_change
@@ -53,13 +52,13 @@ def refine(
         collected = collect_around(task, goal, given, starts, where)
         law = goal.imitate(collected)
         found = goal.improve(task, law, collected)
-        refined = measure_change(task, goal, found, collected, law_of(given))
+        refined, figures = measure_change(task, goal, found, collected, law_of(given))
     if settings.goal != "match" and np.array_equal(refined.matrix, given.matrix):
         warn("Nothing better was found, so the coefficients are unchanged.")
-    change = read(Refinement, refined.metrics)
+    change = figures.refinement
     if change and is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
         warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
-    return request.deliver(refined)
+    return request.deliver(refined, figures)
 
 
 def _inherited(given: Controller) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from distill.core.files import PathLike
 from distill.core.schema import Schema, split_off, validate
 from distill.core.settings import FitSettings
-from distill.evaluation.figures import Timing, to_metrics
+from distill.evaluation.figures import Figures
 from distill.laws.controller import Controller
 from distill.task.setup import Setup, split_setup
 
@@ -39,10 +39,10 @@ class Request:
     def settings(self, defaults: dict[str, Any]) -> FitSettings:
         return validate(FitSettings, defaults | self.keywords, self.caller)
 
-    def deliver(self, controller: Controller) -> Controller:
-        """Add the time taken, and save it where that was asked for."""
-        timing = to_metrics(Timing(time.perf_counter() - self.began))
-        controller = replace(controller, metrics=controller.metrics | timing)
+    def deliver(self, controller: Controller, figures: Figures) -> Controller:
+        """Store its figures with the time taken, and save it where that was asked for."""
+        timed = replace(figures, seconds=time.perf_counter() - self.began)
+        controller = replace(controller, metrics=timed.to_metrics())
         if self.output is not None:
             controller.save(self.output)
         return controller

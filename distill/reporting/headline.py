@@ -1,11 +1,11 @@
 """What a report says first: whether the controller can be used, and the figures behind that."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from distill.core.wording import number
 from distill.evaluation import advice, summaries
-from distill.evaluation.figures import Distance, Evaluation, Performance, RestingPoint, read
+from distill.evaluation.figures import Distance, Equilibrium, Evaluation, Figures, Performance
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller, law_of
 from distill.plants.plant import Plant
@@ -31,14 +31,13 @@ class Headline:
     details: list[str]
 
 
-def headline(
-    controller: Controller, name: str, figures: dict[str, Any], plant: Plant | None
-) -> Headline:
-    """`figures` are the metrics of the report's own episodes, or of a log's held-out rows."""
-    run = read(Evaluation, figures)
+def headline(controller: Controller, name: str, figures: Figures, plant: Plant | None) -> Headline:
+    """`figures` are those of the report's own episodes, or of a log's held-out rows."""
+    run = figures.evaluation
     if run and run.student:
-        findings = _safety(controller, plant, run.student, run.episodes)
-        findings += _stability(controller, plant, read(RestingPoint, figures))
+        stated = summaries.safety(controller, figures.coverage, plant)
+        findings = _safety(controller, plant, " ".join(stated.split()), run.student, run.episodes)
+        findings += _stability(controller, plant, figures.equilibrium)
         findings.append(_return(run))
         if fewer := advice.fewer_successes(run):
             findings.append(_Finding("caution", "Succeeds less often", fewer))
@@ -51,16 +50,15 @@ def headline(
         findings[0].tone,
         " ".join(f"{finding.brief}." for finding in findings if finding.brief),
         [finding.reason for finding in findings],
-        _cards(run, read(Distance, figures)),
+        _cards(run, figures.distance),
         control_law(controller),
-        [*summaries.figures(figures), *summaries.switching(figures)],
+        [*summaries.overview(figures), *summaries.switching(figures.switching)],
     )
 
 
 def _safety(
-    controller: Controller, plant: Plant | None, ours: Performance, episodes: int
+    controller: Controller, plant: Plant | None, stated: str, ours: Performance, episodes: int
 ) -> list[_Finding]:
-    stated = " ".join(summaries.safety(controller, plant).split())
     if ours.safe_rate is not None and ours.safe_rate < 1:
         failed = round((1 - ours.safe_rate) * episodes)
         return [_Finding("bad", "Not safe", f"It failed in {failed:,} of {episodes:,} episodes.")]
@@ -79,7 +77,7 @@ def _safety(
 
 
 def _stability(
-    controller: Controller, plant: Plant | None, rest: RestingPoint | None
+    controller: Controller, plant: Plant | None, rest: Equilibrium | None
 ) -> list[_Finding]:
     if not (plant and rest and advice.is_unstable(rest)):
         return []

@@ -11,8 +11,8 @@ from distill.core.errors import DistillError
 from distill.core.files import PathLike, check_output, format_of, write_atomically, writing
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds
-from distill.evaluation.closed_loop import resting_point, run_both
-from distill.evaluation.figures import HeldOut, read, to_metrics
+from distill.evaluation.closed_loop import equilibrium, run_both
+from distill.evaluation.figures import Figures
 from distill.laws.controller import Controller, for_reading, law_of
 from distill.reporting import pages, regions
 from distill.reporting.drawing import Panel
@@ -71,15 +71,18 @@ def report(
             raise DistillError("This controller was fitted to a log. To run a teacher, give --env.")
         task = None if logged else reopen_task(opened, env, teacher, setup, chosen.horizon)
     opened, proof = check_claim(opened, env)
-    outline = None
+    stored = Figures.from_metrics(opened.metrics)
+    covered = outline = None
     if proof and task and task.plant:
         covered = Coverage.of(proof, task.plant, gain_tolerance(opened))
-        opened = replace(opened, metrics=opened.metrics | to_metrics(covered))
         outline = _outline(opened, env, proof, task.horizon)
     if task is None:
-        log, opened = read(HeldOut, opened.metrics), for_reading(opened)
-        name, figures = "logged data", opened.metrics if log else {}
-        shown = [coefficients(opened, np.array(log.state_spread) if log else None)]
+        opened = for_reading(opened)
+        name = "logged data"
+        figures = stored if stored.held_out else Figures()
+        spread = stored.held_out.state_spread if stored.held_out else []
+        complete = len(spread) == len(opened.state_names)  # the file may have been edited
+        shown = [coefficients(opened, np.array(spread) if complete else None)]
     else:
         with task:
             check_guesses(task)
@@ -87,9 +90,10 @@ def report(
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
         opened = for_reading(opened, task.interface.renamed(opened.state_names).titles)
         name = task.interface.name
-        figures = to_metrics(evaluation, resting_point(task, law_of(opened)))
+        at_rest = equilibrium(task, law_of(opened))
+        figures = replace(Figures.of(evaluation), equilibrium=at_rest, coverage=covered)
         shown = _closed_loop(task, opened, runs, outline)
-    if search := convergence(opened, figures):
+    if search := convergence(opened, stored, figures):
         shown.insert(int(task is not None), search)
     head = headline(opened, name, figures, task.plant if task else None)
     with rc_context(pages.STYLE):  # type: ignore[arg-type]

@@ -5,16 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distill.core.wording import number
-from distill.evaluation.figures import (
-    Descent,
-    Distance,
-    Evaluation,
-    Point,
-    Refinement,
-    Yardstick,
-    read,
-    read_history,
-)
+from distill.evaluation.figures import Figures, Point, read_history
 from distill.laws.controller import Controller
 from distill.reporting.drawing import GUIDE, STUDENT, TEACHER, Panel, grid, shortened
 
@@ -32,17 +23,17 @@ class _Level(NamedTuple):
     colour: str
 
 
-def convergence(controller: Controller, figures: dict[str, Any]) -> Panel | None:
-    """`figures` are the metrics of the episodes that the report ran."""
+def convergence(controller: Controller, stored: Figures, fresh: Figures) -> Panel | None:
+    """`stored` are the figures of the fit, and `fresh` those of the report's episodes."""
     history = read_history(controller.history)
     curves = {key: own for key in _TITLES if (own := [p for p in history if p.figure == key])}
     if "return" in curves:  # the search has left the imitation behind
         curves.pop("distance", None)
     if not curves:
         return None
-    refined = read(Refinement, controller.metrics) is not None
-    levels = {} if refined else _levels(controller, figures)
-    descent = read(Descent, controller.metrics)
+    refined = stored.refinement is not None
+    levels = {} if refined else _levels(controller, stored, fresh)
+    descent = stored.descent
 
     def draw(figure: Any) -> None:
         for axes, (key, points) in zip(grid(figure, len(curves)), curves.items(), strict=True):
@@ -60,16 +51,17 @@ def convergence(controller: Controller, figures: dict[str, Any]) -> Panel | None
     return Panel("Convergence", caption, 3.0, draw)
 
 
-def _levels(controller: Controller, figures: dict[str, Any]) -> dict[str, list[_Level]]:
+def _levels(controller: Controller, stored: Figures, fresh: Figures) -> dict[str, list[_Level]]:
     """For each curve, the delivered controller's figure and then what to hold it against."""
-    levels, run = {}, read(Evaluation, figures)
+    levels = {}
+    run = fresh.evaluation
     if run and run.student:
         levels["return"] = [_Level("delivered", run.student.return_mean, STUDENT)]
         if run.teacher:
             levels["return"].append(_Level("teacher", run.teacher.return_mean, TEACHER))
-    if (now := read(Distance, figures)) and not controller.action.discrete:
+    if (now := fresh.distance) and not controller.action.discrete:
         levels["distance"] = [_Level("delivered", now.policy_distance, STUDENT)]
-        then, plain = read(Distance, controller.metrics), read(Yardstick, controller.metrics)
+        then, plain = stored.distance, stored.baseline
         # Least squares was measured by the fit, so it only compares on the same episodes.
         if then and plain and np.isclose(then.policy_distance, now.policy_distance, atol=0):
             levels["distance"].append(_Level("least squares", plain.least_squares_distance, GUIDE))

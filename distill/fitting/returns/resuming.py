@@ -9,7 +9,7 @@ from distill.core.errors import DistillError, blame, warn
 from distill.core.files import write_atomically
 from distill.core.settings import FitSettings
 from distill.core.wording import for_the_caller
-from distill.evaluation.figures import Interrupted, read, to_metrics
+from distill.evaluation.figures import Figures
 from distill.fitting.data import Data, Found, as_controller
 from distill.fitting.request import Request
 from distill.fitting.returns.simulator import Simulator, open_pool
@@ -68,7 +68,7 @@ class LongSearch:
             if output is None:
                 raise
             kept, best = _keep_earlier(output), simulator.best if simulator else start
-            with_law(first, best, metrics=to_metrics(Interrupted(True))).save(output)
+            with_law(first, best, metrics=Figures(interrupted=True).to_metrics()).save(output)
             advice = for_the_caller("Add --resume to go on.")
             raise KeyboardInterrupt(
                 f"The best controller so far is in {output}. {advice}{kept}"
@@ -92,7 +92,7 @@ def _identity(controller: Controller, data: Data) -> dict[str, Any]:
 def _keep_earlier(output: Path) -> str:
     """Finished work is never lost to unfinished work. Returns a sentence on where it went."""
     with suppress(DistillError):
-        if not output.exists() or read(Interrupted, load(output).metrics) is not None:
+        if not output.exists() or Figures.from_metrics(load(output).metrics).interrupted:
             return ""
     earlier = output.with_stem(f"{output.stem}.earlier")
     with blame(f"Cannot read {output}"):

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError
+from distill.core.options import lists_options
 from distill.core.progress import progress
-from distill.core.schema import Count, Horizon, Schema, Seed, validate
+from distill.core.schema import validate
 from distill.core.seeds import search_seeds
+from distill.core.settings import FalsifySettings
 from distill.fitting.context import Context
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
@@ -48,23 +50,15 @@ class Falsification:
     teacher_name: str
 
 
-class _Options(Schema):
-    horizon: Horizon | None = None
-    seed: Seed = 0
-    rollouts: Count = 400
-    budget: Count | None = None
-    violations: Count = 5
-
-
+@lists_options
 def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     """Search the initial box until `violations` are found, or `rollouts` of the network are spent.
 
-    Other `options` are `horizon`, `seed`, `budget` (of the network's steps) and those that open
-    the task (see `fit`). Finding nothing proves nothing.
+    Finding nothing proves nothing.
     """
     began = time.perf_counter()
     setup, rest = split_setup(options, "falsify")
-    chosen = validate(_Options, rest, "falsify")
+    chosen = validate(FalsifySettings, rest, "falsify")
     source = resolve_env(env, setup.env_kwargs)
     plant = need_plant(source, "falsify")
     if not plant.constrained:

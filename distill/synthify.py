@@ -15,9 +15,8 @@ import numpy as np
 import torch
 
 from distill.core.errors import DistillError, blame
-from distill.core.settings import SearchSettings
+from distill.core.settings import SearchSettings, TeacherOptions, Where
 from distill.core.spaces import Actions, Interface, numbered
-from distill.fitting.collecting import Where
 from distill.fitting.context import Context
 from distill.fitting.match.anchor import anchor_along
 from distill.fitting.match.imitation import Imitation
@@ -26,7 +25,6 @@ from distill.laws.law import Law
 from distill.readers.states import parse_numbers
 from distill.readers.tables import real_array
 from distill.teachers.loading import teacher_from_object
-from distill.teachers.teacher import Options
 
 __all__ = ["evolution_policy", "policy_distance", "refine"]
 
@@ -129,7 +127,7 @@ def _closest(policy: Any, parts: list[Samples], start: Law | None = None) -> np.
     def one_by_one(rows: np.ndarray) -> np.ndarray:
         return np.vstack([np.reshape(policy.predict(row[None]), m) for row in rows])
 
-    teacher = teacher_from_object(one_by_one, interface, Options())
+    teacher = teacher_from_object(one_by_one, interface, TeacherOptions())
     anchor = anchor_along(teacher, states, states.new_zeros(len(states), dtype=torch.long))
     anchor = anchor.holding_to(start) if anchor and start is not None else anchor
     imitation = Imitation(parts, interface.actions, np.ones(n + 1, bool), anchor)

@@ -20,40 +20,14 @@ from distill.evaluation import summaries
 from distill.evaluation.figures import Figures
 from distill.verification.verdicts import when
 
-_HARDWARE = "A real actuator and sensor"
 _LONGEST_FLAG = 4000  # characters; a longer disturbance goes through a pipe
 
 
 @click.command(cls=o.Command)
 @click.argument("subject", metavar="CONTROLLER|ENV")
-@o.option(
-    "--episodes N", "Episodes to run.  [default: 1000 on plants, else 20; 1 per given start]", int
-)
-@o.state
-@o.option("--reset-seed N", "Replay the episode with this reset seed.", int)
-@o.option("--trajectories FILE", "Write every step to this CSV file.", o.FILE)
-@o.stored_env
-@o.teacher
-@o.printing
-@o.option("--gain X", "Multiply the applied action by X.", float, _HARDWARE)
-@o.option("--delay STEPS", "Apply each action this many steps late.", int, _HARDWARE)
-@o.option(
-    "--noise SD",
-    "Gaussian sensor noise: one standard deviation, or one per state.",
-    heading=_HARDWARE,
-)
-@o.option(
-    "--disturbance VALUES",
-    'In place of a plant\'s random one: steady, or with changes at given steps, as "1;20:-1".',
-    heading=_HARDWARE,
-)
-@o.seed
-@o.horizon
-@o.device
-@o.workers
-@o.config
-@o.opening
-def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
+@o.as_json
+@o.quiet
+def evaluate(subject: str, as_json: bool, **flags: Any) -> None:
     """Run a controller beside its teacher, or a teacher alone."""
     if flags["disturbance"] == "-":
         with blame("--disturbance - reads what `certify --json` printed, and found no failure"):
@@ -83,17 +57,9 @@ def evaluate(subject: str, as_json: bool | None, **flags: Any) -> None:
 
 @click.command(cls=o.Command)
 @click.argument("controller")
-@o.option(
-    "--margin X", "With the applied action scaled by anything within 1 ± X.  [default: 0]", float
-)
-@o.option(
-    "--budget STEPS", "The work at which a proof gives up.  [default: by the plant's size]", int
-)
-@o.stored_env
-@o.printing
-@o.seed
-@o.device
-def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
+@o.as_json
+@o.quiet
+def certify(controller: str, as_json: bool, **flags: Any) -> None:
     """Prove a controller safe, or find a start that fails.
 
     Exits with 0 only on a proof.
@@ -147,18 +113,16 @@ def certify(controller: str, as_json: bool | None, **flags: Any) -> None:
 
 @click.command(cls=o.Command)
 @click.argument("env")
-@o.teacher
-@o.option("--violations N", "Stop after finding this many.  [default: 5]", int)
-@o.option("--rollouts N", "Most episodes of the network.  [default: 400]", int)
-@o.option("-o --output FILE", "Write the failing states as CSV, for `refine --state FILE`.", o.FILE)
-@o.printing
-@o.seed
-@o.horizon
-@o.option("--budget STEPS", "Most steps of the network.", int, o.RUN)
-@o.device
-@o.config
-@o.opening
-def falsify(output: Path | None, as_json: bool | None, **flags: Any) -> None:
+@click.option(
+    "-o",
+    "--output",
+    type=o.FILE,
+    metavar="FILE",
+    help="Write the failing states as CSV, for `refine --state FILE`.",
+)
+@o.as_json
+@o.quiet
+def falsify(output: Path | None, as_json: bool, **flags: Any) -> None:
     """Find starts from which the network fails.
 
     It fails by leaving the safe box or breaking a requirement. Exits with 1 where it finds one.

@@ -14,18 +14,9 @@ from distill.evaluation.tables import to_lines
 
 @click.command(cls=o.Command)
 @click.argument("controllers", nargs=-1, required=True)
-@o.option("-o --output FILE", "Also write the table, as .csv, .md or .tex.", o.FILE)
-@o.episodes
-@o.stored_env
-@o.stored_teacher
-@o.printing
-@o.seed
-@o.horizon
-@o.device
-@o.workers
-@o.config
-@o.opening
-def compare(controllers: tuple[str, ...], as_json: bool | None, **flags: Any) -> None:
+@o.as_json
+@o.quiet
+def compare(controllers: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Tabulate controllers beside their teacher, on the same episodes.
 
     Fits that differ only in their seed are also pooled.

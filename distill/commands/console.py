@@ -101,7 +101,7 @@ def reporting() -> Iterator[None]:
         LOGGER.setLevel(level)
 
 
-def show(as_json: bool | None, document: dict[str, Any], lines: Iterable[str]) -> None:
+def show(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> None:
     _STDERR.clear()
     text = dump_json(document) if as_json else "\n".join(lines).replace("\n\n\n", "\n\n")
     encoding = sys.stdout.encoding or "utf-8"

@@ -22,60 +22,12 @@ from distill.task.sources import plant_for
 
 @click.command(cls=o.Command)
 @click.argument("env", required=False)
-@o.teacher
-@o.option(
-    "--goal",
-    "Closest to the teacher; closest that is safe; or highest return.  [default: match]",
-    ("match", "safe", "return"),
+@click.option(
+    "--report", type=o.FILE, metavar="FILE", help="Also write a report, as HTML or an image."
 )
-@o.option(
-    "-o --output FILE",
-    "Where to save it.  [default: controller.json]",
-    o.FILE,
-    default="controller.json",
-)
-@o.option("--report FILE", "Also write a report, as HTML or an image.", o.FILE)
-@o.printing
-@o.option(
-    "--margin X",
-    "Goal safe: also safe with the action scaled by 1 ± X.  [default: 0.05]",
-    float,
-    "The law",
-)
-@o.option(
-    "--regions K",
-    "Up to K linear laws, and a linear gate that picks one.  [default: 1]",
-    int,
-    "The law",
-)
-@o.option("--features A,B", "Use only these states.", o.name_list, "The law")
-@o.option("--max-features N", "Use at most N states, which the fit chooses.", int, "The law")
-@o.option("--no-bias", "Keep the bias at zero.", bool, "The law")
-@o.option("--names A,B", "Names for the states.", o.name_list, "The law")
-@o.option(
-    "--labels",
-    "Imitate the actor, or actions improved by its critic.  [default: actor]",
-    ("actor", "critic"),
-    "The law",
-)
-@o.option(
-    "--data FILE",
-    "Fit a log (CSV, xlsx, Parquet, NPZ, HDF5 or MAT) instead of episodes. ENV is then optional.",
-    o.FILE,
-    "Logged data",
-)
-@o.option(
-    "--actions A,B",
-    "The log's action columns.  [default: u*, action*, else the last]",
-    o.name_list,
-    "Logged data",
-)
-@o.sampling
-@o.workers
-@o.opening
-@o.long_searches
-@o.optimiser
-def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -> None:
+@o.as_json
+@o.quiet
+def fit(output: Path, report: Path | None, as_json: bool, **flags: Any) -> None:
     """Distil a teacher into u = clip(Wx + b).
 
     ENV is a plant's TOML file, a built-in plant, a Gymnasium id or module:factory.
@@ -101,20 +53,9 @@ def fit(output: Path, report: Path | None, as_json: bool | None, **flags: Any) -
 
 @click.command(cls=o.Command)
 @click.argument("controller", type=o.FILE)
-@o.state
-@o.option("--reset-seed N", "Or the episode with this reset seed, as `evaluate` lists them.", int)
-@o.option("--radius R", "Also starts within R times each state's spread.  [default: 0]", float)
-@o.option("--weight W", "Share of the local term, against drift elsewhere.  [default: 0.5]", float)
-@o.option("-o --output FILE", "Where to save it.  [default: NAME.refined.json]", o.FILE)
-@o.stored_env
-@o.stored_teacher
-@o.printing
-@o.sampling
-@o.workers
-@o.opening
-@o.long_searches
-@o.optimiser
-def refine(controller: Path, output: Path | None, as_json: bool | None, **flags: Any) -> None:
+@o.as_json
+@o.quiet
+def refine(controller: Path, output: Path | None, as_json: bool, **flags: Any) -> None:
     """Improve a controller around one state, keeping its goal."""
     output = output or controller.parent / f"{controller.stem}.refined.json"
     _check_controller_path(output)
@@ -134,7 +75,7 @@ def _check_controller_path(output: Path) -> None:
         raise DistillError(f"{output} should end in .json. `distill export` writes other formats.")
 
 
-def _summarise(controller: Controller, output: Path, as_json: bool | None) -> None:
+def _summarise(controller: Controller, output: Path, as_json: bool) -> None:
     figures = Figures.from_metrics(controller.metrics)
     plant = plant_for(controller)
     lines = [*control_law(controller), "", *summaries.overview(figures)]

@@ -19,13 +19,6 @@ from distill.verification.claims import with_checked_claim
 
 @click.command(cls=o.Command)
 @click.argument("controller")
-@o.option(
-    "-o --output FILE",
-    ".csv, .npy, .json, .mat, .h, .py or .onnx.  [default: CSV on stdout]",
-    o.FILE,
-)
-@o.option("--precision", "The number type of a C header.  [default: double]", ("float", "double"))
-@o.stored_env
 @o.quiet
 def export(controller: str, output: Path | None, **flags: Any) -> None:
     """Write the coefficient matrix, or code that runs it."""
@@ -42,22 +35,7 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
 
 @click.command(cls=o.Command)
 @click.argument("controller")
-@o.option(
-    "-o --output FILE",
-    ".html, .png, .svg or .pdf.  [default: report.html]",
-    o.FILE,
-    default="report.html",
-)
-@o.episodes
-@o.stored_env
-@o.stored_teacher
 @o.quiet
-@o.seed
-@o.horizon
-@o.device
-@o.workers
-@o.config
-@o.opening
 def report(controller: str, output: Path, **flags: Any) -> None:
     """Give a verdict on a controller, with plots, as HTML or an image."""
     distill.report(controller, output, **o.keywords(flags))

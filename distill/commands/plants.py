@@ -17,8 +17,8 @@ from distill.plants.file import builtin_plant
 
 @click.command(cls=o.Command)
 @click.argument("name", required=False)
-@o.option("--json as_json", "Print one JSON object.", bool)
-def envs(name: str | None, as_json: bool | None) -> None:
+@o.as_json
+def envs(name: str | None, as_json: bool) -> None:
     """List the built-in plants, or print the file of one."""
     known = name and bundled.builtin_name(name)
     if name and not known:
@@ -53,30 +53,9 @@ def envs(name: str | None, as_json: bool | None) -> None:
 
 @click.command(cls=o.Command)
 @click.argument("env")
-@o.option(
-    "-o --output FILE",
-    "The teacher file to write.  [default: teacher.safetensors]",
-    o.FILE,
-    default="teacher.safetensors",
-)
-@o.option("--algo", "DDPG, or NES on a small network's weights.  [default: ddpg]", ("ddpg", "nes"))
-@o.option(
-    "--exploration",
-    "DDPG: noise on the actions, or on the weights.  [default: action]",
-    ("action", "parameter"),
-)
-@o.option("--episodes max_episodes N", "DDPG: episodes to learn from.  [default: 1280]", int)
-@o.printing
-@o.seed
-@o.option(
-    "--budget STEPS", "Stop after the round that reaches this many environment steps.", int, o.RUN
-)
-@o.device
-@o.workers
-@o.config
-@o.env_kwargs
-@o.search_size
-def train(output: Path, as_json: bool | None, **flags: Any) -> None:
+@o.as_json
+@o.quiet
+def train(output: Path, as_json: bool, **flags: Any) -> None:
     """Train a neural controller to distil.
 
     The optimiser's flags are for --algo nes. Other settings come from configs.json.

@@ -7,22 +7,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from distill.core.flags import flags_of
+
 _WHOLE_BELOW = 1e9  # larger numbers keep their exponent
-_SWITCHES = {
-    "no-normalize": "normalize=False",
-    "resume": "resume=True",
-    "trust": "trust=True",
-}
-_WITH_VALUES = (
-    "action-noise action-offset action-scale actions activation algo budget data device "
-    "disturbance env env-kwargs features gain goal horizon labels layers margin max-features names "
-    "noise normalize population precision radius ray regions reset-seed seed sigma squash state "
-    "teacher weight"
-)
-_CHOICES = r"safe|return|critic|nes|cpu|cuda(?::\d+)?|tanh|clip|rescale|relu|elu"
-_OPTION = re.compile(
-    rf"(?<![^\s(])--(?P<name>{'|'.join([*_SWITCHES, *_WITH_VALUES.split()])})(?![\w-]|\.\w)"
-    rf"(?: (?:(?P<choice>{_CHOICES})\b|'(?P<table>{{[^']*}})'"
+# A flag, and what may be its value: a word, a JSON object in quotes, N, a number or a quotation.
+_FLAG = re.compile(
+    r"(?<![^\s(])(?P<name>--[a-z][\w-]*)(?![\w-]|\.\w)"
+    r"(?: (?:(?P<word>[a-z]+)(?P<index>:\d+)?\b|'(?P<table>{[^']*})'"
     r"""|(?P<value>N\b|\d+(?:\.\d+)?|"[^"]*"|'[^']*')))?"""
 )
 _on_command_line = False
@@ -40,18 +31,29 @@ def with_flags() -> Iterator[None]:
 
 
 def for_the_caller(message: str) -> str:
-    """In Python, `--goal safe` reads `goal="safe"`."""
-    return message if _on_command_line else _OPTION.sub(_as_keyword, message)
+    return message if _on_command_line else with_keywords(message)
 
 
-def _as_keyword(option: re.Match[str]) -> str:
-    name, keyword = option["name"], option["name"].replace("-", "_")
-    if name in _SWITCHES:
-        return f"`{_SWITCHES[name]}`{option.string[option.end('name') : option.end()]}"
-    if option["table"]:
-        return f"`{keyword}={option['table'].replace('true', 'True').replace('false', 'False')}`"
-    value = f'"{option["choice"]}"' if option["choice"] else option["value"]
-    return f"`{keyword}={value}`" if value else f"`{keyword}`"
+def with_keywords(message: str) -> str:
+    """`--goal safe` reads `goal="safe"`. A flag that no schema declares stays as it is."""
+    return _FLAG.sub(_as_keyword, message)
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    from distill.core.options import SCHEMAS  # schemas raise errors, which are worded here
+
+    declared = flags_of(schema for schemas in SCHEMAS.values() for schema in schemas)
+    flag = next((flag for flag in declared if found["name"] in flag.names), None)
+    if flag is None:
+        return found[0]
+    value = found["value"]
+    if found["table"]:
+        value = found["table"].replace("true", "True").replace("false", "False")
+    elif found["word"] in (*flag.choices, *flag.option.examples):
+        value = f'"{found["word"]}{found["index"] or ""}"'
+    if value and flag.sets is None:
+        return f"`{flag.keyword}={value}`"
+    return f"`{flag.as_keyword}`{found[0].removeprefix(found['name'])}"
 
 
 def number(value: float | None, digits: int = 4) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, write_atomically, writing
+from distill.core.options import lists_options
 from distill.core.progress import progress
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds
@@ -31,6 +32,7 @@ from distill.task.task import Task
 Subject = Controller | PathLike
 
 
+@lists_options
 def compare(
     *controllers: Subject | Sequence[Subject],
     env: EnvLike | None = None,
@@ -41,7 +43,7 @@ def compare(
     """Run each controller (or file, or list of them) and their teacher on the same episodes.
 
     Fits that differ only in their seed are also pooled. `output` is a table to write, as .csv, .md
-    or .tex. `options` are `episodes`, `horizon`, `seed` and those that open the task (see `fit`).
+    or .tex.
     """
     setup, rest = split_setup(options, "compare")
     chosen = validate(RunSettings, rest, "compare")

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from distill.core import settings
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, read_text, writing
-from distill.core.schema import Finite, NonNegative, Seed, validate
+from distill.core.options import lists_options
+from distill.core.schema import validate
 from distill.core.seeds import report_seeds
+from distill.core.settings import EvaluateSettings
 from distill.evaluation.closed_loop import run_both
 from distill.evaluation.figures import Evaluation
 from distill.evaluation.trajectories import write_trajectories
@@ -28,13 +29,7 @@ from distill.task.sources import EnvLike, need_plant, resolve_env
 from distill.task.task import Task
 
 
-class _Options(settings.RunSettings):
-    reset_seed: Seed | None = None
-    gain: NonNegative = 1.0
-    delay: settings.Delay = 0
-    disturbance: str | Finite | list[Finite] | None = None
-
-
+@lists_options
 def evaluate(
     subject: Controller | EnvLike,
     *,
@@ -47,14 +42,12 @@ def evaluate(
 ) -> Evaluation:
     """Run a controller (or its file) beside its teacher; given an environment, the teacher alone.
 
-    `options` are `episodes`, `horizon`, `seed`, `reset_seed`, the actuator's `gain` and `delay`
-    (in steps), and those that open the task (see `fit`). `state` is one or more starting states;
-    their episodes take the reset seeds `seed`, `seed + 1`, and so on. `noise` is the standard
-    deviation of sensor noise, for all states or for each. `trajectories` names a CSV file to write.
-    `disturbance` replaces a plant's random one: steady values, or text as `certify` gives it.
+    `state` is one or more starting states; their episodes take the reset seeds `seed`, `seed + 1`,
+    and so on. `noise` is the standard deviation of sensor noise, for all states or for each.
+    `trajectories` names a CSV file to write.
     """
     setup, rest = split_setup(options, "evaluate")
-    chosen = validate(_Options, rest, "evaluate")
+    chosen = validate(EvaluateSettings, rest, "evaluate")
     with writing(trajectories):
         controller = None
         if isinstance(subject, Controller) or env is not None or _is_controller_file(subject):
@@ -92,7 +85,7 @@ def _is_controller_file(subject: Any) -> bool:
     return os.path.isfile(subject) and read_text(Path(subject)).lstrip().startswith("{")  # noqa: PTH113
 
 
-def _hardware(task: Task, chosen: _Options, noise: Any) -> Hardware:
+def _hardware(task: Task, chosen: EvaluateSettings, noise: Any) -> Hardware:
     if chosen.gain != 1 and task.interface.actions.discrete:
         raise DistillError("--gain scales continuous actions; these are discrete.")
     push = None

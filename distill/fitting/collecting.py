@@ -8,8 +8,8 @@ from torch import Tensor
 
 from distill.core.errors import DistillError, warn
 from distill.core.progress import progress
-from distill.core.schema import NonNegative, Schema, Seed, Share
 from distill.core.seeds import search_seeds
+from distill.core.settings import Where
 from distill.core.spaces import Actions
 from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
@@ -27,14 +27,6 @@ from distill.task.guesses import check_guesses
 from distill.task.task import Task
 
 _NEIGHBOURS = 32  # starts that `radius` adds
-
-
-class Where(Schema):
-    """Where to refine, and how much that counts."""
-
-    reset_seed: Seed | None = None
-    radius: NonNegative = 0.0
-    weight: Share = 0.5
 
 
 def collect(task: Task, goal: Goal[Any]) -> Data:

@@ -5,6 +5,7 @@ from typing import Any
 
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, writing
+from distill.core.options import lists_options
 from distill.evaluation.advice import shortfall
 from distill.fitting.collecting import collect
 from distill.fitting.goals import choose_goal
@@ -16,6 +17,7 @@ from distill.task.opening import config_for, open_task
 from distill.task.sources import EnvLike, resolve_env
 
 
+@lists_options
 def fit(
     env: EnvLike | None = None,
     teacher: Any = None,
@@ -34,17 +36,6 @@ def fit(
     saved to, also while a long search runs.
 
     With `regions` above 1 the result is a `ScheduledController`, unless one law does as well.
-
-    `options` are the command's flags, as keywords:
-
-    - what to find: `goal`, `regions`, `margin`, `labels`, `bias`, `features`, `max_features`,
-      `names`
-    - how much to run: `seed`, `episodes`, `eval_episodes`, `horizon`, `budget`
-    - the optimiser: `optimizer`, `population`, `iterations`, `sigma`, `step_size`, `adam`, `l2`,
-      `ranks`, `top_pairs`, `action_noise`
-    - opening the task: `device`, `config`, `env_kwargs`, `activation`, `squash`, `layers`,
-      `action_scale`, `action_offset`, `normalize`, `trust`, `workers`
-    - long searches: `ray`, `resume`
     """
     request = Request.parse("fit", output, options)
     if data is not None:

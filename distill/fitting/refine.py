@@ -7,9 +7,11 @@ import numpy as np
 
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, writing
+from distill.core.options import lists_options
 from distill.core.schema import split_off
+from distill.core.settings import Where
 from distill.evaluation.advice import is_less_safe
-from distill.fitting.collecting import Where, collect_around
+from distill.fitting.collecting import collect_around
 from distill.fitting.goals import choose_goal
 from distill.fitting.measuring import measure_change
 from distill.fitting.request import Request
@@ -20,6 +22,7 @@ from distill.task.sources import EnvLike
 from distill.verification.claims import claims_safety
 
 
+@lists_options
 def refine(
     controller: Controller | PathLike,
     state: Any = None,
@@ -31,10 +34,10 @@ def refine(
 ) -> Controller:
     """Minimise weight · local distance + (1 − weight) · drift from `controller`. Keep its goal.
 
-    Give `state` (numbers, text or a file of states) or `reset_seed`. `radius` adds starts around
-    it, as a share of each state's spread. For goal `return` the two terms are the return from there
-    and the return overall. Other `options` are those of `fit`. The result's `metrics` hold
-    `before` and `after`. Of several laws, only those that it uses from there change.
+    Give `state` (numbers, text or a file of states) or `reset_seed`. For goal `return` the two
+    terms are the return from there and the return overall. The result's `metrics` hold `before` and
+    `after`. Of several laws, only those that it uses from there change. The options of `fit` that
+    say what to find default to the controller's.
     """
     request = Request.parse("refine", output, options)
     where, rest = split_off(Where, request.keywords, "refine")

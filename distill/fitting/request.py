@@ -6,18 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from distill.core.files import PathLike
-from distill.core.schema import Schema, split_off, validate
-from distill.core.settings import FitSettings
+from distill.core.schema import split_off, validate
+from distill.core.settings import Compute, FitSettings
 from distill.evaluation.figures import Figures
 from distill.laws.controller import Controller
 from distill.task.setup import Setup, split_setup
-
-
-class Compute(Schema):
-    """How a long search runs. None of this changes a result."""
-
-    ray: str | None = None
-    resume: bool = False
 
 
 @dataclass(frozen=True)

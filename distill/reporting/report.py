@@ -9,6 +9,7 @@ import numpy as np
 from distill.core import settings
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, check_output, format_of, write_atomically, writing
+from distill.core.options import lists_options
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds
 from distill.evaluation.closed_loop import equilibrium, run_both
@@ -46,6 +47,7 @@ def check_report_path(path: Path) -> None:
     check_output(path)
 
 
+@lists_options
 def report(
     controller: Controller | PathLike,
     output: PathLike,
@@ -54,10 +56,7 @@ def report(
     teacher: Any = None,
     **options: Any,
 ) -> None:
-    """Write .html (self-contained), .png, .svg or .pdf, from fresh episodes.
-
-    `options` are `episodes`, `horizon`, `seed` and those that open the task (see `fit`).
-    """
+    """Write .html (self-contained), .png, .svg or .pdf, from fresh episodes."""
     from matplotlib import rc_context
 
     path = Path(output)

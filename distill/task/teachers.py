@@ -27,8 +27,8 @@ from distill.teachers.teacher import Teacher
 def open_teacher(teacher: Any, source: Source | None, env: Interface, setup: Setup) -> Teacher:
     try:
         if isinstance(teacher, str | os.PathLike):
-            return teacher_from_file(locate(Path(teacher)), env, setup.teacher_options)
-        return teacher_from_object(teacher, env, setup.teacher_options)
+            return teacher_from_file(locate(Path(teacher)), env, setup)
+        return teacher_from_object(teacher, env, setup)
     except SizeMismatch as error:
         ids = [source.name] if isinstance(source, GymSource) else []
         ids += [error.trained_on] if error.trained_on and error.trained_on not in ids else []
@@ -66,7 +66,7 @@ def load_teacher(
     keywords |= {"layers": layers, "action_scale": action_scale, "action_offset": action_offset}
     setup, _ = split_setup(keywords, "load_teacher")
     if env is None:
-        return teacher_from_file(locate(Path(path)), None, setup.teacher_options)
+        return teacher_from_file(locate(Path(path)), None, setup)
     source = resolve_env(env, env_kwargs)
     source = as_trained(source, path) if isinstance(source, GymSource) else source
     return open_teacher(path, source, interface_of(source), setup)

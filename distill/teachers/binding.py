@@ -11,8 +11,9 @@ import torch
 from distill.core import bundled
 from distill.core.errors import DistillError, blame, warn
 from distill.core.progress import note
+from distill.core.settings import TeacherOptions
 from distill.core.spaces import Actions, Interface
-from distill.teachers.teacher import Options, Stored, Teacher
+from distill.teachers.teacher import Stored, Teacher
 
 SQUASHES = {
     "tanh": "tanh scaled to the action limits",
@@ -30,10 +31,12 @@ class SizeMismatch(DistillError):
 
 
 def bind(
-    stored: Stored, name: str, env: Interface | None, options: Options, record: dict[str, Any]
+    stored: Stored,
+    name: str,
+    env: Interface | None,
+    options: TeacherOptions,
+    record: dict[str, Any],
 ) -> Teacher:
-    if options.squash not in (None, *SQUASHES):
-        raise DistillError(f"--squash takes tanh, clip or rescale; got {options.squash!r}.")
     ends_in_tanh = stored.unit_output or getattr(stored.network, "ends_in_tanh", False)
     if options.squash == "tanh" and ends_in_tanh:
         warn(f"{name} ends in tanh, and --squash tanh adds another. Did you mean --squash rescale?")
@@ -77,7 +80,7 @@ def bind(
     return Teacher(name, actions, stored, limits, env.horizon if env else 1000, record, last)
 
 
-def _last_map(options: Options, actions: Actions) -> tuple[np.ndarray, np.ndarray] | None:
+def _last_map(options: TeacherOptions, actions: Actions) -> tuple[np.ndarray, np.ndarray] | None:
     given = {"--action-scale": options.action_scale, "--action-offset": options.action_offset}
     if not any(given.values()):
         return None
@@ -98,7 +101,7 @@ def probe_inputs(width: int) -> torch.Tensor:
     return 0.1 * torch.randn(rows, width, generator=generator, dtype=torch.float64, device="cpu")
 
 
-def _assumptions(stored: Stored, options: Options, actions: Actions) -> str:
+def _assumptions(stored: Stored, options: TeacherOptions, actions: Actions) -> str:
     parts = [part for part in stored.assumed if part != "squash"]
     if "squash" in stored.assumed and not options.squash and not actions.discrete:
         parts.append(f"{SQUASHES[stored.squash]} (--squash)")

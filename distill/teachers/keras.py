@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 
 from distill.core.errors import DistillError
+from distill.core.settings import TeacherOptions
 from distill.core.spaces import Interface
 from distill.readers.containers import hdf5_arrays, natural, open_hdf5
 from distill.teachers.keras_config import layers_of, network_of
 from distill.teachers.layers import Tensors
 from distill.teachers.network import tensor
 from distill.teachers.state_dict import read_state_dict
-from distill.teachers.teacher import Options, Stored
+from distill.teachers.teacher import Stored
 from distill.teachers.torch_files import MAX_BYTES, check_archive
 
 Weights = dict[str, list[np.ndarray]]  # by layer
 _NORM_EPSILON = 1e-3  # Keras's default
 
 
-def read_keras(path: Path, env: Interface | None, options: Options) -> Stored:
+def read_keras(path: Path, env: Interface | None, options: TeacherOptions) -> Stored:
     config, source = None, None
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from distill.core import bundled
 from distill.core.errors import DistillError, first_line
 from distill.core.files import require_file, sha256
+from distill.core.settings import TeacherOptions
 from distill.core.spaces import Interface
 from distill.readers.containers import HDF5_MAGIC
 from distill.readers.matrices import SUFFIXES, read_matrix
@@ -27,15 +28,16 @@ from distill.teachers.onnx import read_onnx
 from distill.teachers.programs import read_program
 from distill.teachers.sb3 import read_sb3
 from distill.teachers.state_dict import read_state_dict
-from distill.teachers.teacher import Options, Stored, Teacher, record
+from distill.teachers.teacher import Stored, Teacher, record
 from distill.teachers.tflearn import read_tflearn
 from distill.teachers.torch_files import MAX_BYTES, load_weights
 
-KEPT_OPTIONS = ("activation", "squash", "normalize", "layers", "action_scale", "action_offset")
+# A controller stores these. Trust is never stored: the user gives it each time.
+KEPT_OPTIONS = tuple(name for name in TeacherOptions.model_fields if name != "trust")
 _LAYERS_MISPLACED = "--layers is for state dicts and Keras weights; this has its own forward pass."
 
 
-def teacher_from_file(path: Path, env: Interface | None, options: Options) -> Teacher:
+def teacher_from_file(path: Path, env: Interface | None, options: TeacherOptions) -> Teacher:
     require_file(path, MAX_BYTES)
     try:
         stored = _with_named_statistics(_read(path, env, options), options)
@@ -53,14 +55,12 @@ def teacher_from_file(path: Path, env: Interface | None, options: Options) -> Te
     return bind(stored, f"the bundled {path.name}" if ours else path.name, env, options, kept)
 
 
-def teacher_from_object(policy: Any, env: Interface, options: Options) -> Teacher:
+def teacher_from_object(policy: Any, env: Interface, options: TeacherOptions) -> Teacher:
     if isinstance(policy, Teacher):  # loaded earlier, maybe without this environment
         stored = replace(policy._stored, assumed=(), unit_output=False)
-        options = replace(
-            options,
-            action_scale=options.action_scale or record(policy).get("action_scale"),
-            action_offset=options.action_offset or record(policy).get("action_offset"),
-        )
+        keys = "action_scale", "action_offset"
+        scaling = {key: getattr(options, key) or record(policy).get(key) for key in keys}
+        options = options.model_copy(update=scaling)
         return bind(stored, policy.name, env, options, record(policy) | _kept_options(options))
     if options.layers:
         raise DistillError(_LAYERS_MISPLACED)
@@ -86,7 +86,7 @@ def locate(path: Path) -> Path:
     return path
 
 
-def _read(path: Path, env: Interface | None, options: Options) -> Stored:
+def _read(path: Path, env: Interface | None, options: TeacherOptions) -> Stored:
     with path.open("rb") as file:
         head = file.read(64)
         file.seek(max(path.stat().st_size - 8, 0))
@@ -129,7 +129,7 @@ def _read(path: Path, env: Interface | None, options: Options) -> Stored:
     )
 
 
-def _read_archive(path: Path, env: Interface | None, options: Options) -> Stored:
+def _read_archive(path: Path, env: Interface | None, options: TeacherOptions) -> Stored:
     with zipfile.ZipFile(path) as archive:
         members = archive.namelist()
     names = {member.rpartition("/")[2] for member in members}
@@ -151,7 +151,7 @@ def _read_archive(path: Path, env: Interface | None, options: Options) -> Stored
     )
 
 
-def _with_named_statistics(stored: Stored, options: Options) -> Stored:
+def _with_named_statistics(stored: Stored, options: TeacherOptions) -> Stored:
     """`--normalize` serves every format."""
     normalizer = stored.normalizer
     if options.normalize not in (None, True):
@@ -166,7 +166,7 @@ def _with_named_statistics(stored: Stored, options: Options) -> Stored:
     return replace(stored, normalizer=normalizer)
 
 
-def _kept_options(options: Options) -> dict[str, Any]:
+def _kept_options(options: TeacherOptions) -> dict[str, Any]:
     """Trust is never saved."""
     normalize = options.normalize
     kept = {key: getattr(options, key) for key in KEPT_OPTIONS}

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from distill.core.errors import DistillError
+from distill.core.settings import TeacherOptions
 from distill.readers.containers import read_mat
 from distill.teachers.network import HIDDEN, Network, Step, clamp, linear, need_activation
 from distill.teachers.normalization import warn_of_unused_statistics
-from distill.teachers.teacher import Options, Stored
+from distill.teachers.teacher import Stored
 from distill.teachers.torch_files import MAX_BYTES
 
 _OWN_NAMES = {
@@ -24,7 +25,7 @@ _OWN_NAMES = {
 }
 
 
-def read_matlab(path: Path, options: Options) -> Stored:
+def read_matlab(path: Path, options: TeacherOptions) -> Stored:
     everything = read_mat(path, MAX_BYTES)
     structs = [key[:-1] for key in everything if key.rpartition(".")[2] == "W"]
     own = [name for name in structs if not re.search("target|critic|value", name)] or structs

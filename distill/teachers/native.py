@@ -9,10 +9,11 @@ from torch import Tensor
 
 from distill.core.files import write_atomically
 from distill.core.schema import check_format
+from distill.core.settings import TeacherOptions
 from distill.core.spaces import Actions, Interface
 from distill.teachers.layers import refuse_leftovers, take_chain
 from distill.teachers.network import Layer, Network
-from distill.teachers.teacher import Options, Stored, concatenating
+from distill.teachers.teacher import Stored, concatenating
 
 FORMAT = 1
 
@@ -55,7 +56,9 @@ def _sorted_header(content: bytes) -> bytes:
     return len(padded).to_bytes(8, "little") + padded + content[8 + size :]
 
 
-def read_native(tensors: dict[str, Tensor], metadata: dict[str, str], options: Options) -> Stored:
+def read_native(
+    tensors: dict[str, Tensor], metadata: dict[str, str], options: TeacherOptions
+) -> Stored:
     check_format(json.loads(metadata["format"]), FORMAT, "the file")
     actor = Network.plain(
         take_chain(tensors, "actor."), options.activation or metadata["activation"]

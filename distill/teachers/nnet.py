@@ -7,15 +7,16 @@ import numpy as np
 
 from distill.core.errors import DistillError
 from distill.core.files import read_text
+from distill.core.settings import TeacherOptions
 from distill.teachers.network import HIDDEN, Network, affine, clamp, linear
-from distill.teachers.teacher import Options, Stored
+from distill.teachers.teacher import Stored
 
 _HEADER_LINES = (
     7  # counts, sizes, an unused flag, and then each input's least, most, mean and range
 )
 
 
-def read_nnet(path: Path, options: Options) -> Stored:
+def read_nnet(path: Path, options: TeacherOptions) -> Stored:
     lines = [line.strip() for line in read_text(path).split("\n")]
     rows = [line.replace(",", " ").split() for line in lines if line and not line.startswith("//")]
     if len(rows) < _HEADER_LINES:

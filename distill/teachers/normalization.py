@@ -11,8 +11,9 @@ import numpy as np
 from distill.core.errors import DistillError, blame, warn
 from distill.core.files import MIB, require_file
 from distill.core.progress import note
+from distill.core.settings import TeacherOptions
 from distill.teachers.pickles import Unpickler
-from distill.teachers.teacher import Normalizer, Options
+from distill.teachers.teacher import Normalizer
 from distill.teachers.torch_files import leaves
 
 FILE_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
@@ -112,7 +113,7 @@ def _parts_beside(content: dict[str, Any], key: str) -> dict[str, str]:
 
 
 def find_normalizer(
-    files: Sequence[Path], options: Options, why_expected: str | None
+    files: Sequence[Path], options: TeacherOptions, why_expected: str | None
 ) -> Normalizer | None:
     """Read the statistics that `options` names, or else the first of `files` that exists."""
     if options.normalize is False:

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from distill.core.errors import DistillError
+from distill.core.settings import TeacherOptions
 from distill.core.spaces import Interface
 from distill.teachers.callables import adapt
-from distill.teachers.teacher import Options, Stored
+from distill.teachers.teacher import Stored
 from distill.teachers.torch_files import check_archive
 
 
-def read_program(path: Path, kind: str, env: Interface | None, options: Options) -> Stored:
+def read_program(path: Path, kind: str, env: Interface | None, options: TeacherOptions) -> Stored:
     if not options.trust:
         raise DistillError(
             f"it is a {kind} archive, which holds a program. Pass --trust to run it."

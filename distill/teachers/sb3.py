@@ -15,13 +15,14 @@ import numpy as np
 from torch import Tensor
 
 from distill.core.errors import DistillError
+from distill.core.settings import TeacherOptions
 from distill.core.spaces import Actions
 from distill.readers.containers import check_unpacked
 from distill.teachers.layers import refuse_leftovers, take_chain
 from distill.teachers.network import RECURRENT, Network, find_activation
 from distill.teachers.normalization import find_normalizer
 from distill.teachers.surroundings import read_surroundings
-from distill.teachers.teacher import Options, Stored, concatenating
+from distill.teachers.teacher import Stored, concatenating
 from distill.teachers.torch_files import MAX_BYTES, flatten, load_weights
 
 # For each family, the prefixes of its actor's layers, and those of tensors that no action needs.
@@ -48,7 +49,7 @@ _MODULES = {
 }
 
 
-def read_sb3(path: Path, options: Options) -> Stored:
+def read_sb3(path: Path, options: TeacherOptions) -> Stored:
     with zipfile.ZipFile(path) as archive:
         size = sum(archive.getinfo(name).file_size for name in ("data", "policy.pth"))
         check_unpacked(size, MAX_BYTES, "it")

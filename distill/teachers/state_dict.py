@@ -8,6 +8,7 @@ from typing import Any
 
 from distill.core.errors import DistillError, warn
 from distill.core.progress import note
+from distill.core.settings import TeacherOptions
 from distill.core.spaces import Actions, Interface
 from distill.teachers.layers import (
     Tensors,
@@ -25,7 +26,7 @@ from distill.teachers.normalization import (
     warn_of_unused_statistics,
 )
 from distill.teachers.surroundings import configured
-from distill.teachers.teacher import Options, Stored, concatenating
+from distill.teachers.teacher import Stored, concatenating
 from distill.teachers.torch_files import flatten, leaves, load_weights
 
 _ACTOR = re.compile(
@@ -37,7 +38,7 @@ _DEVIATION = r"(.*[._])?(log_?(std|sigma)|std|sigma)(_?(layer|linear|head|net|fc
 
 
 def read_state_dict(
-    content: Any, path: Path, env: Interface | None, options: Options, ordered: bool
+    content: Any, path: Path, env: Interface | None, options: TeacherOptions, ordered: bool
 ) -> Stored:
     """`ordered` says that the file kept the order in which its layers were defined."""
     if isinstance(content, tuple | list):  # CleanRL saves (actor, critic, ...)
@@ -79,7 +80,7 @@ def read_state_dict(
     return replace(stored, normalizer=normalizer)
 
 
-def _statistics(everything: Leaves, options: Options) -> tuple[Any, list[str]]:
+def _statistics(everything: Leaves, options: TeacherOptions) -> tuple[Any, list[str]]:
     """A fault in them does not matter where the user has overridden them."""
     try:
         return stored_statistics(everything)
@@ -89,7 +90,7 @@ def _statistics(everything: Leaves, options: Options) -> tuple[Any, list[str]]:
         return None, []
 
 
-def _check_separate_statistics(path: Path, options: Options) -> None:
+def _check_separate_statistics(path: Path, options: TeacherOptions) -> None:
     """skrl can save each module in a file of its own."""
     for name in ("state_preprocessor", "observation_preprocessor"):
         sibling = path.with_name(path.name.replace("policy", name))
@@ -131,7 +132,7 @@ def _by_layout(
     actor: Tensors,
     path: Path,
     env: Interface | None,
-    options: Options,
+    options: TeacherOptions,
     ordered: bool,
 ) -> Stored:
     actor = {key: tensor for key, tensor in actor.items() if not re.match(layout.ignored, key)}

@@ -45,19 +45,6 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Options:
-    """What a user may say about a teacher's file."""
-
-    activation: str | None = None
-    squash: str | None = None
-    normalize: str | bool | None = None  # a file of statistics, or False to go without
-    trust: bool = False
-    layers: str | None = None
-    action_scale: list[float] | None = None
-    action_offset: list[float] | None = None
-
-
-@dataclass(frozen=True)
 class Stored:
     """What a loader found: a normaliser, a network and a map from its output to actions."""
 

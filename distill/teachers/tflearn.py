@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError
+from distill.core.settings import TeacherOptions
 from distill.teachers.network import Layer, Network
-from distill.teachers.teacher import Options, Stored
+from distill.teachers.teacher import Stored
 from distill.teachers.tensor_bundle import Bundle
 
 _EPSILON = 1e-5
 
 
-def read_tflearn(index: Path, options: Options) -> Stored:
+def read_tflearn(index: Path, options: TeacherOptions) -> Stored:
     bundle = Bundle(index)
     names = (f"{_scope('FullyConnected', number)}/W" for number in itertools.count())
     shapes = [bundle.shape(name) for name in itertools.takewhile(bundle.__contains__, names)]

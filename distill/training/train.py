@@ -10,6 +10,7 @@ import torch
 from distill.core.config import Config
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, writing
+from distill.core.options import lists_options
 from distill.core.progress import progress
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds, search_seeds
@@ -40,12 +41,12 @@ class Training:
     device: str
 
 
+@lists_options
 def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options: Any) -> Training:
     """Train a neural controller and write it to `output`.
 
-    `options` are `algo` ("ddpg" or "nes"), the other training keys of configs.json, `config`,
-    `device`, `workers` and `env_kwargs`. Each new best actor is written at once, so no
-    interruption loses it.
+    Each new best actor is written at once, so no interruption loses it. `options` also takes every
+    other training key of configs.json.
     """
     path = Path(output)
     setup, chosen = split_setup(options, "train")

@@ -9,7 +9,7 @@ from distill.core.devices import check_device
 from distill.core.errors import DistillError, import_extra, warn
 from distill.core.files import PathLike
 from distill.core.schema import validate
-from distill.core.settings import FitSettings
+from distill.core.settings import CertifySettings
 from distill.laws.controller import Controller, law_of
 from distill.plants.plant import Plant
 from distill.sim.linearisation import Stability, linearise, stability
@@ -64,7 +64,7 @@ def certify(
 
     `budget` is the most substeps of pieces that each attempt at a proof may take.
     """
-    validate(FitSettings, {"margin": margin, "seed": seed, "budget": budget}, "certify")
+    validate(CertifySettings, {"margin": margin, "seed": seed, "budget": budget}, "certify")
     check_device(str(device))
     opened, plant = controlled_plant(controller, env, "certify")
     law = law_of(opened)

@@ -6,30 +6,32 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from distill.core.errors import DistillError
 from distill.core.options import lists_options
 from distill.core.progress import progress
 from distill.core.schema import validate
-from distill.core.seeds import search_seeds
+from distill.core.seeds import DISTURBANCE, search_seeds, uniform
 from distill.core.settings import FalsifySettings
-from distill.fitting.context import Context
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.laws.law import Law
-from distill.optimizers.cem import CEM
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import natural_scale
+from distill.loops.scenarios import Scenario, Scenarios
+from distill.plants.courses import Course
 from distill.plants.plant import Plant
-from distill.sim.episodes import Episodes
-from distill.sim.runs import Run
 from distill.task.guesses import check_guesses
 from distill.task.opening import config_for, open_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike, need_plant, resolve_env
 from distill.task.task import Task
+from distill.verification.falsifier import rollouts_for
+from distill.verification.minimiser import Minimiser
 from distill.verification.verdicts import Violation
 
-_FIRST_ROLLOUTS, _SEEKERS, _POPULATION, _GENERATIONS = 8, 16, 48, 3
+_FIRST_ROLLOUTS, _SEEKERS, _POPULATION, _PARENTS = 8, 16, 48, 6
+_RADII = (0.4, 0.2)  # of the minimiser's generations, as shares of a trust region
 _LOCAL_WEIGHT, _SMALLEST_RADIUS = 0.95, 0.03
 
 
@@ -72,7 +74,7 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     )
     if most < 2:
         raise DistillError("falsify needs at least two rollouts: one to find, and one to confirm.")
-    hunt = _Hunt(task, plant, Context.seeded(chosen.seed), most, chosen.violations)
+    hunt = _Hunt(task, plant, np.random.default_rng(chosen.seed), most, chosen.violations)
     hunt.run()
     counts = hunt.teacher_rollouts, hunt.proxy_rollouts
     found, seconds = list(map(asdict, hunt.found)), time.perf_counter() - began
@@ -99,8 +101,10 @@ class _Seeker:
 
 
 class _Hunt:
-    def __init__(self, task: Task, plant: Plant, context: Context, most: int, wanted: int) -> None:
-        self._task, self._plant, self._context = task, plant, context
+    def __init__(self, task: Task, plant: Plant, rng: np.random.Generator, most: int, wanted: int) -> None:
+        self._task, self._plant, self._rng = task, plant, rng
+        self._loop = ClosedLoop(plant, Law.zero(plant.interface.states, plant.interface.actions))
+        self._rollouts, self._scale = rollouts_for(self._loop, task.device), natural_scale(self._loop)
         self._most, self._wanted = most, wanted
         self._tried: set[bytes] = set()
         self.found: list[Violation] = []
@@ -111,7 +115,7 @@ class _Hunt:
         return (self._most - self.teacher_rollouts - 1) * (len(self.found) < self._wanted)
 
     def run(self) -> None:
-        rng, n = self._context.rng, self._plant.states
+        rng, n = self._rng, self._plant.states
         count = min(_FIRST_ROLLOUTS, self._left())
         first = self._try(rng.uniform(-1, 1, (count, n)), search_seeds(rng, count))
         runs = [run for _, run in first]
@@ -135,7 +139,7 @@ class _Hunt:
 
     def _round(self, seekers: list[_Seeker]) -> list[_Seeker]:
         """Try each proxy's worst start on the network. Return the seekers worth keeping."""
-        units, seeds = self._worst_for_proxies(seekers)
+        units, seeds = map(np.array, zip(*map(self._worst_for_proxy, seekers), strict=True))
         for index, unit in enumerate(units):  # a start that was tried would teach nothing
             if not len(self._plant.disturbed) and unit.tobytes() in self._tried:
                 units[index] = self._near(seekers[index])
@@ -154,7 +158,7 @@ class _Hunt:
         return [s for s in seekers if s.radius > _SMALLEST_RADIUS and s.margin >= 0]
 
     def _near(self, seeker: _Seeker) -> np.ndarray:
-        jump = seeker.radius * self._context.rng.uniform(-1, 1, len(seeker.centre))
+        jump = seeker.radius * self._rng.uniform(-1, 1, len(seeker.centre))
         return 1 - np.abs((seeker.centre + jump + 1) % 4 - 2)  # reflected back into the box
 
     def _fit(self, parts: list[Samples]) -> Law:
@@ -162,35 +166,24 @@ class _Hunt:
         imitation = Imitation(parts, interface.actions, np.ones(interface.states + 1, bool))
         return imitation.least_squares(imitation.zero())
 
-    def _worst_for_proxies(self, seekers: list[_Seeker]) -> tuple[np.ndarray, np.ndarray]:
-        """One CEM search per seeker, all in one batch. Each slot has its own noise."""
-        like, seeds = seekers[0].proxy.parameters, search_seeds(self._context.rng, _POPULATION)
-        centres = like.new_tensor(np.array([s.centre for s in seekers]))[:, None]
-        radii = like.new_tensor([s.radius for s in seekers])[:, None, None]
-        optimizer = CEM(_POPULATION, 1.0, parents=6, floor=0.05)
-        state, tried, margins = optimizer.start(0 * centres[:, 0]), [], []
-        for _ in range(_GENERATIONS):
-            candidates = optimizer.ask(state, self._context.generator(like))
-            tried.append((centres + radii * candidates.clamp(-1, 1)).clamp(-1, 1))
-            margins.append(self._proxy_margins(seekers, tried[-1], seeds))
-            state = optimizer.tell(state, candidates, margins[-1])
-        worst = torch.cat(margins, 1).argmin(1)
-        units = torch.cat(tried, 1).take_along_dim(worst[:, None, None], 1)[:, 0]
-        return units.cpu().numpy(), seeds[worst.cpu().numpy() % _POPULATION]
+    def _worst_for_proxy(self, seeker: _Seeker) -> tuple[np.ndarray, int]:
+        """The start in its trust region with the least margin under its proxy, and a reset seed."""
+        plant, horizon, rng = self._plant, self._task.horizon, self._rng
+        region = (seeker.centre + np.array([[-1], [1]]) * seeker.radius).clip(-1, 1)
+        starts = plant.within_initial((seeker.centre + seeker.radius * rng.normal(size=(_POPULATION, plant.states))).clip(*region))
+        seeds = search_seeds(rng, _POPULATION)
+        drawn = uniform(seeds, DISTURBANCE, np.arange(horizon), len(self._loop.signals))
+        first = Scenarios.of([Scenario(start, Course.of(drawn[:, i])) for i, start in enumerate(starts)])
 
-    def _proxy_margins(self, seekers: list[_Seeker], units: Tensor, seeds: np.ndarray) -> Tensor:
-        """The least margin [K, P] to each seeker's clause, under its proxy."""
-        plant, (count, size, n) = self._plant, units.shape
-        self.proxy_rollouts += count * size
-        proxies = Law(torch.stack([s.proxy.parameters for s in seekers]), plant.interface.actions)
-        run = Run(plant, plant.within_initial(units.cpu().numpy()).reshape(-1, n), rough=True)
-        proxies, seeds = proxies.numpy(), np.tile(seeds, count)
-        for step in range(self._task.horizon):
-            with np.errstate(all="ignore"):
-                outputs = proxies.outputs(run.observation.reshape(count, size, -1))
-            run.advance(outputs.reshape(count * size, -1), 1.0, plant.noise(seeds, step))
-        margins = np.hstack(run.tally.margins).reshape(count, size, -1)
-        return units.new_tensor(margins[np.arange(count), :, [s.clause for s in seekers]])
+        def margins(scenarios: Scenarios) -> np.ndarray:
+            self.proxy_rollouts += len(scenarios)
+            outcome = self._rollouts.once(seeker.proxy[None], scenarios, horizon)
+            return outcome.margins[0, :, 1 + seeker.clause, None].cpu().numpy()
+
+        worst = Minimiser(margins, plant.within_initial(region), self._scale, rng)(first, _RADII, _POPULATION, _PARENTS)[0]
+        low, high = plant.initial
+        unit = 2 * (worst.starts[0] - low) / np.where(high > low, high - low, 1) - 1
+        return unit, int(seeds[first.courses.tolist().index(worst.courses[0])])
 
     def _try(self, units: np.ndarray, seeds: np.ndarray) -> list[tuple[np.ndarray, Samples]]:
         """Run the network. Give each episode's least margin to each clause, and its samples."""
@@ -201,15 +194,11 @@ class _Hunt:
             self._confirm(states[index], int(seeds[index]))
         lengths, trace = episodes.lengths.tolist(), episodes.trace
         runs = map(Samples, trace.states.split(lengths), trace.outputs.split(lengths))
-        return list(zip(self._margins(episodes), runs, strict=True))
-
-    def _margins(self, episodes: Episodes) -> np.ndarray:
-        if episodes.tally:
-            return np.hstack(episodes.tally.margins)
-        paths = (episodes.path(index)[1:] for index in range(len(episodes.seeds)))
-        with np.errstate(all="ignore"):
-            least = [self._plant.safe.margins(path).min(0) for path in paths]
-        return np.nan_to_num(least, nan=-np.inf)
+        assert episodes.monitor is not None
+        each = zip(episodes.monitor.margins, self._plant.checks, strict=True)
+        # In the order of the kernel's, which has one margin for a whole `by`.
+        margins = [least.min(1, keepdims=True) if check[1].some else least for least, check in each]
+        return list(zip(np.hstack(margins), runs, strict=True))
 
     def _confirm(self, state: np.ndarray, seed: int) -> None:
         """A network rounds differently alone than in a batch. Only what replays alone counts."""
@@ -221,9 +210,7 @@ class _Hunt:
         self.teacher_rollouts += 1
         if not alone.failed[0]:
             return
-        plant, last = self._plant, (alone.final_inner if alone.final_inner.size else alone.final)[0]
-        if alone.tally:
-            failure = alone.tally.failure(plant, 0, last), alone.tally.failed_at.item()
-        else:
-            failure = plant.safe.broken(last), alone.lengths.item()
-        self.found.append(Violation.of(plant, state, *failure, seed))
+        assert alone.monitor is not None
+        last = (alone.final_inner if alone.final_inner.size else alone.final)[0]
+        bound, steps = alone.monitor.failure(0, last), alone.monitor.failed_at.item()
+        self.found.append(Violation.of(self._plant, state, bound, steps, seed))

@@ -69,15 +69,9 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
         f"{real:.6g}" + (f"{imaginary:+.4g}j" if imaginary else "")
         for real, imaginary in result.eigenvalues
     ]
-    rest, gains, proved = result.equilibrium, sorted(set(result.gains)), result.verdict == "proved"
-    rows = [
-        [
-            "actuator gains",
-            (", " if len(gains) == 3 else " to ").join(f"{gain:g}" for gain in gains),
-        ],
-        *[["proved until", "for ever" if result.until is None else f"t = {result.until:g}"]]
-        * proved,
-        *[["pieces", f"{result.pieces:,}"]] * proved,
+    rest = result.equilibrium
+    rows = [["pieces", f"{result.pieces:,}"]] if result.verdict == "proved" else []
+    rows += [
         ["spectral radius", f"{number(result.spectral_radius, 7)} ({result.stability})"],
         ["eigenvalues", ", ".join(values[:6]) + ", ..." * (len(values) > 6)],
         [
@@ -95,7 +89,7 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
             ["stable for gains", " to ".join(map(number, result.gain_margin))],
             ["stable for delays", delay],
         ]
-    lines = [f"{result.verdict.capitalize()}: {result.reason}.", "", *summaries.table(rows)]
+    lines = [f"{result.verdict.capitalize()}: {result.reason}.", *summaries.claim_table(result.claim), "", *summaries.table(rows)]
     if failure := result.failure:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
         replay += f" {console.state_flag(failure['state'])} --horizon {failure['horizon']}"

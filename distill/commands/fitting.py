@@ -1,6 +1,7 @@
 """`distill fit` and `distill refine`."""
 
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,11 @@ def _summarise(controller: Controller, output: Path, as_json: bool) -> None:
     lines = [*control_law(controller), "", *summaries.overview(figures)]
     if figures.refinement:
         lines += summaries.before_and_after(figures.refinement)
+    verdict = []
+    if statement := figures.statement:
+        verdict = [textwrap.fill(summaries.safety(controller, statement), 96, break_on_hyphens=False), *summaries.claim_table(statement.claim)]
     remarks = [
-        summaries.safety(controller, figures.coverage, plant),
+        *verdict,
         summaries.equilibrium(controller, figures.equilibrium),
         summaries.descent(figures.descent),
         advice.poor_match(controller, figures.distance),

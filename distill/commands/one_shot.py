@@ -13,6 +13,7 @@ from distill.evaluation import summaries
 from distill.evaluation.figures import Figures
 from distill.exporting.csv import to_csv
 from distill.task.sources import resolve_env
+from distill.verification.stored import Checked
 
 FLAGS = ("--env", "--do_eval", "--test_episodes", "--do_retrain")
 
@@ -54,7 +55,7 @@ def one_shot(env: str, do_eval: bool, test_episodes: int, do_retrain: bool) -> N
     controller = distill.fit(env, teacher, config=config)
     if taught_by := Figures.from_metrics(controller.metrics).teacher_name:
         console.tell(summaries.teacher(taught_by))
-    console.show(False, {}, [to_csv(controller)])
+    console.show(False, {}, [to_csv(Checked(controller, Figures.from_metrics(controller.metrics).statement))])
 
 
 def _claim(stem: str) -> Path:

@@ -14,7 +14,7 @@ from distill.core.progress import note
 from distill.exporting.csv import to_csv
 from distill.exporting.describing import in_words
 from distill.task.controllers import open_controller
-from distill.verification.claims import with_checked_claim
+from distill.verification.stored import check_stored
 
 
 @click.command(cls=o.Command)
@@ -30,7 +30,7 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
     elif flags["precision"] == "float":
         raise DistillError("--precision float is for a C header. Add -o NAME.h.")
     else:
-        console.show(False, {}, [to_csv(with_checked_claim(opened, flags["env"]))])
+        console.show(False, {}, [to_csv(check_stored(opened, flags["env"]))])
 
 
 @click.command(cls=o.Command)

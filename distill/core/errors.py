@@ -3,10 +3,9 @@
 import difflib
 import importlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
 
 from distill.core.wording import for_the_caller
 
@@ -24,15 +23,6 @@ class DistillWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(for_the_caller(message), DistillWarning, stacklevel=2)
-
-
-# A condition and its error. Where the condition lies on a device, the error may come later.
-Refuse = Callable[[Any, str], None]
-
-
-def refuse_now(condition: Any, message: str) -> None:
-    if condition:
-        raise DistillError(message)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

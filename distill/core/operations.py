@@ -1,7 +1,8 @@
 """Tables of operations: the arithmetic that laws, plants and requirements are written over.
 
 Each of those is described once, and runs with whichever table it is given: arrays, tensors,
-intervals, zonotopes, or lines of kernel code. A table holds the operations that its uses need.
+intervals, affine forms, dual numbers, or lines of kernel code. A table holds the operations that
+its uses need.
 
 On scalars: `const`, `add`, `mul`, `inv` (1 / x), `pow`, `min`, `max`, `atan2` and those in `UNARY`;
 for rollouts also `if_ge(a, b, then, otherwise)`, and `lesser` and `greater`, which are `min` and
@@ -11,7 +12,8 @@ On vectors:
 
     entries(v)                 the scalars of v
     join(v, w)                 v followed by w
-    scale(k, v)                k v
+    part(v, first, end)        the entries from `first` up to `end`
+    scale(k, v)                k v, for a scalar k
     shift(v, k, w)             v + k w, for k above zero
     affine(W, b, v, extra)     W v + b, and for each (rows, values) of `extra`, values on those rows
     clip(v, low, high)
@@ -23,7 +25,6 @@ On vectors:
 scalars and vectors. Kernel code makes a loop of it.
 """
 
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -113,8 +114,10 @@ NUMPY: Operations = {
     "max": np.maximum,
     **{name: getattr(np, name) for name in ("atan2", *UNARY)},
     "entries": lambda v: [v[..., index] for index in range(v.shape[-1])],
+    "if_ge": lambda a, b, then, otherwise: np.where(a >= b, then, otherwise),
     "join": lambda v, w: np.concatenate([v, w], axis=-1),
-    "scale": operator.mul,
+    "part": lambda v, first, end: v[..., first:end],
+    "scale": lambda k, v: k[..., None] * v,
     "shift": shift,
     "repeat": repeat,
     "affine": affine,

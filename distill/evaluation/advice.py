@@ -6,7 +6,7 @@ from distill.evaluation.figures import Distance, Equilibrium, Evaluation, Figure
 from distill.evaluation.summaries import share
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.plants.plant import Plant
-from distill.sim.linearisation import stability
+from distill.loops.linearisation import stability
 
 _POOR_MATCH = 0.8  # R², or the share of choices that agree
 # A gap in return counts where it is more than so many standard errors, this share of the teacher's

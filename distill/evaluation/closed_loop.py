@@ -12,8 +12,8 @@ from distill.evaluation.statistics import interquartile_mean, standard_error
 from distill.evaluation.switching import Switches
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.sim.episodes import Episodes, Hardware
-from distill.sim.runs import Tally
+from distill.sim.episodes import Episodes, Perturbations
+from distill.sim.monitor import Monitor
 from distill.task.task import Task
 
 
@@ -37,19 +37,19 @@ def performance(task: Task, episodes: Episodes, beside: Episodes | None = None) 
         float(episodes.lengths.mean()),
         float(1 - episodes.failed.mean()) if task.plant else None,
         worst,
-        _requirements(task.plant, episodes.tally) if task.plant and episodes.tally else [],
+        _requirements(task.plant, episodes.monitor) if task.plant and episodes.monitor else [],
         interquartile_mean(returns),
         float((episodes.success == 1).mean()) if told else None,
         returns.tolist(),
     )
 
 
-def _requirements(plant: Plant, tally: Tally) -> list[dict[str, Any]]:
+def _requirements(plant: Plant, monitor: Monitor) -> list[dict[str, Any]]:
     return [
         {
             "requirement": each.text,
-            "met": float(np.isinf(tally.broken_at[:, index]).mean()),
-            "least_margin": float(each.own_margin(tally.margins[index]).min()),
+            "met": float(np.isinf(monitor.broken_at[:, index]).mean()),
+            "least_margin": float(each.written_margin(monitor.margins[index]).min()),
         }
         for index, each in enumerate(plant.requirements, 1)
     ]
@@ -60,7 +60,7 @@ def run_both(
     law: Law | None,
     seeds: np.ndarray,
     states: np.ndarray | None = None,
-    hardware: Hardware | None = None,
+    perturbations: Perturbations | None = None,
     record: bool = False,
 ) -> tuple[Evaluation, list[Episodes]]:
     """Also returns the episodes run: the teacher's, then the law's, of those there are."""
@@ -68,17 +68,17 @@ def run_both(
     runs = []
     if task.teacher is not None:
         progress("evaluating the teacher")
-        runs.append(task.run_teacher(seeds, states, hardware, record or law is not None))
+        runs.append(task.run_teacher(seeds, states, perturbations, record or law is not None))
         result = replace(result, teacher=performance(task, runs[0]), teacher_name=task.teacher.name)
     if law is not None:
         if runs:
             visited = runs[0].trace
             # With a delay or noise, what the teacher applied is not its answer to that state.
-            clean = hardware is None or (not hardware.delay and hardware.noise is None)
+            clean = perturbations is None or (not perturbations.delay and perturbations.noise is None)
             outputs = visited.outputs if clean else task.label(visited.states, visited.step)
             result = replace(result, **vars(measure_distance(law, visited.states, outputs)))
         progress("evaluating the controller")
-        run, switching = run_counting(task, law, seeds, states, hardware, record)
+        run, switching = run_counting(task, law, seeds, states, perturbations, record)
         result = replace(result, student=performance(task, run, *runs), switching=switching)
         if runs:
             result = replace(
@@ -93,21 +93,22 @@ def run_counting(
     law: Law,
     seeds: np.ndarray,
     states: np.ndarray | None = None,
-    hardware: Hardware | None = None,
+    perturbations: Perturbations | None = None,
     record: bool = False,
 ) -> tuple[Episodes, Switching | None]:
     """A law's episodes, and its switches if it has any."""
     switches = Switches(law, len(seeds), task.device) if law.switches else None
-    run = task.run_student(law, seeds, states, hardware, record, switches)
+    run = task.run_student(law, seeds, states, perturbations, record, switches)
     return run, switches.figures(task.interface.dt) if switches else None
 
 
 def equilibrium(task: Task, law: Law) -> Equilibrium | None:
-    loop, plant = task.closed_loop(law), task.plant
-    if loop is None or plant is None:
+    point, plant = task.operating_point(law), task.plant
+    if point is None or plant is None:
         return None
-    names = list(plant.state_names) if plant.observations else None
-    if (rest := loop.equilibrium) is None:
-        return Equilibrium(None, None, loop.spectral_radius(), names)
-    safe = plant.may_rest(rest, law.numpy()(plant.observe(rest)))
-    return Equilibrium(rest.tolist(), bool(safe), loop.spectral_radius(), names, loop.on_boundary)
+    names, radius = list(plant.state_names) if plant.observations else None, point.spectral_radius()
+    if not point.at_rest:
+        return Equilibrium(None, None, radius, names)
+    rest = point.local.state[: plant.states]
+    safe = bool(plant.may_rest(rest, point.local.inputs))
+    return Equilibrium(rest.tolist(), safe, radius, names, point.on_boundary)

@@ -17,10 +17,10 @@ from distill.evaluation.closed_loop import run_both
 from distill.evaluation.figures import Evaluation
 from distill.evaluation.trajectories import write_trajectories
 from distill.laws.controller import Controller, law_of
-from distill.plants.disturbances import Schedule
+from distill.plants.courses import parse_disturbance
 from distill.readers.matrices import SUFFIXES
 from distill.readers.states import parse_numbers
-from distill.sim.episodes import Hardware
+from distill.sim.episodes import Perturbations
 from distill.task.controllers import open_controller
 from distill.task.guesses import check_guesses
 from distill.task.opening import config_for, open_task, reopen_task
@@ -65,11 +65,11 @@ def evaluate(
         first = chosen.seed if chosen.reset_seed is None else chosen.reset_seed
         states = None if states is None else states.repeat(chosen.episodes or 1, axis=0)
         seeds = first + np.arange((chosen.episodes or 1) if states is None else len(states))
-    hardware = _hardware(task, chosen, noise)
+    perturbations = _perturbations(task, chosen, noise)
     with task:
         check_guesses(task)
         law = None if controller is None else law_of(controller)
-        result, runs = run_both(task, law, seeds, states, hardware, trajectories is not None)
+        result, runs = run_both(task, law, seeds, states, perturbations, trajectories is not None)
     if trajectories is not None:
         interface = task.interface.renamed(names.state_names)
         inner = task.plant.state_names if task.plant else ()
@@ -85,16 +85,16 @@ def _is_controller_file(subject: Any) -> bool:
     return os.path.isfile(subject) and read_text(Path(subject)).lstrip().startswith("{")  # noqa: PTH113
 
 
-def _hardware(task: Task, chosen: EvaluateSettings, noise: Any) -> Hardware:
+def _perturbations(task: Task, chosen: EvaluateSettings, noise: Any) -> Perturbations:
     if chosen.gain != 1 and task.interface.actions.discrete:
         raise DistillError("--gain scales continuous actions; these are discrete.")
-    push = None
+    course = None
     if (given := chosen.disturbance) is not None:
         text = given if isinstance(given, str) else ",".join(map(str, np.ravel(given)))
-        push = Schedule.parse(text, need_plant(task.source, "--disturbance"))
+        course = parse_disturbance(text, need_plant(task.source, "--disturbance"))
     if noise is None:
-        return Hardware(chosen.gain, chosen.delay, push=push)
+        return Perturbations(chosen.gain, chosen.delay, disturbance=course)
     spread, count = parse_numbers(noise, "--noise"), task.interface.states
     if len(spread) not in (1, count) or not (np.isfinite(spread) & (spread >= 0)).all():
         raise DistillError(f"--noise takes one standard deviation or {count}, none below zero.")
-    return Hardware(chosen.gain, chosen.delay, np.broadcast_to(spread, count), push)
+    return Perturbations(chosen.gain, chosen.delay, np.broadcast_to(spread, count), course)

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from distill.core.settings import given
-from distill.verification.verdicts import Coverage
+from distill.verification.verdicts import Statement
 
 Figure = Literal["distance", "violation", "return"]
 Origin = Literal["imitation", "zero"]
@@ -205,7 +205,7 @@ class Figures:
     teacher_name: str | None = None
     switching: Switching | None = None
     equilibrium: Equilibrium | None = None
-    coverage: Coverage | None = None
+    statement: Statement | None = None
     descent: Descent | None = None
     seconds: float | None = None
     interrupted: bool | None = None

@@ -17,10 +17,10 @@ from distill.evaluation.figures import (
     Refinement,
     Switching,
 )
-from distill.laws.controller import Controller, kept_settings, law_of
-from distill.plants.plant import Plant
-from distill.sim.linearisation import stability
-from distill.verification.verdicts import Coverage
+from distill.laws.controller import Controller, law_of
+from distill.loops.linearisation import stability
+from distill.verification.claim import Claim
+from distill.verification.verdicts import Statement
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -172,38 +172,26 @@ def share(value: float) -> str:
     return f"{min(value, 0.999) if value < 1 else value:.1%}"
 
 
-def safety(controller: Controller, covered: Coverage | None, plant: Plant | None) -> str:
-    if plant is None or controller.safety == "unchecked":
-        return ""
-    tolerance, dt = kept_settings(controller).margin, plant.interface.dt
-    gains = f", at actuator gains of 1 and 1 ± {tolerance:g}" if tolerance else ""
-    model = (
-        f"\nThat holds for the plant as its file states it, in Euler steps of {dt:g} s."
-        if dt and not plant.continuous
-        else ""
-    )
-    failed, holds = "left the safe box", "stays in the safe box"
-    if plant.requirements:
-        failed = f"{failed} or " * bool(plant.safe.bounded.any()) + "broke a requirement"
-        holds = f"{holds} and " * bool(plant.safe.bounded.any()) + "meets every requirement"
-    if covered and controller.safety == "proved":
-        span = covered.time_in_words(plant) + ", which covers every requirement," * (
-            not plant.endless
-        )
-        return (
-            textwrap.fill(
-                f"Safety: proved {span} from the whole initial box{covered.gains_in_words()}.", 96
-            )
-            + model
-        )
-    return {
-        "proved": f"Safety: proved from the whole initial box{gains}.{model}",
-        "sampled": f"Safety: sampled, not proved. No start tried {failed}{gains}.{model}"
-        "\n`distill certify` tries for longer, and says what stands in the way."
-        + "\nOne law is easier to prove: try without --regions."
-        * law_of(controller).switches,
-        "unsafe": f"Safety: UNSAFE. No controller was found that {holds}{gains}.",
-    }[controller.safety]
+def safety(controller: Controller, statement: Statement) -> str:
+    """The verdict in a sentence. `claim_table` has what it covers."""
+    claim = statement.claim
+    if statement.verdict == "proved":
+        return f"Safety: proved {claim.span(claim.until)} from the whole initial box{claim.at_constants}."
+    if controller.safety == "sampled":
+        advice = " One law is easier to prove: try without --regions." if law_of(controller).switches else ""
+        return f"Safety: sampled, not proved: {statement.reason}.{advice}"
+    if controller.safety == "unsafe":
+        return f"Safety: UNSAFE. No safe controller was found. In this one, {statement.reason}."
+    return f"It is not the safe controller that its file says: {statement.reason}."
+
+
+def claim_table(claim: Claim) -> list[str]:
+    facts = claim.facts(printable)
+    width = max(map(len, facts)) + 5
+    return [
+        textwrap.fill(text, 96, initial_indent=f"  {key}".ljust(width), subsequent_indent=" " * width, break_on_hyphens=False, max_lines=4)
+        for key, text in facts.items()
+    ]
 
 
 def equilibrium(controller: Controller, rest: Equilibrium | None) -> str:

@@ -18,11 +18,10 @@ class Switches:
         self._actions = like.new_zeros(episodes, law.actions.size)
 
     def __call__(self, now: Moment, actions: Tensor) -> None:
-        assert now.over is not None
         region = self._law.region(now.frames[:, -1])
-        switched = (region != self._regions[now.episode]) & (now.step > 0) & ~now.over
+        switched = (region != self._regions[now.episode]) & (now.step > 0)
         jumps = (actions - self._actions[now.episode]).abs().amax(1).nan_to_num(0)
-        self._time.index_add_(0, region, (~now.over).double())
+        self._time += region.bincount(minlength=self._law.regions)
         self._count += switched.sum()
         self._jump = self._jump.maximum(jumps.where(switched, 0).max())
         self._regions[now.episode], self._actions[now.episode] = region, actions

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from distill.exporting.describing import comment
-from distill.laws.controller import Controller, ScheduledController
+from distill.laws.controller import ScheduledController
+from distill.verification.stored import Checked
 
 _TEMPLATE = """\
 /* A controller, exported by distill.
@@ -64,11 +65,11 @@ static inline int {name}_act(const {name}_real *x) {{
     int best = 0;"""
 
 
-def to_c_header(controller: Controller, stem: str, real: str) -> str:
+def to_c_header(checked: Checked, stem: str, real: str) -> str:
     """Every identifier starts with `stem`, so several controllers fit in one program."""
     name = re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_")
     name = name if name[:1].isalpha() else f"controller_{name}".rstrip("_")
-    actions = controller.action
+    controller, actions = checked.controller, checked.controller.action
 
     def number(value: float) -> str:
         return f"{np.float32(value)!s}f" if real == "float" else repr(float(value))
@@ -94,7 +95,7 @@ def to_c_header(controller: Controller, stem: str, real: str) -> str:
     return _TEMPLATE.format(
         name=name,
         NAME=name.upper(),
-        comment=comment(controller, " *"),
+        comment=comment(checked, " *"),
         n=len(controller.state_names),
         m=actions.size,
         state_names=_braces(map(_string, controller.state_names)),

@@ -1,6 +1,7 @@
 """`export`: write a controller in the format that a file's extension asks for. Needs no torch."""
 
 from collections.abc import Callable
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from distill.core.errors import DistillError
@@ -14,9 +15,10 @@ from distill.exporting.python_module import to_python
 from distill.laws.controller import Controller
 from distill.task.controllers import open_controller
 from distill.task.sources import EnvLike
-from distill.verification.claims import with_checked_claim
+from distill.verification.stored import Checked, check_stored
+from distill.verification.verdicts import Statement
 
-_WRITERS: dict[str, Callable[[Controller], str | bytes]] = {
+_WRITERS: dict[str, Callable[[Checked], str | bytes]] = {
     ".csv": to_csv,
     ".npy": to_npy,
     ".mat": to_mat,
@@ -45,11 +47,18 @@ def export(
         raise DistillError("--precision is double, or float for a C header.")
     float32 = suffix == ".onnx" or precision == "float"
     with writing(path):
-        checked = with_checked_claim(open_controller(controller, env), env, float32)
+        checked = check_stored(open_controller(controller, env), env, float32)
     if suffix == ".json":
         # This file keeps its own plant, so its claim must hold for that one too.
-        (checked if env is None else with_checked_claim(checked, None)).save(path)
+        _restated(checked if env is None else check_stored(checked.controller, None)).save(path)
     elif suffix == ".h":
         write_atomically(path, to_c_header(checked, path.stem, precision))
     else:
         write_atomically(path, _WRITERS[suffix](checked))
+
+
+def _restated(checked: Checked) -> Controller:
+    """With the verdict just found in its metrics, in place of the stored one."""
+    stale = {field.name for field in fields(Statement)}
+    metrics = {key: value for key, value in checked.controller.metrics.items() if key not in stale}
+    return replace(checked.controller, metrics=metrics | (asdict(checked.statement) if checked.statement else {}))

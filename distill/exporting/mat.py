@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from distill.exporting.describing import in_words
-from distill.laws.controller import Controller, ScheduledController
+from distill.exporting.describing import claim_facts, in_words
+from distill.laws.controller import ScheduledController
+from distill.verification.stored import Checked
 
 
-def to_mat(controller: Controller) -> bytes:
+def to_mat(checked: Checked) -> bytes:
     from scipy.io import savemat
 
-    actions, buffer = controller.action, io.BytesIO()
+    controller, actions, buffer = checked.controller, checked.controller.action, io.BytesIO()
     variables: dict[str, Any] = {
         "W": controller.weights,
         "b": controller.bias,
@@ -24,6 +25,7 @@ def to_mat(controller: Controller) -> bytes:
         "action_kind": actions.kind,
         "convention": in_words(controller),
         "safety": controller.safety,
+        "claim": "\n".join(f"{key}: {text}" for key, text in claim_facts(checked).items()),
     }
     if isinstance(controller, ScheduledController):  # a region is a page of W and a column of b
         variables |= {"W": controller.weights.transpose(1, 2, 0), "b": controller.bias.T}

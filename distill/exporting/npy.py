@@ -4,10 +4,10 @@ import io
 
 import numpy as np
 
-from distill.laws.controller import Controller
+from distill.verification.stored import Checked
 
 
-def to_npy(controller: Controller) -> bytes:
+def to_npy(checked: Checked) -> bytes:
     buffer = io.BytesIO()
-    np.save(buffer, controller.matrix, allow_pickle=False)
+    np.save(buffer, checked.controller.matrix, allow_pickle=False)
     return buffer.getvalue()

@@ -4,11 +4,13 @@ import numpy as np
 
 from distill.core.errors import import_extra
 from distill.exporting.describing import facts
-from distill.laws.controller import Controller, ScheduledController
+from distill.laws.controller import ScheduledController
+from distill.verification.stored import Checked
 
 
-def to_onnx(controller: Controller) -> bytes:
+def to_onnx(checked: Checked) -> bytes:
     onnx = import_extra("onnx", "onnx", "Writing an ONNX file")
+    controller = checked.controller
     make, kinds, actions = onnx.helper, onnx.TensorProto, controller.action
     constants = {"W": controller.weights.astype("f4"), "b": controller.bias.astype("f4")}
     nodes = [make.make_node("Gemm", ["state", "W", "b"], ["outputs"], transB=1)]
@@ -43,5 +45,5 @@ def to_onnx(controller: Controller) -> bytes:
     model = make.make_model(
         graph, producer_name="distill", opset_imports=[make.make_opsetid("", 13)], ir_version=7
     )
-    make.set_model_props(model, facts(controller))
+    make.set_model_props(model, facts(checked))
     return bytes(model.SerializeToString())

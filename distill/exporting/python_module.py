@@ -4,8 +4,9 @@ import textwrap
 
 import numpy as np
 
-from distill.exporting.describing import in_words
-from distill.laws.controller import Controller, ScheduledController
+from distill.exporting.describing import claim_facts, in_words
+from distill.laws.controller import ScheduledController
+from distill.verification.stored import Checked
 
 _TEMPLATE = '''\
 """A controller, exported by distill: {convention}."""
@@ -16,6 +17,7 @@ STATE_NAMES = {c.state_names!a}
 ACTION_NAMES = {c.action_names!a}
 DT = {c.dt!r}
 SAFETY = {c.safety!r}
+CLAIM = {{{claim}}}
 {arrays}{limits}{region}
 
 def act(x):
@@ -34,8 +36,9 @@ _OUTPUTS_BY_REGION = """k = region(x)
     outputs = (W[k] @ np.asarray(x, dtype=float)[..., None])[..., 0] + b[k]"""
 
 
-def to_python(controller: Controller) -> str:
-    actions = controller.action
+def to_python(checked: Checked) -> str:
+    controller, actions = checked.controller, checked.controller.action
+    claim = "".join(f"\n    {key!a}: {text!a}," for key, text in claim_facts(checked).items())
     limits = f"U_MIN = np.array({_list(actions.low)})\nU_MAX = np.array({_list(actions.high)})\n"
     choice = f"np.argmax(outputs, axis=-1) + {actions.start}"
     arrays = {"W": controller.weights, "b": controller.bias}
@@ -43,6 +46,7 @@ def to_python(controller: Controller) -> str:
         arrays = {"GATE": controller.gate, "GATE_BIAS": controller.gate_bias} | arrays
     return _TEMPLATE.format(
         c=controller,
+        claim=claim and claim + "\n",
         convention=in_words(controller),
         arrays="".join(f"{name} = np.array({_list(own)})\n" for name, own in arrays.items()),
         region=_REGION if "GATE" in arrays else "",

@@ -16,7 +16,7 @@ from distill.sim.episodes import Episodes
 from distill.task.sources import env_record
 from distill.task.task import Task
 from distill.teachers import teacher as teachers
-from distill.verification.verdicts import Proved
+from distill.verification.verdicts import Verdict
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Data:
 class Found(NamedTuple):
     law: Law
     safety: Safety = "unchecked"
-    proof: Proved | None = None
+    verdict: Verdict | None = None
     descent: Descent | None = None
 
 

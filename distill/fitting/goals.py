@@ -20,9 +20,10 @@ from distill.fitting.returns.gym_fit import ReturnSearch
 from distill.fitting.returns.gym_refine import refine_return
 from distill.fitting.returns.plant import maximise_return
 from distill.fitting.returns.resuming import LongSearch
-from distill.fitting.safe.search import closest_safe
 from distill.fitting.safe.several import closest_safe_of_several
+from distill.fitting.safe.synthesis import closest_safe
 from distill.laws.law import Law
+from distill.loops.closed_loop import ClosedLoop
 from distill.task.sources import need_plant
 from distill.task.task import GymTask, PlantTask, Task
 from distill.verification.caveats import warn_of_caveats
@@ -83,7 +84,7 @@ class Safe(Goal[PlantTask]):
             found = search(data.imitation, law, data.focus.given if data.focus else None)
         else:
             found = closest_safe_of_several(search, data.imitation, law, wide)
-        warn_of_caveats(plant, found.law.numpy(), safe=found.safety != "unsafe")
+        warn_of_caveats(ClosedLoop(plant, found.law.numpy()), safe=found.safety != "unsafe")
         return found
 
 

@@ -15,9 +15,11 @@ from distill.fitting.data import Data, Found, as_controller
 from distill.fitting.goals import Goal
 from distill.laws.controller import Controller
 from distill.laws.law import Law
+from distill.loops.closed_loop import ClosedLoop
 from distill.sim.episodes import Episodes
 from distill.task.task import Task
-from distill.verification.verdicts import Coverage
+from distill.verification.claim import Claim
+from distill.verification.verdicts import Statement
 
 
 def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> tuple[Controller, Figures]:
@@ -75,11 +77,12 @@ def _completed(
     task: Task, goal: Goal[Any], found: Found, data: Data, figures: Figures
 ) -> tuple[Controller, Figures]:
     """The controller, and `figures` with the parts that fitting and refining share."""
-    covered = None
-    if found.proof and task.plant:
-        covered = Coverage.of(found.proof, task.plant, goal.settings.margin)
+    statement = None
+    if found.verdict and task.plant:
+        loop = ClosedLoop(task.plant, found.law, goal.settings.margin)
+        statement = Statement.of(found.verdict, Claim.of(loop))
     rest = equilibrium(task, found.law)
     return (
         replace(as_controller(found, task, data, goal.settings), history=goal.context.history()),
-        replace(figures, equilibrium=rest, coverage=covered, descent=found.descent),
+        replace(figures, equilibrium=rest, statement=statement, descent=found.descent),
     )

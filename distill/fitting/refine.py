@@ -19,7 +19,7 @@ from distill.laws.controller import Controller, kept_settings, law_of
 from distill.task.controllers import open_controller
 from distill.task.opening import reopen_task
 from distill.task.sources import EnvLike
-from distill.verification.claims import claims_safety
+from distill.verification.stored import claims_safety
 
 
 @lists_options

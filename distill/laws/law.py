@@ -36,7 +36,7 @@ class Law:
     parameters: Array
     actions: Actions
     regions: int = 1
-    in_float32: bool = False  # a proof must then allow for the rounding of its gate's scores
+    in_float32: bool = False  # a proof then allows for the rounding of its sums
 
     @classmethod
     def of(cls, matrix: Array, actions: Actions) -> "Law":
@@ -108,7 +108,10 @@ class Law:
 
     def outputs(self, observations: Any, operations: Operations = NUMPY) -> Any:
         """The actions before clipping, or one score per choice."""
-        rows = operations["affine"](*self._rows, observations)
+        affine = operations["affine"]
+        if self.in_float32:
+            affine = operations.get("affine in float32", affine)
+        rows = affine(*self._rows, observations)
         return operations["switch"](rows, self.regions) if self.switches else rows
 
     def __call__(self, observations: Array) -> Array:
@@ -145,10 +148,9 @@ class Law:
         )
 
     def rounded(self) -> "Law":
-        """As a float32 export holds it."""
+        """With coefficients that float32 holds exactly."""
         with np.errstate(over="ignore"):
-            law = self.numpy().map(lambda p: p.astype(np.float32).astype(float))
-        return replace(law, in_float32=True)
+            return self.numpy().map(lambda p: p.astype(np.float32).astype(float))
 
     def __len__(self) -> int:
         return len(self.parameters)

@@ -6,6 +6,7 @@
     comparison = sum (("<" | "<=" | ">" | ">=") sum)+
 
 The margin of `a <= b` is b − a, that of `and` the least of its terms', and of `or` the largest.
+That of `a < b` is a trace less, so that it is below zero where the two are equal.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from distill.core.errors import DistillError
 from distill.plants.expressions import Node, Parser, check_depth, combine, const
 
 _RISING, _FALLING = ("<", "<=", "≤"), (">", ">=", "≥")
+_TRACE = 1e-300
 _LOGICAL = {*_RISING, *_FALLING, "and", "or", "not"}
 _INSTEAD = {
     "==": "give a tolerance, as in abs(a - b) <= 0.01",
@@ -33,7 +35,7 @@ class Clause(NamedTuple):
 
     margin: Node
     size: float  # the scale that its constants suggest, or inf
-    bound: float  # the size of the constant that it compares with, or 0
+    bound: float  # the size of the constant that it may touch; 0 if it is strict or has none
 
 
 def parse_condition(text: str, names: Mapping[str, Node]) -> list[Clause]:
@@ -84,22 +86,24 @@ class _Parser(Parser):
         return level > 0
 
     def comparison(self, depth: int, negated: bool) -> list[Clause]:
-        sides, rising = [self.sum(depth)], []
+        sides, signs = [self.sum(depth)], []
         while sign := self.take(*_RISING, *_FALLING):
-            rising.append((sign in _RISING) != negated)
+            signs.append(sign)
             sides.append(self.sum(depth))
-        if not rising:
+        if not signs:
             self.fail("a comparison (<, <=, > or >=)")
         fixed = [side.value for side in sides if side.op == "const"]
         sizes = [abs(a - b) / 2 for a, b in itertools.pairwise(fixed)] or list(map(abs, fixed))
         size = min(filter(None, sizes), default=math.inf)
         terms = []
-        for pair, up in zip(itertools.pairwise(sides), rising, strict=True):
-            low, high = pair if up else reversed(pair)
-            bound = min((abs(side.value) for side in pair if side.op == "const"), default=0)
-            terms.append(
-                [Clause(combine("add", high, combine("mul", const(-1), low)), size, bound)]
-            )
+        for pair, sign in zip(itertools.pairwise(sides), signs, strict=True):
+            low, high = pair if (sign in _RISING) != negated else reversed(pair)
+            difference = high, combine("mul", const(-1), low)
+            if (sign in "<>") != negated:
+                terms.append([Clause(combine("add", *difference, const(-_TRACE)), size, 0)])
+            else:
+                bound = min((abs(side.value) for side in pair if side.op == "const"), default=0)
+                terms.append([Clause(combine("add", *difference), size, bound)])
         return _joined(terms, all_hold=not negated)
 
 

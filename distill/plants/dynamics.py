@@ -45,13 +45,6 @@ class Dynamics(Formula):
         rows = self.E[self.disturbed]
         return None if np.array_equal(rows, np.eye(len(rows))) else (rows, np.zeros(len(rows)))
 
-    def with_causes(self, chosen: np.ndarray) -> np.ndarray:
-        """The `chosen` states [n], and all that they depend on, however remotely."""
-        reads = self.reads()
-        while not ((causes := reads[chosen].any(0)[: len(chosen)]) <= chosen).all():
-            chosen = chosen | causes
-        return chosen
-
     def __call__(self, x: Any, u: Any, w: Any = None, operations: Operations = NUMPY) -> Any:
         """None stands for no disturbance."""
         pushes = []
@@ -82,13 +75,3 @@ class Dynamics(Formula):
             square = np.pad(dt * rates / sizes, ((0, len(sizes) - n), (0, 0)))
             step = expm(square)[:n] * sizes if np.isfinite(square).all() else np.nan * rates
         return replace(self, slopes=step[:, :width], c=step[:, width], E=step[:, width + 1 :])
-
-    def scaled(self, unit: np.ndarray) -> "Dynamics":
-        """The linear part, for states measured in `unit` [n]."""
-        slopes = np.hstack([self.A / unit[:, None] * unit, self.B / unit[:, None]])
-        return replace(self, slopes=slopes, c=self.c / unit, nonlinear={}, E=self.E / unit[:, None])
-
-    def only(self, kept: np.ndarray) -> "Dynamics":
-        """The linear part on the states that are `kept` [n], which must not depend on the rest."""
-        slopes = np.hstack([self.A[kept][:, kept], self.B[kept]])
-        return replace(self, slopes=slopes, c=self.c[kept], nonlinear={}, E=self.E[kept])

@@ -22,7 +22,7 @@ from distill.plants.expressions import Node, UnknownName, combine, const, parse,
 from distill.plants.formulas import Definitions, Formula
 from distill.plants.plant import Plant, check_horizon, last_step, trial_points
 from distill.plants.requirements import Condition, SafeBox, Window
-from distill.plants.schema import FORMAT, Entry, PlantFile
+from distill.plants.schema import FORMAT, Entry, PlantFile, SteppingName
 from distill.plants.stepping import RungeKutta
 
 UNBOUNDED = (-math.inf, math.inf)
@@ -38,8 +38,11 @@ def builtin_plant(name: str) -> Plant:
     return load_plant(bundled.ENVS / f"{name}.toml")
 
 
-def parse_plant(text: str, name: str, source: str) -> Plant:
-    """Parse a plant file's text. Errors are led by `source`."""
+def parse_plant(text: str, name: str, source: str, stepping: SteppingName = "continuous") -> Plant:
+    """Parse a plant file's text. Errors are led by `source`.
+
+    `stepping` applies where the text gives a dt and names none. Format 1 takes Euler steps.
+    """
     with blame(f"{source} is not valid TOML"):
         data = tomllib.loads(text)
     check_format(data.get("format", FORMAT), FORMAT, source)
@@ -47,6 +50,8 @@ def parse_plant(text: str, name: str, source: str) -> Plant:
         check_state_count(len(data["states"]), source)
     if isinstance(data.get("requirements"), dict):
         raise DistillError(f"{source}: write [[requirements]], in double brackets, above each one.")
+    if "dt" in data:
+        data.setdefault("stepping", "euler" if data.get("format") == 1 else stepping)
     file = validate(PlantFile, data, source)
     for key in file.parameters.keys() & PlantFile.model_fields.keys():
         if len(re.findall(rf"\b{key}\b", str(data))) == 1:
@@ -83,7 +88,7 @@ def _build(file: PlantFile, name: str, text: str) -> Plant:
         SafeBox.around(initial, tuple(file.states), bounds),
         combine("add", *squares) if file.cost is None else scope.parse(file.cost, "cost"),
         file.unsafe_cost,
-        file.stepping == "continuous",
+        file.continuous,
         file.substeps,
         _observations(file, scope),
         requirements,
@@ -204,18 +209,18 @@ def _requirement(
     first, last = entry.during or (0, math.inf if entry.by is None else entry.by)
     key += ".during" if entry.by is None else ".by"
     window = Window(_in_steps(first, file.dt, key), _in_steps(last, file.dt, key))
-    when = f" during [{first:g}, {last:g}]{unit}" * (window != Window())
+    when = "" if window == Window() else f" during [{first:g}, {last:g}]{unit}"
     if entry.by is not None:
         window, when = Window(0, math.floor(window.last), some=True), f" by {last:g}{unit}"
-    elif file.stepping != "continuous":
+    elif not file.continuous:
         window = Window(math.ceil(window.first), float(np.floor(window.last)))
         if window.first > window.last:
             raise DistillError(f"{key}: no sample lies in it, and only samples are checked")
     reads = set().union(*(scope.definitions.reads(clause.margin) for clause in clauses))
     actions = range(len(file.states), scope.definitions.first)
     window = window._replace(acting=not (window.some or reads.isdisjoint(actions)))
-    text = " ".join(entry.holds.split()) + when
-    return Condition.around(trials, text, clauses, scope.definitions, window)
+    holds = " ".join(entry.holds.split())
+    return Condition.around(trials, holds, holds + when, clauses, scope.definitions, window)
 
 
 def _in_steps(time: float, dt: float | None, key: str) -> float:

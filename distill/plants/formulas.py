@@ -1,9 +1,9 @@
 """Vectors of expressions, and the definitions that they share."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -91,24 +91,3 @@ class Formula:
     def switches(self) -> bool:
         trees = self.definitions.with_those_read(self.nonlinear.values())
         return any(tree.uses("sign") for tree in trees)
-
-    def reads(self) -> np.ndarray:
-        """Which entries of v each row depends on, [k, len(v)]."""
-        reads = self.slopes != 0
-        for row, node in self.nonlinear.items():
-            reads[row, [i for i in self.definitions.reads(node) if i < reads.shape[1]]] = True
-        return reads
-
-    def tangent(self, at: np.ndarray, scale: np.ndarray) -> Self:
-        """The linear one that agrees with it to first order `at` a v of that usual `scale`."""
-        if not self.nonlinear:
-            return self
-        steps, slopes = 1e-6 * (np.abs(at) + scale), self.slopes.copy()
-        up, down = (
-            self.definitions.values(list(at[:, None] + np.diag(s * steps))) for s in (1, -1)
-        )
-        with np.errstate(all="ignore"):
-            for row, node in self.nonlinear.items():
-                slopes[row] += np.nan_to_num((node.compute(up) - node.compute(down)) / (2 * steps))
-            offset = np.nan_to_num(self.compute(at) - slopes @ at)
-        return replace(self, slopes=slopes, c=offset, nonlinear={})

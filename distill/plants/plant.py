@@ -17,7 +17,7 @@ from distill.plants.dynamics import Dynamics
 from distill.plants.expressions import Node
 from distill.plants.formulas import Formula
 from distill.plants.intervals import INTERVALS
-from distill.plants.requirements import Condition, SafeBox, is_met
+from distill.plants.requirements import Condition, Requirement, SafeBox, Schedule, is_met
 from distill.plants.stepping import Exact, Jumps, RungeKutta, Stepping
 
 MAX_UNSAFE_COST = 1e15
@@ -76,11 +76,18 @@ class Plant:
         """The steps that cover every finite time that a requirement names."""
         return last_step(self.requirements)
 
+    @cached_property
+    def checks(self) -> tuple[tuple[Requirement, Schedule], ...]:
+        """The safe box, which may have no faces, and then each requirement."""
+        box = Schedule.of(self.safe.window, self.continuous)._replace(openings=None)
+        rest = ((each, Schedule.of(each.window, self.continuous)) for each in self.requirements)
+        return (self.safe, box), *rest
+
     @property
     def steps_to_prove(self) -> int:
         """An episode may end before a window's last action, but a proof must cover that too."""
-        ends = (each.window.last + 1 for each in self.requirements if each.window.acting)
-        return max(self.last_step, 1, *(math.floor(end) for end in ends if end < math.inf))
+        ends = (schedule.periods for _, schedule in self.checks if schedule.periods < math.inf)
+        return int(max(self.last_step, 1, *ends))
 
     def check_horizon(self, horizon: int) -> None:
         check_horizon(horizon, self.last_step, "--horizon")
@@ -93,12 +100,6 @@ class Plant:
     @property
     def lasting(self) -> list[Condition]:
         return [each for each in self.requirements if each.window.last == np.inf]
-
-    @property
-    def watched(self) -> np.ndarray:
-        """Which states [n] have a safe bound, or are read by a requirement."""
-        read = set().union(*(each.reads() for each in self.requirements))
-        return self.safe.bounded | np.isin(np.arange(self.states), list(read))
 
     def may_rest(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
         """Whether states [..., n] meet all that must hold for ever."""
@@ -143,22 +144,6 @@ class Plant:
     def observe(self, state: Any, operations: Operations = NUMPY) -> Any:
         return self.observations.compute(state, operations) if self.observations else state
 
-    def act(self, outputs: Any, gain: Any = 1.0, operations: Operations = NUMPY) -> Any:
-        """The action [..., m]: a policy's outputs clipped, times the actuator's gain."""
-        return operations["scale"](gain, self.interface.actions.clip(outputs, operations))
-
-    def step(
-        self,
-        state: Any,
-        outputs: Any,
-        gain: Any = 1.0,
-        noise: Any = None,
-        operations: Operations = NUMPY,
-    ) -> tuple[Any, Any]:
-        """The next state [..., n], and the action."""
-        action = self.act(outputs, gain, operations)
-        return self.stepping(state, action, noise, operations), action
-
     def values(self, state: Any, action: Any, operations: Operations = NUMPY) -> Any:
         """What the names in its expressions stand for."""
         entries = operations["entries"]
@@ -191,7 +176,7 @@ class Plant:
 
     @property
     def noise_bound(self) -> np.ndarray:
-        """The largest `noise` [len(disturbed)] that `step` is given."""
+        """The largest `noise` [len(disturbed)] that its `stepping` is given."""
         return (self.dynamics if self.continuous else self.transition).noise_bound
 
     def unsafe_cost(self, horizon: int) -> float:

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from distill.core.schema import MAX_STATES, Finite, Horizon, NonNegative, Positive, Schema
 from distill.plants.stepping import MAX_SUBSTEPS
 
-FORMAT = 2
+FORMAT = 3
+SteppingName = Literal["euler", "continuous"]
 MAX_DEFINITIONS, MAX_REQUIREMENTS = 1024, 100
 
 
@@ -65,7 +66,7 @@ class PlantFile(Schema):
     format: int = FORMAT
     description: str = ""
     dt: Positive | None = None
-    stepping: Literal["euler", "continuous"] = "euler"
+    stepping: SteppingName = "continuous"
     substeps: Annotated[int, Field(ge=1, le=MAX_SUBSTEPS)] | None = None
     horizon: Horizon | None = None
     cost: Expression | None = None
@@ -83,6 +84,10 @@ class PlantFile(Schema):
     def _stepping_fits(self) -> "PlantFile":
         if "stepping" in self.model_fields_set and self.dt is None:
             raise ValueError(f'stepping = "{self.stepping}" needs dt, the control period.')
-        if self.substeps and self.stepping != "continuous":
-            raise ValueError('substeps needs stepping = "continuous".')
+        if self.substeps and not self.continuous:
+            raise ValueError('substeps needs dt, and stepping = "continuous".')
         return self
+
+    @property
+    def continuous(self) -> bool:
+        return self.dt is not None and self.stepping == "continuous"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from distill.core.duals import NUMPY_DUALS, jacobian, seeded
 from distill.core.errors import DistillError
 from distill.core.operations import NUMPY, Operations
 from distill.core.wording import number
@@ -14,6 +15,7 @@ from distill.plants.dynamics import Dynamics
 
 MAX_SUBSTEPS = 1024
 FEWEST_SUBSTEPS = 8  # so that requirements are seen between samples, however smooth the plant
+_SLIGHT = 0.05  # of each state's range: a period that moves it less needs only two substeps
 TOLERANCE = 2e-8  # of a step's estimated error, as a share of each state's range
 _ROUGH_TOLERANCE = 1e-4
 _FEW = 0.1  # the share of the trial states that may miss the tolerance
@@ -103,15 +105,15 @@ class RungeKutta(Stepping):
         with np.errstate(all="ignore"):
             for count in counts.tolist():
                 fine = cls(rates, dt, count, count)(x, u, None)
-                ranges = np.ptp(x, axis=0) + np.median(np.nan_to_num(np.abs(fine - x), posinf=0), 0)
+                moves = np.median(np.nan_to_num(np.abs(fine - x), posinf=0), 0)
+                ranges = np.ptp(x, axis=0) + moves
                 scale = ranges + 1e-6 * np.abs(x) + 1e-300
                 errors = np.nan_to_num(np.abs(fine - coarse) / scale, nan=np.inf).max(1)
                 error, coarse = np.quantile(errors, 1 - _FEW, method="lower"), fine
                 rough = rough or (count // 2) * bool(error < _ROUGH_TOLERANCE)
                 if (excess := error / 15 / TOLERANCE) <= 1:  # the error falls with count⁴
-                    needed = max(
-                        2 * math.ceil(count * excess**0.25 / 2), 2 * rough, FEWEST_SUBSTEPS
-                    )
+                    fewest = 2 if (moves <= _SLIGHT * ranges).all() else FEWEST_SUBSTEPS
+                    needed = max(2 * math.ceil(count * excess**0.25 / 2), 2 * rough, fewest)
                     if rates.switches:
                         needed, rough = (
                             max(needed, _SWITCHING_SUBSTEPS),
@@ -144,10 +146,10 @@ class RungeKutta(Stepping):
 
 def _fastest_rate(rates: Dynamics, x: np.ndarray, u: np.ndarray) -> tuple[float, int]:
     """The largest eigenvalue of the equations near some of those states, and its main state."""
-    found = [(0.0, 0)]
-    for at in np.hstack([x, u])[:8]:
-        beside = at + 1e-4 * (np.abs(at) + 1)  # of a switch at a round number
-        values, vectors = np.linalg.eig(rates.tangent(beside, np.ones(len(at))).A)
+    found, n = [(0.0, 0)], x.shape[1]
+    with np.errstate(all="ignore"):
+        slopes = jacobian(rates(seeded(x[:8], n), seeded(u[:8], n, n), None, NUMPY_DUALS), n)
+    for values, vectors in zip(*np.linalg.eig(np.nan_to_num(slopes)), strict=True):
         fastest = np.abs(values).argmax()
         found.append((float(np.abs(values[fastest])), int(np.abs(vectors[:, fastest]).argmax())))
     return max(found)

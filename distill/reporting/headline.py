@@ -9,6 +9,7 @@ from distill.evaluation.figures import Distance, Equilibrium, Evaluation, Figure
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller, law_of
 from distill.plants.plant import Plant
+from distill.verification.verdicts import Statement
 
 Tone = Literal["good", "caution", "bad"]
 _WORST_FIRST: tuple[Tone, ...] = ("bad", "caution", "good")
@@ -35,8 +36,7 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
     """`figures` are those of the report's own episodes, or of a log's held-out rows."""
     run = figures.evaluation
     if run and run.student:
-        stated = summaries.safety(controller, figures.coverage, plant)
-        findings = _safety(controller, plant, " ".join(stated.split()), run.student, run.episodes)
+        findings = _safety(controller, plant, figures.statement, run.student, run.episodes)
         findings += _stability(controller, plant, figures.equilibrium)
         findings.append(_return(run))
         if fewer := advice.fewer_successes(run):
@@ -45,6 +45,7 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
         reason = "A good fit to a log does not show that the loop is stable. Give an environment."
         findings = [_Finding("caution", "Never run in closed loop", reason)]
     findings.sort(key=lambda finding: _WORST_FIRST.index(finding.tone))
+    claim = ["", "The verdict on safety is about:", *summaries.claim_table(figures.statement.claim)] if figures.statement else []
     return Headline(
         f"{'Scheduled' if law_of(controller).switches else 'Linear'} controller for {name}",
         findings[0].tone,
@@ -52,12 +53,12 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
         [finding.reason for finding in findings],
         _cards(run, figures.distance),
         control_law(controller),
-        [*summaries.overview(figures), *summaries.switching(figures.switching)],
+        [*summaries.overview(figures), *summaries.switching(figures.switching), *claim],
     )
 
 
 def _safety(
-    controller: Controller, plant: Plant | None, stated: str, ours: Performance, episodes: int
+    controller: Controller, plant: Plant | None, statement: Statement | None, ours: Performance, episodes: int
 ) -> list[_Finding]:
     if ours.safe_rate is not None and ours.safe_rate < 1:
         failed = round((1 - ours.safe_rate) * episodes)
@@ -65,15 +66,14 @@ def _safety(
     if plant is None or not plant.constrained:
         reason = "Safety is not assessed, as this environment has no safe box or requirements."
         return [_Finding("good", "", reason)]
-    unproved = "No episode failed, which proves nothing. `distill certify` tries for a proof."
-    return [
-        {
-            "proved": _Finding("good", "Proved safe", stated),
-            "sampled": _Finding("caution", "Not proved safe", stated),
-            "unchecked": _Finding("caution", "Not proved safe", unproved),
-            "unsafe": _Finding("bad", "Not safe", stated),
-        }[controller.safety]
-    ]
+    if statement is None and controller.safety != "unsafe":
+        unproved = "No episode failed, which proves nothing. `distill certify` tries for a proof."
+        return [_Finding("caution", "Not proved safe", unproved)]
+    reason = summaries.safety(controller, statement) if statement else "No safe controller was found."
+    if controller.safety == "unsafe" or (statement and statement.verdict == "refuted"):
+        return [_Finding("bad", "Not safe", reason)]
+    proved = controller.safety == "proved"
+    return [_Finding("good", "Proved safe", reason) if proved else _Finding("caution", "Not proved safe", reason)]
 
 
 def _stability(

@@ -24,22 +24,19 @@ from distill.reporting.search import convergence
 from distill.reporting.trajectories import Course, commands, requirements, trajectories
 from distill.sim.episodes import Episodes
 from distill.sim.flow import at_substeps
-from distill.task.controllers import controlled_plant, open_controller
+from distill.task.controllers import open_controller
 from distill.task.guesses import check_guesses
 from distill.task.opening import reopen_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike
 from distill.task.task import Task
-from distill.verification.claims import check_claim, gain_tolerance
-from distill.verification.deciding import gain_intervals
 from distill.verification.reach.budget import usual_budget
 from distill.verification.reach.cover import Outline
-from distill.verification.reach.reach import outline_of
-from distill.verification.verdicts import Coverage, Proved
+from distill.verification.reach.proof import outline_of
+from distill.verification.stored import check_stored, stored_loop
 
 FORMATS = (".html", ".png", ".svg", ".pdf")
 _FINELY_DRAWN = 1000  # steps, beyond which the samples alone fill a plot
-_BRIEFLY = 20  # times less than the usual budget
 
 
 def check_report_path(path: Path) -> None:
@@ -69,12 +66,8 @@ def report(
         if logged and teacher is not None:
             raise DistillError("This controller was fitted to a log. To run a teacher, give --env.")
         task = None if logged else reopen_task(opened, env, teacher, setup, chosen.horizon)
-    opened, proof = check_claim(opened, env)
     stored = Figures.from_metrics(opened.metrics)
-    covered = outline = None
-    if proof and task and task.plant:
-        covered = Coverage.of(proof, task.plant, gain_tolerance(opened))
-        outline = _outline(opened, env, proof, task.horizon)
+    opened, statement = check_stored(opened, env)
     if task is None:
         opened = for_reading(opened)
         name = "logged data"
@@ -87,10 +80,11 @@ def report(
             check_guesses(task)
             seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
+        outline = _outline(opened, env, task.horizon) if opened.safety == "proved" else None
         opened = for_reading(opened, task.interface.renamed(opened.state_names).titles)
         name = task.interface.name
         at_rest = equilibrium(task, law_of(opened))
-        figures = replace(Figures.of(evaluation), equilibrium=at_rest, coverage=covered)
+        figures = replace(Figures.of(evaluation), equilibrium=at_rest, statement=statement)
         shown = _closed_loop(task, opened, runs, outline)
     if search := convergence(opened, stored, figures):
         shown.insert(int(task is not None), search)
@@ -101,14 +95,10 @@ def report(
     write_atomically(path, page)
 
 
-def _outline(
-    controller: Controller, env: EnvLike | None, proof: Proved, horizon: int
-) -> Outline | None:
-    """A linear plant's exact proof has no pieces, so an enclosure is only tried for briefly."""
-    plant = controlled_plant(controller, env, "A report")[1]
-    gains = gain_intervals(gain_tolerance(controller), proof.interval)
-    budget = usual_budget(plant) // (_BRIEFLY if plant.linear and proof.pieces == 1 else 1)
-    return outline_of(plant, law_of(controller), gains, proof.until or horizon, budget)
+def _outline(controller: Controller, env: EnvLike | None, horizon: int) -> Outline | None:
+    loop = stored_loop(controller, env)
+    steps = horizon if loop.plant.endless else loop.plant.steps_to_prove
+    return outline_of(loop, steps, usual_budget(loop))
 
 
 def _closed_loop(
@@ -130,12 +120,8 @@ def _closed_loop(
         theirs, ours = task.interface.actions.apply(visited.outputs), controller(visited.states)
         drawn.append(actions(controller, theirs.cpu().numpy(), ours.cpu().numpy()))
     drawn.append(coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
-    if (
-        (loop := task.closed_loop(law_of(controller)))
-        and loop.equilibrium is not None
-        and not loop.on_boundary
-    ):
-        drawn.append(eigenvalues(loop.eigenvalues(), loop.eigenvalues(gain=0)))
+    if (point := task.operating_point(law_of(controller))) and point.at_rest and not point.on_boundary:
+        drawn.append(eigenvalues(point.eigenvalues(), point.eigenvalues(gain=0)))
     return drawn
 
 

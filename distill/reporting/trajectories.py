@@ -128,7 +128,7 @@ def requirements(plant: Plant, runs: Courses, outline: Outline | None) -> Panel:
             _plot(
                 axes,
                 runs,
-                lambda c, r=each: (c.times, r.own_margin(r.margins(c.states, c.actions))),
+                lambda c, r=each: (c.times, r.written_margin(r.margins(c.states, c.actions))),
             )
             if outline is not None:
                 least = outline.least[:, index - len(plant.requirements)]

@@ -12,9 +12,9 @@ from torch import Tensor
 from distill.core.errors import DistillError
 from distill.core.seeds import SENSOR, keys_of
 from distill.core.spaces import Interface
-from distill.plants.disturbances import Push
+from distill.plants.courses import Course
 from distill.sim.environment import Environment
-from distill.sim.runs import Tally
+from distill.sim.monitor import Monitor
 from distill.sim.tensors import uniform
 
 _MOST_RECORDED = 2 << 30  # bytes; putting them in order takes as much again
@@ -26,7 +26,6 @@ class Moment(NamedTuple):
     frames: Tensor  # [B, depth, n]: the latest observations, newest last
     step: Tensor  # [B]: steps since the reset; frames from before the reset hold no meaning
     episode: Tensor  # [B]: the index of each episode among those asked for
-    over: Tensor | None = None  # [B]: which have ended, and stand still until they are dropped
 
 
 class Driver(NamedTuple):
@@ -37,13 +36,13 @@ class Driver(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Hardware:
+class Perturbations:
     """How a real actuator and sensor differ from the model."""
 
     gain: float = 1.0
     delay: int = 0  # steps; until the first command arrives, the outputs are zero
     noise: np.ndarray | None = None  # [n], the standard deviation of Gaussian sensor noise
-    push: Push | None = None  # in place of a plant's random disturbance
+    disturbance: Course | None = None  # in place of a plant's random one
 
 
 class Trace(NamedTuple):
@@ -65,14 +64,15 @@ class Episodes:
     terminated: np.ndarray
     final: np.ndarray  # [B, n], the last observation
     final_inner: np.ndarray  # as in `Trace`
-    tally: Tally | None  # where the environment keeps one
+    monitor: Monitor | None  # on a plant
     recorded: Trace | None
     success: np.ndarray  # [B], as in each one's last `Step`
 
     @property
     def failed(self) -> np.ndarray:
         """Which of a plant's episodes [B] left the safe box or broke a requirement."""
-        return self.terminated if self.tally is None else self.tally.failed_at < np.inf
+        assert self.monitor is not None
+        return self.monitor.failed_at < np.inf
 
     def path(self, index: int) -> np.ndarray:
         """One episode's states [T + 1, ·]: the plant's own, or else the observations."""
@@ -95,11 +95,11 @@ def run_episodes(
     *,
     states: np.ndarray | None = None,
     record: bool = False,
-    hardware: Hardware | None = None,
+    perturbations: Perturbations | None = None,
 ) -> Episodes:
     """Run one episode per reset seed, from `states` [B, ·] where given."""
     with torch.no_grad(), _torch_threads(env.threads):
-        return _run(env, driver, seeds, horizon, states, record, hardware or Hardware())
+        return _run(env, driver, seeds, horizon, states, record, perturbations or Perturbations())
 
 
 @contextmanager
@@ -122,7 +122,7 @@ def _run(
     horizon: int,
     states: np.ndarray | None,
     record: bool,
-    hardware: Hardware,
+    perturbations: Perturbations,
 ) -> Episodes:
     device, count = env.device, len(seeds)
     returns = torch.zeros(count, dtype=torch.float64, device=device)
@@ -130,56 +130,50 @@ def _run(
     terminated = torch.zeros(count, dtype=torch.bool, device=device)
     final = returns.new_zeros(count, env.interface.states)
     steps: list[Trace] = []
-    recorded, final_inner, tally = 0, np.zeros((count, 0)), None
+    recorded, final_inner, monitor = 0, np.zeros((count, 0)), None
     success = np.full(count, np.nan)
-    sense = _sensor(hardware, seeds, device)
+    sense = _sensor(perturbations, seeds, device)
     for first in range(0, count, env.batch):
         part = slice(first, min(first + env.batch, count))
         episode = torch.arange(part.start, part.stop, device=device)
         state = env.reset(seeds[part], horizon, None if states is None else states[part])
         if env.run and not first:
             final_inner = np.zeros((count, _inner(env, state).shape[1]))
-            tally = Tally.start(env.run.plant, count)
+            monitor = Monitor.start(env.run.plant, count)
         frames = state[:, None].expand(-1, driver.depth, -1)
-        in_flight = [state.new_zeros(len(state), env.interface.actions.size)] * hardware.delay
-        done = torch.zeros_like(episode, dtype=torch.bool)
+        in_flight = [state.new_zeros(len(state), env.interface.actions.size)] * perturbations.delay
         for time in range(horizon):
             seen = sense(state, episode, time)[:, None]
             frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
             clock = torch.full_like(episode, time)
-            in_flight.append(driver.outputs(Moment(frames, clock, episode, done)))
+            in_flight.append(driver.outputs(Moment(frames, clock, episode)))
             outputs, inner = in_flight.pop(0), _inner(env, state)
-            step = env.step(outputs, hardware.gain, hardware.push)
+            step = env.step(outputs, perturbations.gain, perturbations.disturbance)
             if record:
                 steps.append(Trace(state, outputs, step.reward, clock, episode, inner))
                 recorded += len(episode)
                 check_recording(env.interface, recorded / count, count, inner.shape[1])
             returns.index_add_(0, episode, step.reward)
-            lengths.index_add_(0, episode, (~done).long())
-            done = step.terminated | step.truncated
-            if (time + 1) % env.stride and time + 1 < horizon:
-                # A policy is never shown the state that ended an episode, which may be NaN.
-                state = state.where(done[:, None], step.observation)
-                continue
             state = step.observation
-            if (ended := env.look(done)).any():
+            if (ended := (step.terminated | step.truncated).numpy()).any():
                 terminated[episode], final[episode] = step.terminated, state
+                lengths[episode] = time + 1
                 if step.success is not None:
                     success[episode.numpy()] = step.success
-                if env.run and tally:
+                if env.run and monitor:
                     rows = episode.numpy()[ended]
                     final_inner[rows] = _inner(env, state).numpy()[ended]
-                    tally[rows] = env.run.tally[ended]
+                    monitor[rows] = env.run.monitor[ended]
                 if ended.all():
                     break
                 env.keep(on := episode.new_tensor(np.flatnonzero(~ended)))
-                state, frames, episode, done = state[on], frames[on], episode[on], done[on]
+                state, frames, episode = state[on], frames[on], episode[on]
                 in_flight = [command[on] for command in in_flight]
         if record and part.stop < count:
             check_recording(env.interface, recorded / part.stop, count)
     results = (values.cpu().numpy() for values in (returns, lengths, terminated, final))
     trace = _in_episode_order(steps, lengths) if record else None
-    return Episodes(seeds, *results, final_inner, tally, trace, success)  # type: ignore[call-arg,arg-type]
+    return Episodes(seeds, *results, final_inner, monitor, trace, success)  # type: ignore[call-arg,arg-type]
 
 
 def _inner(env: Environment, observed: Tensor) -> Tensor:
@@ -199,25 +193,22 @@ def check_recording(env: Interface, mean_length: float, episodes: int, inner: in
 
 
 def _sensor(
-    hardware: Hardware, seeds: np.ndarray, device: torch.device
+    perturbations: Perturbations, seeds: np.ndarray, device: torch.device
 ) -> Callable[[Tensor, Tensor, int], Tensor]:
     """What is seen of the states of some episodes, at a step."""
-    if hardware.noise is None:
+    if perturbations.noise is None:
         return lambda state, episode, time: state
     keys = torch.tensor(keys_of(seeds, SENSOR), device=device)
-    scale = torch.tensor(2**0.5 * hardware.noise, device=device)
+    scale = torch.tensor(2**0.5 * perturbations.noise, device=device)
     return lambda state, episode, time: (
         state + scale * uniform(keys[episode], range(time, time + 1), state.shape[1])[0].erfinv()
     )
 
 
 def _in_episode_order(steps: list[Trace], lengths: Tensor) -> Trace:
-    """Without the steps for which an ended episode stood still. Those go to a spare row."""
-    trace, total = Trace(*map(torch.cat, zip(*steps, strict=True))), int(lengths.sum())
+    trace = Trace(*map(torch.cat, zip(*steps, strict=True)))
     place = (lengths.cumsum(0) - lengths)[trace.episode] + trace.step
-    place = place.where(trace.step < lengths[trace.episode], total)
-    columns = (own.new_empty(total + 1, *own.shape[1:]).index_copy_(0, place, own) for own in trace)
-    return Trace(*(column[:total] for column in columns))
+    return Trace(*(torch.empty_like(column).index_copy_(0, place, column) for column in trace))
 
 
 def frames_of(states: Tensor, depth: int, rows: Tensor | None = None) -> Tensor:

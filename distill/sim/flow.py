@@ -27,7 +27,10 @@ class Flow:
     @property
     def count(self) -> int:
         """The steps of a path that shows what happens within a whole period."""
-        return max(self.stepping.substeps + self.stepping.substeps % 2, FEWEST_SUBSTEPS)
+        stepping = self.stepping
+        if isinstance(stepping, RungeKutta) and stepping.ranges is not None:
+            return stepping.substeps
+        return max(stepping.substeps + stepping.substeps % 2, FEWEST_SUBSTEPS)
 
     def path(self, x: np.ndarray, share: np.ndarray | float, count: int) -> np.ndarray:
         """The states [count + 1, B, n] from x on, evenly over a `share` [B] of the period.

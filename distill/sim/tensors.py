@@ -1,6 +1,5 @@
 """The table of operations on torch tensors."""
 
-import operator
 from functools import cache
 from typing import Any
 
@@ -34,6 +33,7 @@ def torch_operations(device: torch.device, dtype: torch.dtype = torch.float64) -
 
     return {
         **{name: getattr(torch, name) for name in ("add", "mul", "pow", "atan2", *UNARY)},
+        **{name: arrays.NUMPY[name] for name in ("part", "scale", "shift", "repeat", "switch")},
         "const": cache(lambda value: torch.tensor(value, dtype=dtype, device=device)),
         "inv": torch.reciprocal,
         "min": torch.minimum,
@@ -44,12 +44,8 @@ def torch_operations(device: torch.device, dtype: torch.dtype = torch.float64) -
         "if_ge": lambda a, b, then, otherwise: torch.where(a >= b, then, otherwise),
         "entries": lambda vector: list(vector.unbind(-1)),
         "join": lambda first, second: torch.cat([first, second], dim=-1),
-        "scale": operator.mul,
-        "shift": arrays.shift,
-        "repeat": arrays.repeat,
         "affine": affine,
         "clip": lambda vector, low, high: vector.clamp(upload(low), upload(high)),
-        "switch": arrays.switch,
         "room": room,
     }
 

@@ -86,7 +86,7 @@ def _returns(task: Task, readings: list[Teacher], seeds: np.ndarray, horizon: in
     def outputs(now: Moment) -> Tensor:
         own = counts(now.episode)
         parts = zip(readings, now.frames.split(own), now.step.split(own), strict=True)
-        return torch.cat([teachers.outputs(*p, task.env.refuse) for p in parts if len(p[2])])
+        return torch.cat([teachers.outputs(*p) for p in parts if len(p[2])])
 
     try:
         run = run_episodes(task.env, Driver(outputs), np.tile(seeds, len(readings)), horizon)

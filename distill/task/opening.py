@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from distill.core.config import Config, load_config
-from distill.core.devices import resolve_device
+from distill.core.devices import check_device
 from distill.laws.controller import Controller, kept_settings
 from distill.plants.plant import Plant
-from distill.sim.environment import environment_of
+from distill.sim.environment import PlantEnvironment
 from distill.sim.gym.environment import GymEnvironment
 from distill.task.setup import Setup
 from distill.task.sources import EnvLike, Source, is_builtin, source_for
@@ -29,14 +29,12 @@ def open_task(
     A `controller` that is to run on the task is checked against the environment. A teacher
     that it `stored` has been looked into before, and is taken as it was then.
     """
-    device, teacher = (
-        resolve_device(setup.device),
-        config.model_path if teacher is None else teacher,
-    )
+    check_device(setup.device)
+    teacher = config.model_path if teacher is None else teacher
     task: Task
     if isinstance(source, Plant):
         source.check_horizon(horizon or source.interface.horizon)
-        task = PlantTask(source, environment_of(source, device))
+        task = PlantTask(source, PlantEnvironment(source))
     else:
         source = source if stored else as_trained(source, teacher)
         env = GymEnvironment(source, setup.workers)

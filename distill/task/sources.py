@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from typing import Any
 import gymnasium as gym
 
 from distill.core import bundled
-from distill.core.errors import DistillError, warn
+from distill.core.errors import DistillError
 from distill.core.files import PathLike, protect, read_text
+from distill.core.progress import note
 from distill.core.spaces import Interface
 from distill.laws.controller import Controller
 from distill.plants.file import builtin_plant, load_plant, parse_plant
 from distill.plants.plant import Plant
+from distill.plants.schema import SteppingName
 from distill.sim.gym.source import GymSource, describe
 
 EnvLike = PathLike | Callable[..., Any] | gym.Env
@@ -77,7 +79,8 @@ def env_record(source: Source) -> dict[str, Any]:
     if is_builtin(source):
         return {"kind": "builtin", "name": source.name}
     if isinstance(source, Plant):
-        return {"kind": "plant", "name": source.name, "toml": source.text, "path": source.path}
+        record = {"kind": "plant", "name": source.name, "toml": source.text, "path": source.path}
+        return record | {"stepping": "continuous" if source.continuous else "euler"}
     try:
         kwargs = json.loads(json.dumps(source.kwargs, allow_nan=False))
     except (TypeError, ValueError):
@@ -126,8 +129,7 @@ def _restore(record: dict[str, Any], trust: bool) -> Source:
     if kind == "builtin" and name in bundled.plant_names():
         return builtin_plant(name)
     if kind == "plant" and isinstance(record.get("toml"), str):
-        plant = parse_plant(record["toml"], name, "The plant stored in the controller")
-        return _beside_its_file(plant, record.get("path"))
+        return _stored_plant(record, name)
     if kind == "gymnasium" and isinstance(kwargs := record.get("kwargs", {}), dict):
         source = GymSource(name, kwargs)
         if source.runs_code and not trust:
@@ -139,15 +141,15 @@ def _restore(record: dict[str, Any], trust: bool) -> Source:
     raise DistillError("The controller does not say how to make its environment. Give --env.")
 
 
-def _beside_its_file(plant: Plant, path: Any) -> Plant:
-    """The stored copy is what the controller was made for, but the user may expect their edits."""
-    if not isinstance(path, str):
-        return plant
-    protect(Path(path))
-    with suppress(DistillError):  # the file may well be gone
-        if read_text(Path(path)) != plant.text:
-            warn(
-                f"{path} has changed since this controller was fitted. The plant as it was then "
-                "is used here. To use it as it is now, name it with --env."
-            )
+def _stored_plant(record: dict[str, Any], name: str) -> Plant:
+    """Its file as it stands. The stored copy serves where that is unchanged, or gone."""
+    path = record["path"] if isinstance(record.get("path"), str) else None
+    if path is not None:
+        protect(Path(path))
+        if os.path.lexists(path) and read_text(Path(path)) != record["toml"]:
+            note(f"{path} has changed since this controller was fitted. It is used as it is now.")
+            return load_plant(Path(path))
+    # A record with no stepping is from a release in which dt alone meant Euler steps.
+    stepping: SteppingName = "continuous" if record.get("stepping") == "continuous" else "euler"
+    plant = parse_plant(record["toml"], name, "The plant stored in the controller", stepping)
     return replace(plant, path=path)

@@ -12,14 +12,15 @@ from torch import Tensor
 from distill.core.errors import DistillError, warn
 from distill.core.spaces import Interface
 from distill.laws.law import Law
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import OperatingPoint, operating_point
 from distill.plants.plant import Plant, trial_points
 from distill.readers.states import parse_states
 from distill.sim.environment import Environment
-from distill.sim.episodes import Driver, Episodes, Hardware, Moment, frames_of, run_episodes
+from distill.sim.episodes import Driver, Episodes, Perturbations, Moment, frames_of, run_episodes
 from distill.sim.gym.driving import simulator_state_names
 from distill.sim.gym.environment import GymEnvironment
 from distill.sim.gym.source import GymSource
-from distill.sim.linearisation import Linearisation, linearise
 from distill.sim.tensors import torch_operations
 from distill.task.sources import Source
 from distill.teachers import teacher as teachers
@@ -93,7 +94,7 @@ class Task(ABC):
     def starts(self, seeds: np.ndarray) -> np.ndarray | None:
         return None
 
-    def closed_loop(self, law: Law) -> Linearisation | None:
+    def operating_point(self, law: Law) -> OperatingPoint | None:
         return None
 
     def need_teacher(self) -> Teacher:
@@ -107,17 +108,17 @@ class Task(ABC):
         self,
         seeds: np.ndarray,
         states: np.ndarray | None = None,
-        hardware: Hardware | None = None,
+        perturbations: Perturbations | None = None,
         record: bool = True,
     ) -> Episodes:
         teacher = self.need_teacher()
         driver = Driver(
-            lambda now: teachers.outputs(teacher, now.frames, now.step, self.env.refuse),
+            lambda now: teachers.outputs(teacher, now.frames, now.step),
             teachers.depth(teacher),
         )
         record = record or teachers.normalises(teacher)  # the warning reads the states
         episodes = run_episodes(
-            self.env, driver, seeds, self.horizon, states=states, hardware=hardware, record=record
+            self.env, driver, seeds, self.horizon, states=states, perturbations=perturbations, record=record
         )
         if record:
             teachers.warn_of_frozen_features(teacher, episodes.trace.states)
@@ -128,7 +129,7 @@ class Task(ABC):
         law: Law,
         seeds: np.ndarray,
         states: np.ndarray | None = None,
-        hardware: Hardware | None = None,
+        perturbations: Perturbations | None = None,
         record: bool = False,
         watch: Callable[[Moment, Tensor], None] | None = None,
     ) -> Episodes:
@@ -142,7 +143,7 @@ class Task(ABC):
 
         driver = Driver(act)
         return run_episodes(
-            self.env, driver, seeds, self.horizon, states=states, hardware=hardware, record=record
+            self.env, driver, seeds, self.horizon, states=states, perturbations=perturbations, record=record
         )
 
     def label(self, states: Tensor, step: Tensor) -> Tensor:
@@ -215,5 +216,5 @@ class PlantTask(Task):
     def starts(self, seeds: np.ndarray) -> np.ndarray:
         return self.source.starts(seeds)
 
-    def closed_loop(self, law: Law) -> Linearisation:
-        return linearise(self.source, law.numpy())
+    def operating_point(self, law: Law) -> OperatingPoint:
+        return operating_point(ClosedLoop(self.source, law.numpy()))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.core.errors import DistillError, Refuse, blame, refuse_now, warn
+from distill.core.errors import DistillError, blame, warn
 from distill.core.operations import like
 from distill.core.spaces import Actions
 from distill.teachers.network import Network
@@ -124,7 +124,7 @@ class Teacher:
         return self._stored.normalizer(x) if self._stored.normalizer else x
 
     @torch.no_grad()
-    def _outputs(self, x: Tensor, refuse: Refuse = refuse_now) -> Tensor:
+    def _outputs(self, x: Tensor) -> Tensor:
         """Clipped actions, or scores, in float64."""
         if (wanted := self._stored.inputs) and x.shape[-1:] != (wanted,):
             raise DistillError(
@@ -134,7 +134,8 @@ class Teacher:
         with blame(f"The teacher {self.name} failed on observations of size {x.shape[-1]}"):
             parts = [self._stored.network(self._normalised(part)) for part in rows.split(_CHUNK)]
         y = torch.cat(parts).to(x.device, torch.float64).reshape(len(rows), -1)
-        refuse(y.isnan().any(), f"The teacher {self.name} gave NaN.")
+        if y.isnan().any():
+            raise DistillError(f"The teacher {self.name} gave NaN.")
         y = self._as_scores(y) if self.actions.discrete else self._as_actions(y)
         return y.reshape(*x.shape[:-1], -1)
 
@@ -228,9 +229,9 @@ def inputs(teacher: Teacher, frames: Tensor, step: Tensor) -> Tensor:
     return frames.where(age >= 0, empty).flatten(1)
 
 
-def outputs(teacher: Teacher, frames: Tensor, step: Tensor, refuse: Refuse = refuse_now) -> Tensor:
+def outputs(teacher: Teacher, frames: Tensor, step: Tensor) -> Tensor:
     """Clipped actions, or scores, for raw frames."""
-    return teacher._outputs(inputs(teacher, frames, step), refuse)
+    return teacher._outputs(inputs(teacher, frames, step))
 
 
 def warn_of_frozen_features(teacher: Teacher, states: Tensor) -> None:

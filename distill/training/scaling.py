@@ -47,9 +47,9 @@ def ordinary_rewards(episodes: Episodes) -> Tensor:
     rewards = episodes.trace.rewards
     keep = np.ones(len(rewards), bool)
     keep[np.cumsum(episodes.lengths)[episodes.terminated] - 1] = False
-    if episodes.tally:  # one that broke just at a sample is paid for in the step before or after
-        episode, requirement = np.nonzero(episodes.tally.broken_at < np.inf)
-        time, lengths = episodes.tally.broken_at[episode, requirement], episodes.lengths
+    if episodes.monitor:  # one that broke just at a sample is paid for in the step before or after
+        episode, requirement = np.nonzero(episodes.monitor.broken_at < np.inf)
+        time, lengths = episodes.monitor.broken_at[episode, requirement], episodes.lengths
         for step in (np.ceil(time) - 1, np.floor(time)):
             keep[
                 (lengths.cumsum() - lengths)[episode]

@@ -5,48 +5,53 @@ from dataclasses import replace
 import numpy as np
 
 from distill.core.errors import warn
-from distill.laws.law import Law
-from distill.plants.plant import Plant
-from distill.verification.demands import demanding_starts, worst_starts
-from distill.verification.linear import prove, unchecked_growth
-from distill.verification.replay import replay
-from distill.verification.verdicts import Unknown
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import MARGINAL, operating_point
+from distill.loops.structure import Structure
+from distill.loops.worst_cases import worst_cases
+from distill.verification.replay import refute
 
-_STEPS, _STARTS, _SUBSTEPS, _MOST_WORK = 1000, 64, 2, 1e8
+_STEPS, _SUBSTEPS, _MOST_WORK = 1000, 2, 1e7
 
 
-def warn_of_caveats(plant: Plant, law: Law, safe: bool) -> None:
+def warn_of_caveats(loop: ClosedLoop, safe: bool) -> None:
     """`safe` says that the stepped model was not seen to fail."""
+    plant = loop.plant
     if not plant.constrained:
         warn(
             f"No state of {plant.name} has a safe bound, and it has no requirements, "
             "so there is nothing to prove."
         )
         return
-    if plant.linear and plant.endless and (growing := unchecked_growth(plant, law)):
+    if plant.linear and plant.endless and (growing := _unchecked_growth(loop)):
         warn(
             f"{', '.join(growing)} has no bound, and grows without limit. Once it overflows, "
             "every action is NaN. Give it a safe bound, or leave it out of the plant."
         )
     dt = None if plant.continuous else plant.interface.dt
-    if safe and dt and (failure := _continuous_failure(plant, law, dt)):
+    if safe and dt and (failure := _continuous_failure(loop)):
         warn(
             f"Safety holds in Euler steps of {dt:g} s. The continuous plant, with the action held "
             f'between samples, fails: it {failure}. Set stepping = "continuous", or a smaller dt.'
         )
 
 
-def _continuous_failure(plant: Plant, law: Law, dt: float) -> str | None:
-    """At an actuator gain of 1. Finding none proves nothing."""
-    if plant.linear:
-        sampled = replace(plant.interface, dt=None)
-        held = replace(plant, interface=sampled, dynamics=plant.dynamics.held(dt), requirements=())
-        if isinstance(found := prove(held, law), Unknown) and found.fails:
-            return f"leaves the safe box at step {found.step:,}"
-    pool = demanding_starts(plant, [1.0], np.random.default_rng(0))
-    starts = worst_starts(plant, law, [1.0], _STEPS) + pool[:_STARTS]
-    steps = int(min(_STEPS, _MOST_WORK / (len(starts) * plant.dynamics.slopes.size) + 1))
-    steps = steps if plant.endless else min(steps, plant.interface.horizon)
-    continuous = replace(plant, continuous=True, stated_substeps=_SUBSTEPS)
-    failure = replay(continuous, law, starts, steps, steps, rough=True)
-    return f"breaks {failure.bound} at step {failure.step:,}" if failure else None
+def _unchecked_growth(loop: ClosedLoop) -> list[str]:
+    """The states of a linear plant that no bound or action depends on, and that are unstable."""
+    plant = loop.plant
+    matter = Structure(loop).essential(node for each, _ in plant.checks for node in each.clauses)
+    free = np.flatnonzero(~matter[: plant.states])
+    values, vectors = np.linalg.eig(plant.transition.A[np.ix_(free, free)])
+    moved = vectors[:, np.abs(values) > 1 + MARGINAL].any(1)
+    return [plant.state_names[index] for index in free[moved]]
+
+
+def _continuous_failure(loop: ClosedLoop) -> str | None:
+    """From the worst cases of the linearised loop, with nothing else uncertain. Finding none proves nothing."""
+    plant = replace(loop.plant, continuous=True, stated_substeps=_SUBSTEPS)
+    loop = ClosedLoop(plant, loop.law)
+    steps = int(min(_STEPS, _MOST_WORK / plant.loop_size + 1)) if plant.endless else plant.steps_to_prove
+    scenarios, fails_at = worst_cases(loop, operating_point(loop), steps)
+    until = min(fails_at.min() + 1, steps) if fails_at.min() < np.inf else 0 if plant.linear else plant.interface.horizon
+    found = refute(loop, scenarios, steps, int(until)) if until else None
+    return found and f"breaks {found.violation.bound} at step {found.violation.step:,}"

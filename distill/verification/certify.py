@@ -1,7 +1,7 @@
 """`certify`: prove that a controller keeps its plant safe, or show a start from which it fails."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -11,33 +11,27 @@ from distill.core.files import PathLike
 from distill.core.schema import validate
 from distill.core.settings import CertifySettings
 from distill.laws.controller import Controller, law_of
-from distill.plants.plant import Plant
-from distill.sim.linearisation import Stability, linearise, stability
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import Stability, operating_point, stability
 from distill.task.controllers import controlled_plant
 from distill.task.sources import EnvLike
 from distill.verification.caveats import warn_of_caveats
-from distill.verification.deciding import decide
+from distill.verification.claim import Claim
 from distill.verification.stability import delay_margin, gain_margin
-from distill.verification.verdicts import Coverage, Proved, Refuted, Sampled, Unknown, Verdict, when
-
-VerdictName = Literal["proved", "refuted", "unknown"]
+from distill.verification.verdicts import Refuted, Statement, safety_of
+from distill.verification.verify import verify
 
 
 @dataclass(frozen=True)
-class Certificate:
+class Certificate(Statement):
     """The verdict, and the closed loop linearised at its equilibrium.
 
-    `until`, `gains` and `pieces` say what is proved, even if that is not enough: up to which time
-    (None for ever), at which gains ([low, high], or the three checked), and in how many pieces.
     `counterexample` is a starting state, and `failure` says how it fails: `bound`, `step`, `time`,
     `reset_seed`, `gain`, `disturbance` and `horizon`. Eigenvalues are [real, imaginary], largest
     first. `gain_margin` is [low, high] and `delay_margin` is in steps; both are None unless
     `stability` is "stable".
     """
 
-    verdict: VerdictName
-    reason: str
-    gains: list[float]
     spectral_radius: float
     eigenvalues: list[list[float]]
     equilibrium: list[float] | None
@@ -46,9 +40,7 @@ class Certificate:
     counterexample: list[float] | None
     failure: dict[str, Any] | None
     stability: Stability
-    until: float | None
-    pieces: int
-    equilibrium_on_boundary: bool = False  # between regions
+    equilibrium_on_boundary: bool  # between regions
 
 
 def certify(
@@ -67,50 +59,32 @@ def certify(
     validate(CertifySettings, {"margin": margin, "seed": seed, "budget": budget}, "certify")
     check_device(str(device))
     opened, plant = controlled_plant(controller, env, "certify")
-    law = law_of(opened)
-    verdict, loop = decide(plant, law, margin, seed, str(device), budget), linearise(plant, law)
-    covered = Coverage.of(verdict, plant, margin)
-    warn_of_caveats(plant, law, safe=isinstance(verdict, Proved | Sampled))
-    if loop.on_boundary:
+    loop = ClosedLoop(plant, law_of(opened), margin)
+    verdict, point = verify(loop, budget, seed, str(device)), operating_point(loop)
+    warn_of_caveats(loop, safe=safety_of(verdict) != "unsafe")
+    if point.on_boundary:
         warn(
             "The equilibrium lies on a boundary between regions. The eigenvalues are those of the "
             "least stable of them, and do not say whether the switching loop is stable."
         )
-    elif law.switches and loop.equilibrium is None:
+    elif loop.law.switches and not point.at_rest:
         warn(
             "No equilibrium was found, so it may switch for ever. The eigenvalues are those of the "
             "region at the middle of the initial box, and do not say whether the loop is stable."
         )
+    failure = asdict(verdict.violation) | verdict.replay if isinstance(verdict, Refuted) else None
     return Certificate(
-        *_in_words(verdict, plant, covered),
-        covered.gains,
-        loop.spectral_radius(),
-        [[float(value.real), float(value.imag)] for value in loop.eigenvalues()],
-        None if loop.equilibrium is None else loop.equilibrium.tolist(),
-        gain_margin(loop),
-        delay_margin(loop),
-        verdict.state if isinstance(verdict, Refuted) else None,
-        asdict(verdict) if isinstance(verdict, Refuted) else None,
-        stability(loop.spectral_radius()),
-        covered.until,
-        covered.pieces,
-        loop.on_boundary,
+        **vars(Statement.of(verdict, Claim.of(loop))),
+        spectral_radius=point.spectral_radius(),
+        eigenvalues=[[float(value.real), float(value.imag)] for value in point.eigenvalues()],
+        equilibrium=point.local.state[: plant.states].tolist() if point.at_rest else None,
+        gain_margin=gain_margin(point),
+        delay_margin=delay_margin(point),
+        counterexample=failure["state"] if failure else None,
+        failure=failure,
+        stability=stability(point.spectral_radius()),
+        equilibrium_on_boundary=point.on_boundary,
     )
-
-
-def _in_words(verdict: Verdict, plant: Plant, covered: Coverage) -> tuple[VerdictName, str]:
-    if isinstance(verdict, Refuted):
-        return "refuted", f"one start breaks {verdict.bound} {when(verdict.step, verdict.time)}"
-    if isinstance(verdict, Unknown):
-        so_far = f"it is proved {covered.time_in_words(plant)} only: " * bool(verdict.covered)
-        return "unknown", so_far + verdict.reason
-    disturbance = ", whatever the disturbance" if len(plant.disturbed) else ""
-    stepping = f", under Euler steps of {dt:g} s" if (dt := plant.interface.dt) else ""
-    stepping = ", at or between samples" if plant.continuous else stepping
-    fails = "ever leaves the safe box" + " or breaks a requirement" * bool(plant.requirements)
-    fails = fails if plant.safe.bounded.any() else "breaks a requirement"
-    how = disturbance + stepping + covered.gains_in_words()
-    return "proved", f"no start in the initial box {fails}{how}"
 
 
 def closed_loop_system(controller: Controller | PathLike, *, env: EnvLike | None = None) -> Any:
@@ -130,11 +104,11 @@ def closed_loop_system(controller: Controller | PathLike, *, env: EnvLike | None
         for group in (plant.state_names, names.action_names, names.state_names)
     )
     if (law := law_of(opened)).switches:
-        loop = linearise(plant, law)
-        if loop.equilibrium is None or loop.on_boundary:
+        point = operating_point(ClosedLoop(plant, law))
+        if not point.at_rest or point.on_boundary:
             raise DistillError(
                 "This loop does not come to rest inside one region. Give one of controller.laws."
             )
-        law = law.at(plant.observe(loop.equilibrium))
+        law = law.local(point.region)
     A = f.A + f.B @ law.pieces[0].weights @ C
     return control.ss(A, f.B, C, 0, names.dt or True, states=states, inputs=inputs, outputs=outputs)

@@ -1,51 +1,51 @@
-"""Stepping one start as `evaluate` would. Only a failure that replays is a counterexample."""
-
-from collections.abc import Iterator
+"""Stepping a scenario as `evaluate` would. Only a failure that replays is a counterexample."""
 
 import numpy as np
 
 from distill.core.schema import MAX_HORIZON
-from distill.laws.law import Law
-from distill.plants.disturbances import Schedule
-from distill.plants.plant import Plant
-from distill.sim.runs import Run, Tally
-from distill.sim.starts import Starts
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.scenarios import Scenario, Scenarios
+from distill.plants.courses import Course
+from distill.sim.runs import Run, simulate
 from distill.verification.verdicts import Refuted, Violation
 
+_QUICK_WORK = 5000  # calls of the plant's equations
 
-def replay(
-    plant: Plant, law: Law, starts: Starts, steps: int, until: int, rough: bool = False
-) -> Refuted | None:
-    """The first to fail by step `until`, disturbed as in a run of `steps`."""
-    for run, schedules in _steps(plant, law, starts, steps, until, rough):
-        if run.tally.broken_at.min() < np.inf:
-            times = run.tally.failed_at
-            i = int(times.argmin())
-            bound = run.tally.failure(plant, i, run.state[i])
-            found = Violation.of(plant, starts.states[i], bound, times.item(i), reset_seed=0)
-            pushed = schedules[i].text(plant, run.steps) if len(plant.disturbed) else None
-            horizon = max(run.steps, plant.last_step)
-            return Refuted(
-                **vars(found), gain=starts.gains.item(i), disturbance=pushed, horizon=horizon
-            )
+
+def is_quick(loop: ClosedLoop, steps: float) -> bool:
+    """Whether `refute` would take less time than it takes to get a kernel ready."""
+    stages = 1 if loop.plant.linear else 4
+    return steps * loop.plant.stepping.substeps * stages <= _QUICK_WORK
+
+
+def refute(loop: ClosedLoop, scenarios: Scenarios, steps: int, until: int | None = None) -> Refuted | None:
+    """The first to fail by step `until`, of a run of `steps`."""
+    if (failure := _first_failure(loop, scenarios, steps, min(until or steps, MAX_HORIZON))) is None:
+        return None
+    run, row, signals = failure
+    scenario = Scenario(scenarios.starts[row], Course.of(signals))
+    if scenarios.switches[row].any() and scenarios.amplitudes[row].any():
+        # Its signals followed the state. Replayed by the clock, and alone, it must fail too.
+        again = Scenarios.of([scenario])
+        if (failure := _first_failure(loop, again, run.steps, run.steps, exactly=True)) is None:
+            return None
+        run, row, _ = failure
+    plant, (x, _, constants) = loop.plant, loop.split(scenario.start)
+    bound, time = run.monitor.failure(row, run.state[row]), run.monitor.failed_at.item(row)
+    replay = loop.replay_options(constants, scenario.signals) | {"horizon": max(run.steps, plant.last_step)}
+    return Refuted(scenario, Violation.of(plant, x, bound, time, reset_seed=0), replay)
+
+
+def _first_failure(
+    loop: ClosedLoop, scenarios: Scenarios, steps: int, until: int, exactly: bool = False
+) -> tuple[Run, int, np.ndarray] | None:
+    """The run up to there, the scenario's row, and the signals [T, d] that it met."""
+    met = []
+    for run, signals in simulate(loop, scenarios, steps, exactly):
+        met.append(signals)
+        if run.monitor.broken_at.min() < np.inf:
+            row = int(run.monitor.failed_at.argmin())
+            return run, row, np.array([each[row] for each in met])
+        if run.steps >= until:
+            break
     return None
-
-
-def tally_of(plant: Plant, law: Law, starts: Starts, steps: int, until: int) -> Tally:
-    """How they all fare by step `until`."""
-    *_, (run, _) = _steps(plant, law, starts, steps, until, rough=False)
-    return run.tally
-
-
-def _steps(
-    plant: Plant, law: Law, starts: Starts, steps: int, until: int, rough: bool
-) -> Iterator[tuple[Run, list[Schedule]]]:
-    assert starts.pushes is not None
-    at = starts.noise_steps(steps)
-    schedules = [Schedule.of(at, push(at)) for push in starts.pushes]
-    run, gains = Run(plant, starts.states, rough), starts.gains[:, None]
-    for times in np.array_split(np.arange(min(until, MAX_HORIZON)), until // 1000 + 1):
-        for noise in np.stack([schedule(times) for schedule in schedules], 1) * plant.noise_bound:
-            with np.errstate(all="ignore"):
-                run.advance(law.outputs(run.observation), gains, noise)
-            yield run, schedules

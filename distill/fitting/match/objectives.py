@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from distill.fitting.match.kernels import BLOCK, MOST_FEATURES, Kernel, TorchErrors, fused_errors
 from distill.fitting.match.whitening import Coordinates, Moments, Samples
-from distill.sim.kernels.first_contact import checked
+from distill.sim.kernels.self_test import self_tested
 
 _REPAYS_FUSING = {"cpu": 5e8, "cuda": 1e11}  # outputs
 
@@ -70,4 +70,4 @@ class ClippedObjective:
         """Take up the fused kernel, if it agrees with torch on some of these rows [P, m, r]."""
         few, table = rows[:: max(len(rows) // 70, 1)], self.table[:, : 3 * BLOCK].contiguous()
         build, self._until_fused = partial(fused_errors, rows.device), math.inf
-        self.kernel = checked(build, self.kernel, lambda kernel: kernel(few, table)[None])
+        self.kernel = self_tested(build, self.kernel, lambda kernel: kernel(few, table)[None])

@@ -15,7 +15,7 @@ from distill.fitting.match.whitening import Samples
 from distill.fitting.regions.by_region import ByRegion
 from distill.fitting.regions.scheduling import schedule
 from distill.laws.law import Law
-from distill.sim.episodes import Hardware
+from distill.sim.episodes import Perturbations
 from distill.task.task import Task
 
 _GAINS = (0.85, 0.95, 1.05, 1.15)
@@ -35,7 +35,7 @@ def widely_scheduled(
     noise, parts = _NOISE * imitation.moments.spread.cpu().numpy(), [imitation.parts[0][:2]]
     for gain in _GAINS if count else ():
         seeds = search_seeds(context.rng, count)
-        trace = task.run_teacher(seeds, hardware=Hardware(gain, noise=noise)).trace
+        trace = task.run_teacher(seeds, perturbations=Perturbations(gain, noise=noise)).trace
         parts.append((trace.states, task.label(trace.states, trace.step)))
     states, targets = (torch.cat(own) for own in zip(*parts, strict=True))
     usual = states.isfinite().all(1) & (states.abs() <= 10 * parts[0][0].abs().amax(0) + 1).all(1)

@@ -16,10 +16,11 @@ from distill.fitting.regions.by_region import ByRegion
 from distill.fitting.regions.charts import for_return
 from distill.fitting.returns.noise import starting_sigma
 from distill.laws.law import Law
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.scenarios import Draws
 from distill.plants.plant import Plant
-from distill.sim.kernels.closed_loop import clause_owners
+from distill.sim.kernels.rollout import watched_clauses
 from distill.sim.kernels.rollouts import Outcome, Rollouts
-from distill.sim.starts import Starts
 from distill.task.task import PlantTask
 
 _STARTS, _CORNERS = 192, 64
@@ -56,8 +57,8 @@ def maximise_return(
             [states, plant.starts(focus.seeds) if focus.states is None else focus.states]
         )
         seeds = np.append(seeds, focus.seeds)
-    rollouts = Rollouts(plant, device, torch.float32)
-    run = rollouts.prepare(Starts(states, seeds, np.ones(len(seeds))), task.horizon)
+    rollouts = Rollouts(ClosedLoop(plant, start), device, torch.float32, "cost")
+    run = rollouts.prepare(Draws(states, seeds), task.horizon)
     variance = imitation.moments.state_covariance.diagonal()
     cost_shares, risk_shares = variance.new_tensor(shares), variance.new_tensor(risks)
     unsafe_cost = plant.unsafe_cost(task.horizon)
@@ -110,7 +111,8 @@ def maximise_return(
 
 def _broken(outcome: Outcome, plant: Plant) -> Tensor:
     """How many requirements [P, S] break. A wider miss counts for more, to show the way back."""
-    misses, owners = (-outcome.margins[..., 1:]).clamp(min=0).double(), clause_owners(plant)
+    misses = (-outcome.margins[..., 1:]).clamp(min=0).double()
+    owners = [each for each, _ in watched_clauses(plant, "cost")]
     total = torch.zeros_like(misses[..., 0])
     for each in plant.requirements:
         miss = misses[..., owners.index(each) :][..., : owners.count(each)].sum(-1).clamp(max=1e9)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError
-from distill.plants.disturbances import Push
+from distill.plants.courses import Course
 from distill.sim.environment import Environment, Step, on_cpu
 from distill.sim.gym.source import GymSource, describe
 from distill.sim.gym.workers.bank import Advance, Reset
@@ -36,7 +36,7 @@ class GymEnvironment(Environment):
         (observations,) = self._bank.run(Reset(self._running, seeds, states, horizon))
         return self._finite(observations, "an observation")
 
-    def step(self, outputs: Tensor, gain: float = 1.0, push: Push | None = None) -> Step:
+    def step(self, outputs: Tensor, gain: float = 1.0, disturbance: Course | None = None) -> Step:
         actions = gain * self.interface.actions.apply(outputs.numpy())
         self._left -= 1
         self.steps_taken += len(actions)

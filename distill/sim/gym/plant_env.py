@@ -8,7 +8,7 @@ import numpy as np
 
 from distill.core.files import PathLike
 from distill.plants.file import builtin_plant, load_plant
-from distill.sim.runs import Run, rewards
+from distill.sim.runs import Run
 
 
 class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
@@ -46,7 +46,7 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         run, outputs = self._run, np.asarray(action, float).reshape(1, -1)
-        charged = run.tally.failures
-        applied = run.advance(outputs, 1.0, self.plant.noise(self._seed, run.steps))
-        reward = rewards(run, applied, charged, self._unsafe_cost).item()
-        return self._get_obs(), reward, run.ended.item(), run.steps >= self._limit, {}
+        charged, applied = run.monitor.failures, self.plant.interface.actions.clip(outputs)
+        run.advance(applied, self.plant.noise(self._seed, run.steps))
+        reward = run.rewards(applied, charged, self._unsafe_cost).item()
+        return self._get_obs(), reward, run.monitor.ended.item(), run.steps >= self._limit, {}

@@ -1,52 +1,54 @@
-"""A plant's closed loop as the straight-line code that every kernel is built around."""
+"""A closed loop's rollout as the straight-line code that every kernel is built around."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from distill.core.spaces import numbered
-from distill.laws.law import Law
-from distill.plants.plant import Plant
-from distill.sim.kernels.closed_loop import ClosedLoop, Figures
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.scenarios import relay_signals
 from distill.sim.kernels.emitter import Dialect, Emitter
+from distill.sim.kernels.rollout import Figures, Purpose, Rollout
 
 
 @dataclass(frozen=True)
 class Code:
-    """It reads `states`, the law's `parameters`, `gain`, and each step's `noise`.
+    """It reads each start's `inputs`, the law's `parameters`, and each step's `signals`.
 
-    It leaves its results in the variables that `results` names.
+    The inputs are the loop's state, and then any relay's switch and amplitudes. It leaves its
+    figures in the variables that `results` names.
     """
 
-    states: list[str]
+    inputs: list[str]
     parameters: list[str]
-    noise: list[str]
+    signals: list[str]
     constants: dict[str, float]
     before: list[str]
     step: list[str]
-    figures: list[str]
-
-    def results(self, finals: bool) -> list[str]:
-        return [*self.figures, *(self.states if finals else [])]
+    results: list[str]
 
 
-def closed_loop(plant: Plant, dialect: Dialect, dtype: str, regions: int = 1) -> Code:
-    emit, interface = Emitter(dialect, dtype), plant.interface
-    law = Law.zero(interface.states, interface.actions, regions)
-    law = law.map(lambda zeros: np.array(numbered("w", len(zeros)), object))
-    state, noise = list(numbered("x", plant.states)), list(numbered("d", len(plant.disturbed)))
-    loop = ClosedLoop(plant, law, "gain", emit.operations(), emit.largest)
+def generate(loop: ClosedLoop, purpose: Purpose, dialect: Dialect, dtype: str) -> Code:
+    """The code serves every law of the same shape as the loop's."""
+    emit, d = Emitter(dialect, dtype), len(loop.signals)
+    table, parameters = emit.operations(), numbered("w", loop.law.parameters.shape[-1])
+    loop = loop.under(loop.law.map(lambda _: np.array(parameters, object)))
+    rollout = Rollout(loop, purpose, table, emit.largest)
+    state, given = list(numbered("x", loop.size)), list(numbered("d", d))
 
-    first_outputs, first = loop.start(state)
-    outputs = list(numbered("v", len(first_outputs)))
+    first = rollout.start(state, [emit.const(0)] * d)
     figures = Figures(*Figures._fields[:-1], list(numbered("r", len(first.clauses))))
-    before = emit.block((outputs, figures), (first_outputs, first))
-    step = emit.block((state, outputs, figures), loop.step(state, outputs, noise, figures))
+    before = emit.block(figures, first)
+    inputs, signals = state, given
+    if d and purpose == "margins":
+        switch, amplitudes = list(numbered("s", loop.size + 1)), list(numbered("a", d))
+        inputs = state + switch + amplitudes
+        signals = list(map(table["add"], given, relay_signals(state, switch, amplitudes, table)))
+    step = emit.block((state, figures), rollout.step(state, signals, figures))
     largest = emit.largest
     constants = {name: float(np.clip(k, -largest, largest)) for k, name in emit.constants.items()}
-    return Code(
-        state, law.parameters.tolist(), noise, constants, before, step, figures.results(plant)
-    )
+    results = rollout.results(state, figures)
+    return Code(inputs, list(parameters), given, constants, before, step, results)
 
 
 def indent(lines: list[str], levels: int) -> str:

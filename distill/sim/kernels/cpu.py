@@ -1,6 +1,6 @@
 """The Numba kernel: vectors over starts, and threads over (candidate, vector of starts).
 
-It reads its disturbances from a table, which is cheaper than making them again for each candidate.
+It reads its signals from a table, which is cheaper than making them again for each candidate.
 """
 
 import torch
@@ -8,86 +8,70 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distill.laws.law import Law
-from distill.plants.plant import Plant
+from distill.loops.closed_loop import ClosedLoop
 from distill.sim.kernels import series
-from distill.sim.kernels.codegen import closed_loop, indent
+from distill.sim.kernels.codegen import generate, indent
 from distill.sim.kernels.emitter import Dialect
 from distill.sim.kernels.launching import numba_module, run_on_threads
-from distill.sim.kernels.noise import Noise
+from distill.sim.kernels.rollout import Purpose
+from distill.sim.kernels.signals import Signals
 
 _DIALECT: Dialect = {
-    **{op: f"L.{op}({{}}, {{}})" for op in ("add", "sub", "mul", "div", "lesser", "greater")},
-    **{op: f"L.{op}({{}})" for op in ("sqrt", "log", "rint", "shift_to_exponent")},
-    "min": "L.minimum({}, {})",
-    "max": "L.maximum({}, {})",
-    "abs": "L.fabs({})",
-    "if_ge": "L.if_ge({}, {}, {}, {})",
+    **{op: f"{op}({{}})" for op in ("abs", "sqrt", "log", "rint", "shift_to_exponent")},
+    **{op: f"{op}({{}}, {{}})" for op in ("add", "sub", "mul", "div", "min", "max")},
+    **{op: f"{op}({{}}, {{}})" for op in ("lesser", "greater")},
+    "if_ge": "if_ge({}, {}, {}, {})",
     "sin": series.sin,
     "cos": series.cos,
     "exp": series.exp,
     **series.DERIVED,
 }
-_TEMPLATE = """\
-def kernel(parameters, starts, gains, noise, steps, hold, results, first, last):
-    count = len(gains)
+_KERNEL = """\
+def kernel(parameters, starts, signals, results, steps, hold, count, first, last):
     vectors = count // {lanes}
     for job in range(first, last):
         candidate = job // vectors
         at = (job - candidate * vectors) * {lanes}
-        gain = L.load(gains, at, {lanes})
-{before}
-        for time in range(steps):
-{step}
-{after}
+        law, figures = parameters[candidate * {size} :], results[candidate * {outputs} * count + at :]
+        rollout(law, starts[at:], signals[at:], figures, steps, hold, count)
 """
 
 
-class CpuKernel:
-    def __init__(
-        self, plant: Plant, dtype: torch.dtype, finals: bool = False, regions: int = 1
-    ) -> None:
-        n, m = plant.states, plant.interface.actions.size
-        # A small plant's step is one short chain of dependent operations. Several registers'
-        # worth of starts fill its stalls; a large plant has no registers to spare.
-        self.lanes = lanes = (128 if n + m <= 8 else 64) // dtype.itemsize
-        loop = closed_loop(plant, _DIALECT, str(dtype).removeprefix("torch."), regions)
-        size, noisy = len(loop.parameters), len(loop.noise)
-        before = [
-            *(
-                f"{x} = L.load(starts, {i} * count + at, {lanes})"
-                for i, x in enumerate(loop.states)
-            ),
-            *(
-                f"{w} = L.fill(gain, parameters[candidate * {size} + {i}])"
-                for i, w in enumerate(loop.parameters)
-            ),
-            *(f"{name} = L.fill(gain, {value!r})" for name, value in loop.constants.items()),
-            *loop.before,
-        ]
-        noise = [
-            f"{d} = L.load(noise, ((time >> hold) * {noisy} + {k}) * count + at, {lanes})"
-            for k, d in enumerate(loop.noise)
-        ]
-        self._results = loop.results(finals)
-        after = [
-            f"L.store(results, (candidate * {len(self._results)} + {i}) * count + at, {name})"
-            for i, name in enumerate(self._results)
-        ]
-        source = _TEMPLATE.format(
-            lanes=lanes,
-            before=indent(before, 2),
-            step=indent(noise + loop.step, 3),
-            after=indent(after, 2),
-        )
-        self.module, self._noisy = numba_module(source), noisy
+def lanes_for(loop: ClosedLoop, dtype: torch.dtype) -> int:
+    """A small plant's step is one short chain of dependent operations, and several registers' worth
+    of starts fill its stalls. A large plant has no registers to spare."""
+    from distill.sim.kernels.lanes import vector_registers  # Numba is slow to import
 
-    def __call__(
-        self, laws: Law, starts: Tensor, gains: Tensor, noise: Noise, steps: int
-    ) -> Tensor:
-        parameters, count, spare = laws.parameters, len(gains), -len(gains) % self.lanes
-        table, hold = (noise.table, noise.hold.bit_length() - 1) if self._noisy else (gains, 0)
-        by_start = [pad(t, (0, spare)) if spare else t for t in (starts.T, gains, table)]
-        results = parameters.new_empty(len(parameters), len(self._results), count + spare)
+    registers, width = vector_registers(), loop.size + loop.law.actions.size
+    return (2 if width <= 8 else 1) * registers.size // dtype.itemsize
+
+
+class CpuKernel:
+    def __init__(self, loop: ClosedLoop, dtype: torch.dtype, purpose: Purpose) -> None:
+        code = generate(loop, purpose, _DIALECT, str(dtype).removeprefix("torch."))
+        self.lanes, self._outputs = lanes_for(loop, dtype), len(code.results)
+        d = len(code.signals)
+        signals = [f"{name} = signal(time, {k}, {d})" for k, name in enumerate(code.signals)]
+        listing = [
+            *(f"{name} = start({i})" for i, name in enumerate(code.inputs)),
+            *(f"{name} = parameter({i})" for i, name in enumerate(code.parameters)),
+            *(f"{name} = constant({value!r})" for name, value in code.constants.items()),
+            *code.before,
+            "for time in range(steps):",
+            indent(signals + code.step, 1),
+            *(f"result({i}, {name})" for i, name in enumerate(code.results)),
+        ]
+        self.module = numba_module(
+            _KERNEL.format(lanes=self.lanes, size=len(code.parameters), outputs=self._outputs),
+            f'rollout = L.rollout("""\n{indent(listing, 0)}\n""", {self.lanes})\n',
+        )
+
+    def __call__(self, laws: Law, starts: Tensor, signals: Signals, steps: int) -> Tensor:
+        parameters, count = laws.parameters, starts.shape[1]
+        spare = -count % self.lanes
+        by_start = [pad(rows, (0, spare)) if spare else rows for rows in (starts, signals.table)]
+        results = parameters.new_empty(len(parameters), self._outputs, count + spare)
+        sizes = steps, signals.hold.bit_length() - 1, count + spare
         jobs = results[:, 0].numel() // self.lanes
-        run_on_threads(self.module, jobs, parameters, *by_start, steps, hold, results)
+        run_on_threads(self.module, jobs, parameters, *by_start, results, *sizes)
         return results[..., :count].transpose(0, 1)

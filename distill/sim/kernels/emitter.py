@@ -72,20 +72,20 @@ class Emitter:
     def repeat(self, count: int, body: Callable[..., Any], carried: tuple[Any, ...]) -> Any:
         if count == 1:
             return body(*carried)
-        own = [
+        names = [
             [self._fresh() for _ in item] if isinstance(item, list) else self._fresh()
             for item in carried
         ]
-        outer, known = [*self._lines, self._assign(own, carried)], self._known
+        outer, known = [*self._lines, self._assign(names, carried)], self._known
         self._lines, self._known = [], dict(known)
-        inner = self.block(own, body(*own))
+        inner = self.block(names, body(*names))
         self._lines = [
             *outer,
             f"for {self._fresh()} in range({count}):",
             *(f"    {line}" for line in inner),
         ]
         self._known = known
-        return own
+        return names
 
     def _fresh(self) -> str:
         self._count += 1
@@ -161,6 +161,7 @@ class Emitter:
             "pow": self.power,
             "entries": list,
             "join": operator.add,
+            "part": lambda vector, first, end: vector[first:end],
             "scale": lambda k, vector: [self("mul", k, x) for x in vector],
             "shift": lambda v, k, w: [
                 self("add", a, self("mul", k, b)) for a, b in zip(v, w, strict=True)

@@ -5,11 +5,12 @@ state through memory at every step. A value of this type is one LLVM vector, so 
 in registers whatever the plant.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic, models, register_model
 
 _INT = ir.IntType(32)
@@ -56,22 +57,20 @@ def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     return types.void(array, types.intp, lanes), generate
 
 
+def _splat(builder: Any, vector: Any, value: Any) -> Any:
+    empty = ir.Constant(vector, ir.Undefined)
+    first = builder.insert_element(empty, value, _INT(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, vector.count), None))
+
+
 @intrinsic
 def fill(typing: Any, like: Any, value: Any) -> Any:
     """One number in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        empty = ir.Constant(args[0].type, ir.Undefined)
-        first = builder.insert_element(empty, args[1], _INT(0))
-        return builder.shuffle_vector(
-            first, empty, ir.Constant(ir.VectorType(_INT, like.count), None)
-        )
+        return _splat(builder, args[0].type, args[1])
 
     return like(like, like.dtype), generate
-
-
-def _unary(build: Callable[..., Any]) -> Any:
-    return intrinsic(lambda typing, a: (a(a), lambda _, builder, __, args: build(builder, *args)))
 
 
 def _binary(build: Callable[..., Any]) -> Any:
@@ -113,25 +112,30 @@ def _passing_nan(order: str) -> Callable[..., Any]:
     return build
 
 
-_FUSABLE = ("contract",)  # fused multiply-add, and none of fast-math's other liberties
-add = _binary(lambda builder, a, b: builder.fadd(a, b, flags=_FUSABLE))
-sub = _binary(lambda builder, a, b: builder.fsub(a, b, flags=_FUSABLE))
-mul = _binary(lambda builder, a, b: builder.fmul(a, b, flags=_FUSABLE))
-div = _binary(lambda builder, a, b: builder.fdiv(a, b))
-# One instruction each, for where NaN is dealt with elsewhere. `minimum` and `maximum` pass it on.
-lesser = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
-greater = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
-minimum, maximum = _binary(_passing_nan("<")), _binary(_passing_nan(">"))
-fabs, sqrt, log, rint = (_unary(_llvm(name)) for name in ("fabs", "sqrt", "log", "rint"))
-shift_to_exponent = _unary(_shift_to_exponent)
+def _contracted(name: str) -> Callable[..., Any]:
+    """It may become part of a fused multiply-add, and takes none of fast-math's other liberties."""
+    return lambda builder, a, b: getattr(builder, name)(a, b, flags=("contract",))
 
 
-@intrinsic
-def if_ge(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">=", args[0], args[1]), args[2], args[3])
+def _if_ge(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">=", a, b), then, otherwise)
 
-    return a(a, b, then, otherwise), generate
+
+# Each takes an IR builder and vectors. `lesser` and `greater` are one instruction each, for where
+# NaN is dealt with elsewhere. `min` and `max` pass it on.
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    **{name: _contracted(f"f{name}") for name in ("add", "sub", "mul")},
+    **{name: _llvm(name) for name in ("sqrt", "log", "rint")},
+    "abs": _llvm("fabs"),
+    "div": lambda builder, a, b: builder.fdiv(a, b),
+    "lesser": lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b),
+    "greater": lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b),
+    "min": _passing_nan("<"),
+    "max": _passing_nan(">"),
+    "if_ge": _if_ge,
+    "shift_to_exponent": _shift_to_exponent,
+}
+add, mul, lesser, greater = (_binary(PRIMITIVES[n]) for n in ("add", "mul", "lesser", "greater"))
 
 
 @intrinsic
@@ -142,8 +146,87 @@ def total(typing: Any, lanes: Any) -> Any:
         (vector,) = args
         while (half := vector.type.count // 2) > 0:
             places = (range(half), range(half, 2 * half))
-            masks = [ir.Constant(ir.VectorType(_INT, half), list(own)) for own in places]
+            masks = [ir.Constant(ir.VectorType(_INT, half), list(part)) for part in places]
             vector = builder.fadd(*(builder.shuffle_vector(vector, vector, m) for m in masks))
         return builder.extract_element(vector, _INT(0))
 
     return lanes.dtype(lanes), generate
+
+
+class _Variables(dict[str, Any]):
+    """A listing's variables, each in a stack slot. LLVM moves them into registers."""
+
+    def __init__(self, builder: Any) -> None:
+        self._builder, self._slots = builder, dict[str, Any]()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self._slots:
+            self._slots[name] = cgutils.alloca_once(self._builder, value.type)
+        self._builder.store(value, self._slots[name])
+
+    def __getitem__(self, name: str) -> Any:
+        slot = self._slots[name]
+        return self._builder.load(slot)
+
+
+def rollout(listing: str, count: int) -> Any:
+    """An intrinsic that runs a generated listing on `count` neighbouring starts.
+
+    Numba would take seconds to infer the types of so many lines. So the listing is run once, at
+    compile time, with functions that write LLVM's instructions, and a `range` that writes a loop.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        *arrays, steps, hold, stride = args
+        parameters, starts, signals, results = (
+            context.make_array(kind)(context, builder, array).data
+            for kind, array in zip(signature.args, arrays, strict=False)
+        )
+        vector, whole = ir.VectorType(parameters.type.pointee, count), steps.type
+
+        def row(array: Any, index: Any) -> Any:
+            address = builder.gep(array, [builder.mul(index, stride)])
+            return builder.bitcast(address, vector.as_pointer())
+
+        def signal(time: Any, index: int, width: int) -> Any:
+            first = builder.mul(builder.lshr(time, hold), whole(width))
+            return builder.load(row(signals, builder.add(first, whole(index))), align=1)
+
+        def loop(stop: Any) -> Iterator[Any]:
+            with cgutils.for_range(builder, whole(stop) if isinstance(stop, int) else stop) as made:
+                yield made.index
+
+        functions = {name: partial(build, builder) for name, build in PRIMITIVES.items()} | {
+            "range": loop,
+            "steps": steps,
+            "signal": signal,
+            "constant": lambda value: ir.Constant(vector, [float(value)] * count),
+            "parameter": lambda i: _splat(builder, vector, builder.load(builder.gep(parameters, [whole(i)]))),
+            "start": lambda i: builder.load(row(starts, whole(i)), align=1),
+            "result": lambda i, value: builder.store(value, row(results, whole(i)), align=1),
+        }
+        exec(listing, functions, _Variables(builder))
+
+    def signature(typing: Any, parameters: Any, starts: Any, signals: Any, results: Any, steps: Any, hold: Any, stride: Any) -> Any:
+        return types.void(parameters, starts, signals, results, *[types.intp] * 3), generate
+
+    return intrinsic(signature)
+
+
+class Registers(NamedTuple):
+    instructions: str
+    size: int  # in bytes
+    count: int
+
+
+def vector_registers() -> Registers:
+    """Those of the processor that Numba compiles for."""
+    features = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+    known = {
+        "+avx512f": Registers("AVX-512", 64, 32),
+        "+avx2": Registers("AVX2", 32, 16),
+        "+avx": Registers("AVX", 32, 16),
+        "+sse2": Registers("SSE2", 16, 16),
+    }
+    found = (registers for feature, registers in known.items() if feature in features)
+    return next(found, Registers("128-bit", 16, 32))

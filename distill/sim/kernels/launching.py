@@ -23,6 +23,7 @@ import numba
 import numpy as np
 from distill.sim.kernels import lanes as L
 
+{preamble}
 
 @numba.njit(nogil=True, cache=True)
 """
@@ -36,9 +37,10 @@ import triton.language as tl
 TRITON_OPTIONS = {"enable_fp_fusion": True}
 
 
-def numba_module(kernel: str) -> ModuleType:
+def numba_module(kernel: str, preamble: str = "") -> ModuleType:
     """The function's last two arguments are the first of its jobs, and the end of them."""
-    return load_module(_NUMBA.format(version=sha256(Path(__file__).with_name("lanes.py"))) + kernel)
+    version = sha256(Path(__file__).with_name("lanes.py"))
+    return load_module(_NUMBA.format(version=version, preamble=preamble) + kernel)
 
 
 def run_on_threads(module: ModuleType, jobs: int, *arguments: Tensor | int) -> None:

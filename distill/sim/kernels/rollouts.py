@@ -4,27 +4,27 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distill.core.devices import Chunks, breadth
 from distill.core.progress import note
 from distill.laws.law import Law
-from distill.plants.plant import Plant
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.scenarios import Draws, Scenarios, hold_of
 from distill.plants.requirements import is_met
-from distill.sim.kernels.closed_loop import clause_owners
 from distill.sim.kernels.cpu import CpuKernel
 from distill.sim.kernels.cuda import CudaKernel
-from distill.sim.kernels.first_contact import checked
-from distill.sim.kernels.noise import Noise
 from distill.sim.kernels.reference import TorchKernel
-from distill.sim.starts import Starts
+from distill.sim.kernels.rollout import Purpose, watched_clauses
+from distill.sim.kernels.self_test import self_tested
+from distill.sim.kernels.signals import Signals
 
-# (P laws, starts [S, n], gains [S], their noise, steps) → [·, P, S].
-# The rows are `Figures.results`, and with `finals` the n states after the last step.
-Kernel = Callable[[Law, Tensor, Tensor, Noise, int], Tensor]
-MAX_COEFFICIENTS = 1500  # straight-line code for more takes minutes to compile
-_NOISE_PER_BATCH = 1 << 23
+# (P laws, `Code.inputs` [·, S], their signals, steps) → `Rollout.results` [·, P, S]
+Kernel = Callable[[Law, Tensor, Signals, int], Tensor]
+MAX_COEFFICIENTS = 1500  # straight-line code for more is slow to compile
+_SIGNALS_PER_BATCH = 1 << 23
 _TRIAL_STARTS, _TRIAL_STEPS = 70, 2  # too few steps for rounding to grow
 
 
@@ -32,10 +32,10 @@ class Outcome(NamedTuple):
     """The figures are [P, S], for candidates and starts."""
 
     cost: Tensor  # summed up to and with the step that leaves; without the plant's unsafe_cost
-    margins: Tensor  # [P, S, ·]: the safe box's and then each clause's, had the episode gone on
-    length: Tensor  # up to and with the step that leaves the safe box
-    lasted: Tensor  # the same, for any failure
-    final: Tensor  # [P, S, n], the last states; [P, S, 0] unless they were asked for
+    margins: Tensor  # [P, S, ·]: `Figures.box` and then each clause's, had the episode gone on
+    length: Tensor  # up to and with the step at which the first of those margins breaks
+    lasted: Tensor  # the same, for any of them
+    final: Tensor  # [P, S, N], the last states; [P, S, 0] in a rollout for its cost
 
     @property
     def margin(self) -> Tensor:
@@ -51,80 +51,86 @@ class Outcome(NamedTuple):
 
 
 def select_kernel(
-    plant: Plant, device: torch.device, dtype: torch.dtype, finals: bool = False, regions: int = 1
+    loop: ClosedLoop, device: torch.device, dtype: torch.dtype, purpose: Purpose
 ) -> Kernel:
-    law = Law.zero(plant.interface.states, plant.interface.actions, regions)
-    if law.parameters.size + plant.step_size <= MAX_COEFFICIENTS:
+    if loop.law.parameters.shape[-1] + loop.plant.step_size <= MAX_COEFFICIENTS:
         if device.type == "cpu":
-            return CpuKernel(plant, dtype, finals, regions)
-        fused = CudaKernel(plant, dtype, finals, regions) if device.type == "cuda" else None
+            return CpuKernel(loop, dtype, purpose)
+        fused = CudaKernel(loop, dtype, purpose) if device.type == "cuda" else None
         if fused and fused.compiles_in_time:
             return fused
-    loop = plant.name + f" with {regions} regions" * law.switches
-    note(f"{loop} is too large for a fused kernel, so rollouts use the slower torch step.")
-    return TorchKernel(plant, dtype, finals)
+    regions = f" with {loop.law.regions} regions" if loop.law.switches else ""
+    note(
+        f"{loop.plant.name}{regions} is too large for a fused kernel, "
+        "so rollouts use the slower torch step."
+    )
+    return TorchKernel(loop, dtype, purpose)
 
 
 class Rollouts:
-    """Unless a `kernel` is given, the device's own is used, once it has agreed with torch.
+    """Of the loop under any laws of the same shape as its own.
 
-    All the laws that it runs have the same number of regions.
+    Unless a `kernel` is given, the device's own is used, once it has agreed with torch.
     """
 
     def __init__(
         self,
-        plant: Plant,
+        loop: ClosedLoop,
         device: torch.device,
         dtype: torch.dtype,
+        purpose: Purpose,
         kernel: Kernel | None = None,
-        finals: bool = False,
     ) -> None:
-        self.plant, self.device, self.dtype = plant, device, dtype
-        self.kernel, self._finals, self.steps_taken = kernel, finals, 0
+        self.loop, self.device, self.dtype, self.purpose = loop, device, dtype, purpose
+        self.kernel, self.steps_taken = kernel, 0
 
-    def prepare(self, starts: Starts, steps: int) -> Callable[[Law], Outcome]:
-        """Put the starts and their noise on the device once, for many populations to face."""
+    def prepare(self, starts: Draws | Scenarios, steps: int) -> Callable[[Law], Outcome]:
+        """Put the starts and their signals on the device once, for many populations to face."""
         inputs = self.inputs(starts, steps)
 
         def run(laws: Law) -> Outcome:
             self.steps_taken += len(laws) * len(starts) * steps
             laws = laws.map(partial(torch.as_tensor, dtype=self.dtype, device=self.device))
-            self.kernel = self.kernel or self._first_contact(laws, starts)
+            self.kernel = self.kernel or self._tested_kernel(laws, starts)
             return self._outcome(self.kernel(laws, *inputs), steps)
 
         return run
 
-    def inputs(self, starts: Starts, steps: int) -> tuple[Tensor, Tensor, Noise, int]:
+    def inputs(self, starts: Draws | Scenarios, steps: int) -> tuple[Tensor, Signals, int]:
         """What a kernel takes after the laws."""
-        tensor = partial(torch.tensor, dtype=self.dtype, device=self.device)
-        noise = Noise(self.plant, starts, steps, self.device, self.dtype)
-        return tensor(starts.states), tensor(starts.gains), noise, steps
+        assert isinstance(starts, Draws) == (self.purpose == "cost")
+        rows, d = starts.starts, len(self.loop.signals)
+        if d and isinstance(starts, Scenarios):
+            rows = np.hstack([rows, starts.switches, starts.amplitudes])
+        tensor = torch.tensor(np.ascontiguousarray(rows.T), dtype=self.dtype, device=self.device)
+        return tensor, Signals(starts, d, steps, self.device, self.dtype), steps
 
-    def _first_contact(self, laws: Law, starts: Starts) -> Kernel:
-        few = laws.map(lambda own: torch.stack([own[0], 0.7 * own[-1], 0.4 * own[0]]))
+    def _tested_kernel(self, laws: Law, starts: Draws | Scenarios) -> Kernel:
+        few = laws.map(lambda rows: torch.stack([rows[0], 0.7 * rows[-1], 0.4 * rows[0]]))
         inputs = self.inputs(starts[:: max(len(starts) // _TRIAL_STARTS, 1)], _TRIAL_STEPS)
-        reference: Kernel = TorchKernel(self.plant, self.dtype, self._finals)
-        return checked(
-            lambda: select_kernel(self.plant, self.device, self.dtype, self._finals, laws.regions),
+        reference: Kernel = TorchKernel(self.loop, self.dtype, self.purpose)
+        return self_tested(
+            lambda: select_kernel(self.loop, self.device, self.dtype, self.purpose),
             reference,
             lambda kernel: kernel(few, *inputs).flatten(1),
         )
 
     def _outcome(self, results: Tensor, steps: int) -> Outcome:
-        cost, box, length, *rest = results
-        if not (owners := clause_owners(self.plant)):
+        cost, box, length = results[:3]
+        if not (watched := watched_clauses(self.loop.plant, self.purpose)):
             return Outcome(cost, box[..., None], length, length, results[3:].permute(1, 2, 0))
-        # A goal that is not yet due has not been missed.
-        clauses = [
-            margin.clamp(min=1) if owner.window.some and owner.window.last > steps else margin
-            for owner, margin in zip(owners, rest[1:], strict=False)
-        ]
-        final = results[4 + len(owners) :].permute(1, 2, 0)
-        return Outcome(cost, torch.stack([box, *clauses], -1), length, rest[0], final)
+        clauses, final = results[4 : 4 + len(watched)], results[4 + len(watched) :]
+        for margin, (each, schedule) in zip(clauses, watched, strict=True):
+            if schedule.some and each.window.last > steps:  # it is not due, so not yet missed
+                margin.clamp_(min=1)
+        margins = torch.cat([box[None], clauses]).permute(1, 2, 0)
+        return Outcome(cost, margins, length, results[3], final.permute(1, 2, 0))
 
-    def once(self, laws: Law, starts: Starts, steps: int) -> Outcome:
-        """For many starts and steps: their noise is made a batch at a time."""
-        per_start = len(starts.noise_steps(steps)) * len(self.plant.disturbed)
-        chunks = Chunks(_NOISE_PER_BATCH * breadth(self.device) ** 2 // (per_start or 1))
-        parts = chunks.map(lambda rows: self.prepare(starts[rows], steps)(laws), len(starts))
+    def once(self, laws: Law, starts: Draws | Scenarios, steps: int) -> Outcome:
+        """For many starts and steps: their signals are made a batch at a time."""
+        rows = steps
+        if isinstance(starts, Scenarios):
+            rows = steps // hold_of(steps) if any(starts.courses) else 1
+        size = _SIGNALS_PER_BATCH * breadth(self.device) ** 2 // (rows * len(self.loop.signals) or 1)
+        parts = Chunks(size).map(lambda at: self.prepare(starts[at], steps)(laws), len(starts))
         return Outcome(*(torch.cat(field, dim=1) for field in zip(*parts, strict=True)))

@@ -1,16 +1,19 @@
 """The work that a proof may take, counted in substeps of pieces so that it is the same anywhere."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from distill.plants.plant import Plant
+from distill.loops.closed_loop import ClosedLoop
 
 OVERHEAD = 128  # pieces, that a batch costs beyond its own
 _USUAL_WORK = 1e9  # substeps times their cost
 
 
-def usual_budget(plant: Plant) -> int:
-    """Less for a plant whose substeps cost more. It is rounded to two digits."""
-    width = plant.states + plant.interface.actions.size + len(plant.disturbed) + 1
+def usual_budget(loop: ClosedLoop) -> int:
+    """Less for a loop whose substeps cost more. It is rounded to two digits."""
+    plant = loop.plant
+    width = loop.moving + plant.interface.actions.size + len(loop.signals) + 1
     cost = (plant.step_size + 40) * (width + 10) + width**3 / 2
     return int(float(f"{_USUAL_WORK * (1 if plant.continuous else 2) / cost:.1e}"))
 
@@ -24,14 +27,23 @@ class Budget:
     total: int
     spent: int = 0
 
-    @staticmethod
-    def cost(pieces: int, substeps: float) -> float:
-        return (pieces + OVERHEAD) * substeps
+    def allows(self, pieces: float, substeps: float) -> bool:
+        return self.spent + (pieces + OVERHEAD) * substeps <= self.total
 
-    def allows(self, pieces: int, substeps: float) -> bool:
-        return self.spent + self.cost(pieces, substeps) <= self.total
-
-    def spend(self, pieces: int, substeps: int) -> None:
+    def spend(self, pieces: float, substeps: int) -> None:
         if not self.allows(pieces, substeps):
             raise OutOfBudget
-        self.spent += int(self.cost(pieces, substeps))
+        self.spent += int((pieces + OVERHEAD) * substeps)
+
+    @contextmanager
+    def at_most(self, work: float) -> Iterator[None]:
+        """For a part of the work that the rest can do without."""
+        total, self.total = self.total, min(self.spent + int(work), self.total)
+        try:
+            yield
+        finally:
+            self.total = total
+
+    @property
+    def used_up(self) -> str:
+        return f"used up the limit of {self.total:,} steps of pieces, which --budget raises"

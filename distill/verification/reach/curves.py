@@ -11,6 +11,7 @@ from distill.verification.reach.rounding import EPS, TINY, hull
 
 Function = Callable[[np.ndarray], np.ndarray]
 Turns = Callable[[np.ndarray], list[np.ndarray | float]]  # from the interval's lower end
+_QUARTERS = np.linspace(0, 1, 5)[:, None, None]
 _NO_PHASE = 1e6  # beyond this, rounding moves the turns of a wave too far
 
 
@@ -39,22 +40,24 @@ class Curve(NamedTuple):
     def band(self, bounds: np.ndarray) -> Band:
         """All NaN where f may have no value.
 
-        f(x) − slope · x leaves the chord between its ends by at most f″ · length² / 8.
+        f(x) − slope · x leaves the chord over any stretch by at most f″ · length² / 8 (Lagrange).
+        That is applied to the whole interval, and to its quarters.
         """
         (low, high), values = bounds, _values(self.f, self.turns, bounds)
         values = np.where(self.undefined(low, high), np.nan, values)
         image, length = hull(values), high - low
-        middle, half = image.mean(0), (image[1] - image[0]) / 2
+        middle, half = (image[0] + image[1]) / 2, (image[1] - image[0]) / 2
         rounding = EPS * np.abs(image).max(0)
         if self.second is None:
             return Band(0 * middle, middle, half + rounding, image)
         slope = np.where(length > 0, (values[1] - values[0]) / length, 0)
-        ends, bends = (
-            values[:2] - slope * bounds,
-            hull(_values(self.second, self.second_turns, bounds)),
-        )
-        sag = bends * (length**2 / 8 * (1 + 1e-9))
-        least, most = ends.min(0) - sag[1].clip(min=0), ends.max(0) - sag[0].clip(max=0)
+        knots = np.minimum(low + _QUARTERS * length, high)
+        knots[-1] = high
+        gaps, stretch = self.f(knots) - slope * knots, (knots[1:] - knots[:-1]).max(0)
+        bends = hull(_values(self.second, self.second_turns, bounds)) * (1 + 1e-9) / 8
+        below, above = np.maximum(bends[1], 0), np.maximum(-bends[0], 0)
+        least = np.maximum(gaps[::4].min(0) - below * length**2, gaps.min(0) - below * stretch**2)
+        most = np.minimum(gaps[::4].max(0) + above * length**2, gaps.max(0) + above * stretch**2)
         width = (most - least) / 2 + EPS * (np.abs(slope * bounds).max(0) + most - least) + TINY
         sloped = width < half  # and not NaN, as it may be beside a pole of f″
         return Band(

@@ -1,262 +1,184 @@
-"""Following a batch of sets through the closed loop, one period at a time."""
+"""Following a batch of sets through the closed loop: a period at a time, or by leaps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from distill.laws.law import Law
-from distill.plants.plant import Plant
-from distill.plants.requirements import Window
-from distill.plants.stepping import MAX_SUBSTEPS
-from distill.sim.linearisation import tangent_under
-from distill.verification.reach.checks import Bound, Check
-from distill.verification.reach.forms import FORMS, Form, stack
-from distill.verification.reach.motion import Motion, Mover, parts
-from distill.verification.reach.rounding import HUGE, TINY
-from distill.verification.reach.switching import contest_of
-from distill.verification.reach.zonotopes import Zonotopes
+from distill.plants.requirements import Schedule
+from distill.verification.reach.checks import Bound
+from distill.verification.reach.forms import FORMS
+from distill.verification.reach.integrator import StepEnclosure
+from distill.verification.reach.leaps import Leap, PeriodMap, with_shadow
+from distill.verification.reach.obligations import Obligations
+from distill.verification.reach.periods import Finding, Period, enclose_period, sampled
+from distill.verification.reach.problem import Problem, Resolution
+from distill.verification.reach.rounding import HUGE, TINY, length
+from distill.verification.reach.zonotopes import SETTINGS, SUBSTEP, Zonotopes
 
-_RATE_PER_SUBSTEP = 0.4
-_EARLY = 2  # periods, in which derivatives are worth their cost
-_DIRECT = 0.1  # how much a set's own width counts beside the errors, in choosing where to split
-_TORN = 0.2  # of a doubt, that is put down to each fork behind it
-
-
-@dataclass
-class Doubts:
-    """For P sets: what could not be shown first, and what might help."""
-
-    time: np.ndarray  # [P] in steps, or inf where there is no doubt
-    what: np.ndarray  # [P], the bound or requirement; None where the set itself was lost
-    scores: (
-        np.ndarray
-    )  # [P, J]: what halving each of the set's generators, or the substep, may gain
-    corner: np.ndarray  # [P, J − 1], the start that looks worst, as ±1 for each generator
-    short: np.ndarray  # [P], by how much the bound is below zero; 0 if that is not known
-
-    @classmethod
-    def none(cls, count: int, leads: int) -> "Doubts":
-        scores, corner = np.zeros((count, leads + 1)), np.zeros((count, leads))
-        return cls(np.full(count, np.inf), np.full(count, None), scores, corner, np.zeros(count))
-
-    def __getitem__(self, rows: np.ndarray) -> "Doubts":
-        return Doubts(*(column[rows] for column in vars(self).values()))
-
-    def __setitem__(self, rows: np.ndarray, other: "Doubts") -> None:
-        for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
-            ours[rows] = theirs
-
-    @classmethod
-    def of_bound(cls, time: float, check: Check, bound: Bound, sets: Zonotopes) -> "Doubts":
-        along = (bound.slopes[:, None] @ sets.generators)[:, 0]
-        scores = (np.abs(along)[:, None] @ sets.blame)[:, 0] + bound.blame
-        scores[:, :-1] += _DIRECT * np.abs(along[:, : sets.leads])
-        scores = np.where(
-            np.isfinite(scores).all(1)[:, None], scores, cls.of_sets(time, sets).scores
-        )
-        corner, names = (
-            -np.sign(np.nan_to_num(along[:, : sets.leads])),
-            np.array(check.names, object),
-        )
-        return cls(
-            np.full(len(sets), time), names[bound.term], scores, corner, np.nan_to_num(-bound.low)
-        )
-
-    @classmethod
-    def of_sets(cls, time: float, sets: Zonotopes) -> "Doubts":
-        """Where sets are about to be lost, every row's width counts alike."""
-        shares = np.nan_to_num(np.abs(sets.generators) / sets.rough.radius[..., None]).sum(1)
-        doubts = cls.none(len(sets), sets.leads)
-        doubts.time[:], doubts.scores = time, np.nan_to_num((shares[:, None] @ sets.blame)[:, 0])
-        doubts.scores[:, :-1] += _DIRECT * shares[:, : sets.leads] / sets.centre.shape[1]
-        return doubts
+_FORKED = 0.2  # of a shortfall, that is put down to each fork behind it
+_SHORTEST_LEAP, _LONGEST_PAUSE = 8, 256  # steps. A leap costs about three of them.
+_NUMBERS_PER_LEAP = 1 << 21
+_LOOKS_AT_A_GOAL = 64  # the fewest samples of its window at which a `by` is looked at
+# Errors that a leap may add in any case, as shares of a step's move and of the state.
+_OF_THE_MOVE, _OF_THE_STATE = 1e-3, 1e-12
 
 
-class Period(NamedTuple):
-    doubts: Doubts
-    hull: np.ndarray  # [2, P, n], of the states from the last sample to this one
+class Segment(NamedTuple):
+    """What a flowpipe went through in one advance."""
+
+    steps: int
+    obligations: Obligations
+    hull: np.ndarray  # [2, P, n], of the plant's states
     least: np.ndarray  # [P, C], each check's lower bound; inf where it did not apply
 
 
-def first_substeps(plant: Plant, law: Law) -> int:
-    """A power of two, so that the substep is exact, and enough for the plant's fastest rate."""
-    if not plant.continuous:
-        return 1
-    rates = tangent_under(plant, law, plant.initial.mean(0)).dynamics.A
-    needed = (
-        np.abs(np.linalg.eigvals(np.abs(rates))).max()
-        * (plant.interface.dt or 0)
-        / _RATE_PER_SUBSTEP
-    )
-    return int(2 ** math.ceil(math.log2(np.clip(needed, 1, MAX_SUBSTEPS))))
-
-
 class Flowpipe:
-    """`sets` have a row for each state, and one for the actuator's gain.
-
-    With `lasting`, only what has no end is checked, and from the first step on.
-    """
+    """Each check goes by its own schedule, unless other `schedules` are given."""
 
     def __init__(
-        self, plant: Plant, law: Law, sets: Zonotopes, substeps: int, lasting: bool = False
+        self,
+        problem: Problem,
+        sets: Zonotopes,
+        resolution: Resolution,
+        schedules: list[Schedule | None] | None = None,
     ) -> None:
-        self._plant, self._law, self._substeps = plant, law, substeps
-        self.sets, self.steps, self._motion = sets, 0, None
-        # Substeps that are shorter than the plant needs share their errors' generators.
-        self._sharing = max(substeps // first_substeps(plant, law), 1)
-        checks = Check.all_of(plant)
-        self._checks = [
-            (c, Window(acting=c.window.acting) if lasting else c.window)
-            for c in checks
-            if c.window.last == np.inf or not lasting
-        ]
-        self._best = np.full((len(sets), len(self._checks)), -np.inf)  # of those with `by`
-        self._nearest = [Doubts.none(len(sets), sets.leads) for _ in self._checks]
-        self._allowed = np.ones((len(sets), law.regions), bool)  # for the coming period
-        self._forks = np.zeros((len(sets), sets.leads + 1))  # shared out among the generators
+        self._problem, self._resolution, self.sets, self.steps = problem, resolution, sets, 0
+        self._schedules = schedules or [check.schedule for check in problem.checks]
+        count, checks = len(sets), len(self._schedules)
+        self._substep: StepEnclosure | None = None
+        self._best = np.full((count, checks), -np.inf)  # the bound of each check with `by`
+        self._nearest = [Obligations.none(count, sets.leads) for _ in range(checks)]
+        self._allowed = np.ones((count, problem.loop.law.regions), bool)  # for the coming period
+        self._forks = np.zeros((count, sets.leads + SETTINGS))  # shared out among the generators
+        self._leap, self._next_leap, self._pause = _SHORTEST_LEAP, _SHORTEST_LEAP, _SHORTEST_LEAP
 
-    _motion: Motion | None
+    @property
+    def goals_met(self) -> np.ndarray:
+        """For each set and check [P, C], whether it has a `by` that is already met."""
+        return self._best >= 0
 
     def keep(self, rows: np.ndarray) -> None:
         self.sets, self._best = self.sets[rows], self._best[rows]
-        self._motion = self._motion and self._motion.pick(rows)
-        self._nearest = [doubts[rows] for doubts in self._nearest]
+        self._substep = self._substep and self._substep.pick(rows)
+        self._nearest = [nearest[rows] for nearest in self._nearest]
         self._allowed, self._forks = self._allowed[rows], self._forks[rows]
 
-    @np.errstate(all="ignore")
     def fork(self, may: np.ndarray) -> np.ndarray:
         """Copy each set that `may` [P] and lies across a jump, once for each region it may be in.
 
         For one period, each copy follows its own region's law. Gives the row that each came from.
         """
-        seen = self._plant.observe(self.sets.region.variables()[: self._plant.states], FORMS)
-        contest = contest_of(self._law, seen, self._allowed)
-        torn = may & contest.torn
-        (whole,), (copied, region) = np.nonzero(~torn), np.nonzero(contest.possible & torn[:, None])
+        guards = sampled(self._problem, self.sets, self._allowed)[1]
+        assert guards is not None
+        forked = may & guards.straddling
+        (whole,), (copied, region) = np.nonzero(~forked), np.nonzero(guards.possible & forked[:, None])
         self.keep(rows := np.append(whole, copied))
-        self._allowed[len(whole) :] = region[:, None] == np.arange(self._law.regions)
-        self._forks[len(whole) :] += contest.shares[copied]
+        self._allowed[len(whole) :] = region[:, None] == np.arange(self._allowed.shape[1])
+        self._forks[len(whole) :] += guards.shares[copied]
         return rows
 
-    @np.errstate(all="ignore")
-    def advance(self) -> Period:
-        plant, before, n = self._plant, self.sets, self._plant.states
-        sets, count = self._with_inputs(before), len(before)
-        period = Period(
-            Doubts.none(count, sets.leads), _hull(sets, n), np.full(self._best.shape, np.inf)
+    def advance(self, until: float = 0) -> Segment:
+        """One period, and then a leap if one holds that ends by that step."""
+        steps = self._leap_length(until) if self.steps >= self._next_leap else 0
+        before = with_shadow(self.sets) if steps else self.sets
+        period = enclose_period(
+            self._problem, before, self._schedules, self.steps, self._resolution, self._allowed, self._substep
         )
-        if not self.steps:
-            self._at_sample(period, sets, 0)
-        self._with_new_action(period, sets)
-        if plant.continuous:
-            sets = self._through_substeps(period, sets)
-        else:
-            following = plant.transition(*parts(sets.region.variables(), plant.dynamics), FORMS)
-            sets = sets.with_rows(0, following)
-            _widen(period.hull, _hull(sets, n))
+        self.sets, self._substep = replace(period.sets, shadow=None) if steps else period.sets, period.last_substep
         self.steps += 1
-        self._at_sample(period, sets, self.steps)
-        self.sets = sets.first(n + 1)
-        lost = sets.lost
-        if plant.observations:
-            seen = plant.observe(self.sets.region.variables()[:n], FORMS)
-            lost = lost | ~(seen.size + seen.error < HUGE).all(1)
-        if (lost := lost & ~(period.doubts.short > 0)).any():
-            doubts = Doubts.of_sets(self.steps, before[lost])
-            doubts.time = np.minimum(doubts.time, period.doubts.time[lost])
-            if self._motion:  # a tube that could not be found asks for a shorter substep too
-                doubts.scores[:, -1] += doubts.scores.max(1) + TINY
-            period.doubts[lost] = doubts
-        period.doubts.scores += _TORN * period.doubts.short[:, None] * self._forks
         self._allowed[:] = True
-        return period
+        segment = Segment(1, self._obligations(before, period), period.hull, self._least(period))
+        if not steps or self.sets.lost.any():
+            return segment
+        if (leapt := self._try_leap(PeriodMap.of(before, period.sets), segment, steps)) is not None:
+            self._pause = _SHORTEST_LEAP
+            return leapt
+        if (shorter := steps // 2) < _SHORTEST_LEAP:
+            self._next_leap, self._pause = self.steps + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+        self._leap = max(shorter, _SHORTEST_LEAP)
+        return segment
 
-    def _with_inputs(self, sets: Zonotopes) -> Zonotopes:
-        plant, z = self._plant, sets.region.variables()
-        x, gain = z[: plant.states], z[plant.states :]
-        law, seen = self._law, plant.observe(x, FORMS)
-        if law.switches:
-            outputs = contest_of(law, seen, self._allowed).enclosure()
-        else:
-            outputs = law.outputs(seen, FORMS)
-        action = plant.act(outputs, gain, FORMS)
-        bound = plant.noise_bound[None]
-        noise = Form(
-            None, np.zeros((1, 1, 1)), 0 * bound, bound, bound, np.array([-bound, bound]), x.blame
-        )
-        return sets.with_rows(plant.states + 1, stack([action, noise]))
-
-    def _through_substeps(self, period: Period, sets: Zonotopes) -> Zonotopes:
-        count, n, early = self._substeps, self._plant.states, self.steps < _EARLY
-        mover = Mover(self._plant.dynamics, (self._plant.interface.dt or 0) / count)
-        for substep in range(count):
-            start = sets
-            motion = self._motion = mover(start.rough, self._motion)
-            sets = start.with_rows(0, motion.end(start.rough), bool(substep % self._sharing))
-            for ends in (start, sets):
-                _widen(period.hull, _hull(ends, n) + np.array([-motion.curve, motion.curve]))
-            for index, (check, window) in enumerate(self._checks):
-                if shares := self._part_of(window, substep):
-                    bound = check.between(start, sets, motion, shares, mover.h, early)
-                    time = self.steps + (substep + shares[1]) / count
-                    self._note(period, index, time, bound, sets)
-        return sets
-
-    def _part_of(self, window: Window, substep: int) -> tuple[float, float] | None:
-        """The shares of a substep that lie in a window. A lone sample is `_at_sample`'s."""
-        part = window.within(self.steps)
-        if window.some or not part or part in ((0, 0), (1, 1)):
-            return None
-        first, last = (self._substeps * share - substep for share in part)
-        overlaps = 0 <= first <= 1 if first == last else first < 1 and last > 0
-        return (max(first, 0), min(last, 1)) if overlaps else None
-
-    def _with_new_action(self, period: Period, sets: Zonotopes) -> None:
-        for index, (check, window) in enumerate(self._checks):
-            if window.acting and window.first <= self.steps <= window.last:
-                self._note(period, index, self.steps, check.at(sets), sets)
-
-    def _at_sample(self, period: Period, sets: Zonotopes, step: int) -> None:
-        for index, (check, window) in enumerate(self._checks):
-            apart = window.acting and not self._plant.continuous  # a state goes with its own action
-            if apart or not window.first <= step <= window.last:
+    def _leap_length(self, until: float) -> int:
+        """After the coming period, through periods that are all checked alike. 0 if it is too short."""
+        first, (count, size, width) = self.steps + 1, self.sets.generators.shape
+        most = min(self._leap, until - first, _NUMBERS_PER_LEAP / (count * size * (width + 4 * size)))
+        for index, schedule in enumerate(self._schedules):
+            if schedule is None:
                 continue
-            if window.some:
-                self._toward_a_goal(period, index, step, sets)
-            elif (
-                not self._plant.continuous or step == window.first
-            ):  # else a substep has covered it
-                self._note(period, index, step, check.at(sets), sets)
+            times = (time for span in schedule[:2] if span for time in span if time < math.inf)
+            changes = (math.floor(time) + shift for time in times for shift in (-1, 0))
+            most = min([most, *(change - first for change in changes if change >= first)])
+            if schedule.some and not self.goals_met[:, index].all():
+                most = min(most, schedule.periods / _LOOKS_AT_A_GOAL)
+        return int(most) if most >= _SHORTEST_LEAP else 0
 
-    def _toward_a_goal(self, period: Period, index: int, step: int, sets: Zonotopes) -> None:
-        (check, window), best, nearest = (
-            self._checks[index],
-            self._best[:, index],
-            self._nearest[index],
-        )
-        if (best >= 0).all():
-            return
-        bound = check.at(sets)
-        if (better := (bound.low > best) | (nearest.time == np.inf)).any():
-            nearest[better] = Doubts.of_bound(window.last, check, bound, sets)[better]
+    def _try_leap(self, last: PeriodMap, segment: Segment, steps: int) -> Segment | None:
+        """It holds if the sets stay in their tube, no check fails there that did not in the `last`
+        period, and the errors are hardly wider than they were."""
+        problem, sets, moving = self._problem, self.sets, self._problem.loop.moving
+        guess = Leap(last, sets, steps)
+        tube, margin = guess.tube(moving)
+        tube = with_shadow(tube)
+        throughout = [None if each is None or each.some else each for each in self._schedules]
+        period = enclose_period(problem, tube, throughout, self.steps, self._resolution, None, self._substep)
+        least = self._least(period)
+        if period.sets.lost.any() or (~(least >= 0) & (segment.least >= 0)).any():
+            return None
+        problem.budget.spend(len(sets) * steps / _SHORTEST_LEAP**2, 1)
+        leap, metric = Leap(PeriodMap.of(tube, period.sets), sets, steps), problem.metric[:, : problem.loop.size]
+        usual, effect = last.effect(metric), leap.period.effect(metric)
+        move = length(last.matrix[:, :-1, -1] @ metric.T)
+        state = length((np.abs(sets.centre) + sets.rough.radius) @ np.abs(metric).T)
+        allowed = self._resolution.leap_tolerance * (usual + _OF_THE_MOVE * move + _OF_THE_STATE * state)
+        used = float(((effect - usual) / allowed).max())
+        if not (used <= 1 and (leap.stray(guess.drift) <= margin)[:, :moving].all()):
+            return None
+        self._leap = int(steps * np.clip(0.8 / max(used, TINY), 0.8, 2))
+        self._leap = max(self._leap, _SHORTEST_LEAP)
+        coarseness = (1 - usual / effect).clip(0, 1)
+        self.sets = leap.end(moving, coarseness).reduced(self._resolution.order, problem.metric)
+        self.steps += steps
+        hull = np.array([np.minimum(segment.hull[0], period.hull[0]), np.maximum(segment.hull[1], period.hull[1])])
+        return Segment(1 + steps, segment.obligations, hull, np.minimum(segment.least, least))
+
+    def _least(self, period: Period) -> np.ndarray:
+        least = np.full(self._best.shape, np.inf)
+        for index, _, bound, _ in period.findings:
+            if (schedule := self._schedules[index]) and not schedule.some:
+                least[:, index] = np.minimum(least[:, index], bound.low)
+        return least
+
+    def _obligations(self, before: Zonotopes, period: Period) -> Obligations:
+        found = Obligations.none(len(before), before.leads)
+        for finding in period.findings:
+            schedule, check = self._schedules[finding.check], self._problem.checks[finding.check]
+            if schedule and schedule.some:
+                self._toward_a_goal(found, finding)
+            elif (new := ~(finding.bound.low >= 0) & ~found.open).any():
+                bound = Bound(*(column[new] for column in finding.bound))
+                found[new] = Obligations.of_bound(finding.time, check, bound, finding.sets[new])
+        lost, plant = self.sets.lost, self._problem.loop.plant
+        if plant.observations:
+            seen = plant.observe(self.sets.region.variables()[: plant.states], FORMS)
+            lost = lost | ~(seen.size + seen.error < HUGE).all(1)
+        if (lost := lost & ~(found.shortfall > 0)).any():
+            gone = Obligations.of_sets(self.steps, before[lost])
+            gone.time = np.minimum(gone.time, found.time[lost])
+            if plant.continuous:  # a tube that could not be found asks for a shorter substep too
+                gone.gains[:, SUBSTEP] += gone.gains.max(1) + TINY
+            found[lost] = gone
+        found.gains += _FORKED * found.shortfall[:, None] * self._forks
+        return found
+
+    def _toward_a_goal(self, found: Obligations, finding: Finding) -> None:
+        index, time, bound, sets = finding
+        check, best, nearest = self._problem.checks[index], self._best[:, index], self._nearest[index]
+        deadline = check.requirement.window.last
+        if (better := ((bound.low > best) | ~nearest.open) & (best < 0)).any():
+            nearest[better] = Obligations.of_bound(deadline, check, bound, sets)[better]
         np.fmax(best, bound.low, out=best)
-        if step == window.last:
-            missed = (best < 0) & (period.doubts.time == np.inf)
-            period.doubts[missed] = nearest[missed]
-
-    def _note(self, period: Period, index: int, time: float, bound: Bound, sets: Zonotopes) -> None:
-        period.least[:, index] = np.minimum(period.least[:, index], bound.low)
-        if (new := ~(bound.low >= 0) & (period.doubts.time == np.inf)).any():
-            own = Bound(*(column[new] for column in bound))
-            period.doubts[new] = Doubts.of_bound(time, self._checks[index][0], own, sets[new])
-
-
-def _hull(sets: Zonotopes, n: int) -> np.ndarray:
-    centre, radius = sets.centre[:, :n], sets.rough.radius[:, :n]
-    return np.array([centre - radius, centre + radius])
-
-
-def _widen(hull: np.ndarray, other: np.ndarray) -> None:
-    hull[0], hull[1] = np.minimum(hull[0], other[0]), np.maximum(hull[1], other[1])
+        if time == deadline:
+            missed = (best < 0) & ~found.open
+            found[missed] = nearest[missed]

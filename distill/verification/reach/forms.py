@@ -1,8 +1,12 @@
-"""Affine arithmetic for a batch of P regions: the table of operations that encloses any formula."""
+"""Affine arithmetic for a batch of P regions: the table of operations that encloses any formula.
+
+After de Figueiredo and Stolfi, "Affine arithmetic: concepts and applications" (2004). Each form
+also carries plain interval bounds, which stay exact where no operation rounds.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,47 +14,73 @@ import numpy as np
 
 from distill.core.operations import Extra, Operations
 from distill.verification.reach.curves import CURVES, Curve, power
-from distill.verification.reach.rounding import EPS, TINY, hull, of_sum, up
+from distill.verification.reach.rounding import EPS, TINY, hull, interval_sum, length, of_sum, up, widened
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """The points centre + lead ξ + rest η + δ, with |ξ|, |η| ≤ 1 and |δ| ≤ box.
+    """The points centre + lead ξ + rest η + ball ζ + δ that lie within `bounds`, where
+    |ξ|∞, |η|∞ and |ζ|₂ are at most 1, and |δ| ≤ box.
 
-    The J `lead` generators are those that splitting would shrink.
+    The J `lead` generators are those that a finer proof would shrink.
     """
 
     centre: np.ndarray  # [P, N]
     lead: np.ndarray  # [P, N, J]
     rest: np.ndarray  # [P, N, G]
+    ball: np.ndarray  # [P, N, B]
     box: np.ndarray  # [P, N]
+    bounds: np.ndarray  # [2, P, N]
 
     @cached_property
     def _terms(self) -> int:
-        return self.lead.shape[1] + self.lead.shape[2] + self.rest.shape[2]
+        return sum(self.lead.shape[1:]) + self.rest.shape[2] + self.ball.shape[2]
 
     @cached_property
     def radius(self) -> np.ndarray:
-        return up(np.abs(self.lead).sum(2) + np.abs(self.rest).sum(2) + self.box, self._terms)
+        total = np.abs(self.lead).sum(2) + self.box
+        if self.rest.size or self.ball.size:
+            total += np.abs(self.rest).sum(2) + length(self.ball)
+        return up(total, self._terms)
+
+    @cached_property
+    def _box_and_rounding(self) -> np.ndarray:
+        return (self.box + of_sum(self._terms) * self.radius)[..., None]
 
     def spread(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The most [P, k] that slopes · (z − centre) can be, and each lead's part [P, k, J]."""
-        parts, box = np.abs(slopes @ self.lead), self.box + of_sum(self._terms) * self.radius
-        total = parts.sum(2) + (np.abs(slopes) @ box[..., None])[..., 0]
+        parts = np.abs(slopes @ self.lead)
+        total = parts.sum(2) + (np.abs(slopes) @ self._box_and_rounding)[..., 0]
         if self.rest.size:
             total += np.abs(slopes @ self.rest).sum(2)
+        if self.ball.size:
+            total += length(slopes @ self.ball)
         return up(total, self._terms), parts
 
+    @cached_property
+    def hull(self) -> np.ndarray:
+        """A box [2, P, N] around it."""
+        reach = up(self.radius) + of_sum(0) * np.abs(self.centre)
+        low, high = self.bounds
+        return np.array([np.maximum(self.centre - reach, low), np.minimum(self.centre + reach, high)])
+
     def variables(self) -> "Form":
-        centre, radius = self.centre, self.radius
-        bounds, size = hull(np.array([centre - radius, centre + radius])), np.abs(centre) + radius
-        return Form(self, np.eye(centre.shape[1])[None], centre, 0 * centre, size, bounds, _NONE)
+        centre, identity = self.centre, np.eye(self.centre.shape[1])[None]
+        return Form(self, identity, centre, 0 * centre, np.abs(centre) + self.radius, self.hull, _NONE)
+
+    def unknowns(self, count: int) -> "Form":
+        """So many numbers within ±1, of which nothing else is known."""
+        ones = np.ones((len(self.centre), count))
+        slopes = np.zeros((1, count, self.centre.shape[1]))
+        return Form(self, slopes, 0 * ones, ones, ones, np.array([-ones, ones]), _NONE)
 
     def __getitem__(self, rows: np.ndarray) -> "Region":
-        return Region(self.centre[rows], self.lead[rows], self.rest[rows], self.box[rows])
+        parts = self.centre, self.lead, self.rest, self.ball, self.box
+        return Region(*(part[rows] for part in parts), bounds=self.bounds[:, rows])  # type: ignore[misc]
 
 
 _NONE = np.zeros((1, 1, 1))
+_DEEP = 0.1  # a chord's slope, below which it says less than the limits do
 
 
 @dataclass(eq=False)
@@ -66,12 +96,12 @@ class Form:
     error: np.ndarray  # [P, k]
     size: np.ndarray  # [P, k], at least the sum of its terms' magnitudes, which rounding goes by
     bounds: np.ndarray  # [2, P, k], by plain intervals
-    blame: np.ndarray  # [P, k, J]: the part of the error that is due to each lead generator
+    sensitivity: np.ndarray  # [P, k, J]: the part of the error that is due to each lead generator
 
     def __getitem__(self, rows: slice | list[int]) -> "Form":
-        blame = self.blame if self.blame is _NONE else self.blame[:, rows]
+        sensitivity = self.sensitivity if self.sensitivity is _NONE else self.sensitivity[:, rows]
         columns = (a[:, rows] for a in (self.slopes, self.middle, self.error, self.size))
-        return Form(self.region, *columns, self.bounds[..., rows], blame)  # type: ignore[call-arg]
+        return Form(self.region, *columns, self.bounds[..., rows], sensitivity)  # type: ignore[call-arg]
 
     @cached_property
     def _reach(self) -> tuple[np.ndarray, np.ndarray]:
@@ -94,8 +124,8 @@ class Form:
         return self._reach[1]
 
 
-def constant(value: float) -> Form:
-    middle = np.full((1, 1), float(value))
+def constant(value: float | np.ndarray) -> Form:
+    middle = np.array(value, float).reshape(1, -1)
     return Form(None, _NONE, middle, 0 * middle, np.abs(middle), np.array([middle, middle]), _NONE)
 
 
@@ -108,20 +138,20 @@ def _near(
 ) -> Form:
     """A number within `width` of offset + Σ factor · form. Every operation is rounded here."""
     middle, error, size = offset, width, abs(offset) + width
-    slopes, blame, region = _NONE, _NONE if shares is None else width[..., None] * shares, None
+    slopes, sensitivity, region = _NONE, _NONE if shares is None else width[..., None] * shares, None
     for factor, form in terms:
         weight, each = abs(factor), np.asarray(factor)[..., None]
         middle, error = middle + factor * form.middle, error + weight * form.error
         size, region = size + weight * form.size, region or form.region
         if form.region:
             slopes = each * form.slopes if slopes is _NONE else slopes + each * form.slopes
-        if form.blame is not _NONE:
-            blame = blame + np.abs(each) * form.blame
-    return Form(region, slopes, middle, error + EPS * size + TINY, size, bounds, blame)
+        if form.sensitivity is not _NONE:
+            sensitivity = sensitivity + np.abs(each) * form.sensitivity
+    return Form(region, slopes, middle, error + EPS * size + TINY, size, bounds, sensitivity)
 
 
 def _add(a: Form, b: Form) -> Form:
-    return _near([(1.0, a), (1.0, b)], hull(a.bounds + b.bounds))
+    return _near([(1.0, a), (1.0, b)], interval_sum(a.bounds, b.bounds))
 
 
 def _multiply(a: Form, b: Form) -> Form:
@@ -130,9 +160,12 @@ def _multiply(a: Form, b: Form) -> Form:
         return _curve(power(2.0), a)
     for fixed, other in ((a, b), (b, a)):
         if _is_exact(fixed):
-            return _near([(fixed.middle, other)], hull(fixed.middle * other.bounds))
+            k = fixed.middle
+            exact = (other.bounds == 0) | (k == 0) | (np.abs(k) == 1)
+            return _near([(k, other)], hull(k * other.bounds, exact))
     (alpha, ra), (beta, rb) = middle_and_radius(a.range), middle_and_radius(b.range)
-    bounds = hull(np.concatenate([a.range[0] * b.range, a.range[1] * b.range]))
+    left, right = a.range[[0, 0, 1, 1]], b.range[[0, 1, 0, 1]]
+    bounds = hull(left * right, exact=(left == 0) | (right == 0))
     return _near([(beta, a), (alpha, b)], bounds, -alpha * beta, ra * rb, (a.shares + b.shares) / 2)
 
 
@@ -157,7 +190,7 @@ def _power(base: Form, exponent: Form) -> Form:
 
 
 def _negative(a: Form) -> Form:
-    return Form(a.region, -a.slopes, -a.middle, a.error, a.size, -a.bounds[::-1], a.blame)
+    return Form(a.region, -a.slopes, -a.middle, a.error, a.size, -a.bounds[::-1], a.sensitivity)
 
 
 def _maximum(a: Form, b: Form) -> Form:
@@ -197,15 +230,17 @@ def _where(chosen: np.ndarray, a: Form, b: Form) -> Form:
         np.where(chosen, getattr(a, key), getattr(b, key))
         for key in ("middle", "error", "size", "bounds")
     )
-    slopes, blame = (
-        np.where(chosen[..., None], getattr(a, key), getattr(b, key)) for key in ("slopes", "blame")
+    slopes, sensitivity = (
+        np.where(chosen[..., None], getattr(a, key), getattr(b, key)) for key in ("slopes", "sensitivity")
     )
-    return Form(a.region or b.region, slopes, *flat, blame)  # type: ignore[call-arg]
+    return Form(a.region or b.region, slopes, *flat, sensitivity)  # type: ignore[call-arg]
 
 
 def stack(forms: Sequence[Form]) -> Form:
     """One after another."""
     region = next(form.region for form in forms if form.region)
+    if len(filled := [form for form in forms if form.middle.size]) == 1 and filled[0].region:
+        return filled[0]
     (count, width, leads), sizes = region.lead.shape, [form.middle.shape[1] for form in forms]
 
     def joined(
@@ -218,7 +253,7 @@ def stack(forms: Sequence[Form]) -> Form:
         return np.concatenate(list(parts), len(front))
 
     slopes = joined("slopes", (max(len(form.slopes) for form in forms),), (width,))
-    blame = _NONE if all(form.blame is _NONE for form in forms) else joined("blame", back=(leads,))
+    sensitivity = _NONE if all(form.sensitivity is _NONE for form in forms) else joined("sensitivity", back=(leads,))
     return Form(
         region,
         slopes,
@@ -226,53 +261,64 @@ def stack(forms: Sequence[Form]) -> Form:
         joined("error"),
         joined("size"),
         joined("bounds", (2, count)),
-        blame,
+        sensitivity,
     )
 
 
 def _affine(weights: np.ndarray, bias: np.ndarray, v: Form, extra: Extra = ()) -> Form:
     assert v.region is not None
     (count, width, leads), sizes = v.region.lead.shape, np.abs(weights)
-    middle, error, size = (
-        v.middle @ weights.T + bias,
-        v.error @ sizes.T,
-        v.size @ sizes.T + np.abs(bias),
-    )
-    slopes, blame = weights @ v.slopes, _NONE if v.blame is _NONE else sizes @ v.blame
+    middle, error = v.middle @ weights.T + bias, v.error @ sizes.T
+    size, bounds = v.size @ sizes.T + np.abs(bias), _affine_bounds(weights, bias, v.bounds)
+    slopes = weights @ v.slopes
+    sensitivity = _NONE if v.sensitivity is _NONE else sizes @ v.sensitivity
     if extra:
-        slopes, blame = (
-            slopes + np.zeros((count, 1, width)),
-            blame + np.zeros((count, len(bias), leads)),
-        )
+        slopes = slopes + np.zeros((count, 1, width))
+        sensitivity = sensitivity + np.zeros((count, len(bias), leads))
     for rows, form in extra:
         rows = np.atleast_1d(rows)
-        totals = slopes, middle, error, size, blame
-        for total, own in zip(
-            totals, (form.slopes, form.middle, form.error, form.size, form.blame), strict=True
-        ):
-            total[:, rows] += own
+        totals = slopes, middle, error, size, sensitivity
+        terms = form.slopes, form.middle, form.error, form.size, form.sensitivity
+        for total, term in zip(totals, terms, strict=True):
+            total[:, rows] += term
+        bounds[..., rows] = interval_sum(bounds[..., rows], form.bounds)
     error = error + of_sum(weights.shape[1]) * size + TINY
-    return Form(
-        v.region,
-        slopes,
-        middle,
-        error,
-        size,
-        np.array([-2 * size, 2 * size]),
-        blame,
-    )
+    return Form(v.region, slopes, middle, error, size, bounds, sensitivity)
+
+
+def _affine_bounds(weights: np.ndarray, bias: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """An end is exact where all of its terms are zero, or its row only picks an entry."""
+    signed = np.concatenate([np.maximum(weights, 0), np.minimum(weights, 0)], 1).T
+    ends, sizes = np.concatenate([bounds, bounds[::-1]], 2), np.abs(signed)
+    rounding = of_sum(2 * len(signed)) * (np.abs(ends) @ sizes + np.abs(bias))
+    rounding += TINY * (np.sign(np.abs(ends)) @ np.sign(sizes))
+    picks = (np.count_nonzero(weights, 1) == 1) & (sizes.sum(0) == 1) & (bias == 0)
+    return widened(ends @ signed + bias, rounding * ~picks)
+
+
+def _affine_in_float32(weights: np.ndarray, bias: np.ndarray, v: Form) -> Form:
+    """With the rounding of `v`, and of a sum of its products in any order. Overflow has no value."""
+    exact, limits = _affine(weights, bias, v), np.finfo(np.float32)
+    inputs, sizes = np.abs(v.range).max(0), np.abs(weights)
+    terms = inputs @ sizes.T + np.abs(bias)
+    error = (inputs.shape[1] + 2) * (float(limits.eps) * terms + float(limits.tiny) * (1 + sizes.sum(1)))
+    error[np.maximum(terms, inputs.max(1, keepdims=True)) > limits.max / 2] = np.nan
+    bounds = widened(exact.bounds, error + EPS * np.abs(exact.bounds))
+    return replace(exact, error=exact.error + error, size=exact.size + error, bounds=bounds)
 
 
 def _clip(v: Form, low: np.ndarray, high: np.ndarray) -> Form:
-    if ((v.range[0] >= low) & (v.range[1] <= high)).all():
+    """Between two lines that are parallel to its chord. Deep in both limits they are level."""
+    ends = v.range
+    if ((ends[0] >= low) & (ends[1] <= high)).all():
         return v
-    entries = _entries(v)
-    for index, (bottom, top) in enumerate(zip(low, high, strict=True)):
-        if bottom > -math.inf:
-            entries[index] = _maximum(entries[index], constant(bottom))
-        if top < math.inf:
-            entries[index] = _minimum(entries[index], constant(top))
-    return stack(entries)
+    image, width = ends.clip(low, high), ends[1] - ends[0]
+    slope = np.where(width > 0, (image[1] - image[0]) / width, 0)
+    slope[(ends[0] < low) & (ends[1] > high) & (slope < _DEEP)] = 0
+    knots = np.concatenate([ends, np.array([[low], [high]]).clip(ends[0], ends[1])])
+    gaps = knots.clip(low, high) - slope * knots
+    least, most = gaps.min(0), gaps.max(0)
+    return _near([(slope, v)], image, (least + most) / 2, (most - least) / 2, v.shares)
 
 
 def _entries(v: Form) -> list[Form]:
@@ -281,7 +327,6 @@ def _entries(v: Form) -> list[Form]:
 
 FORMS: Operations = {
     "const": constant,
-    "known": lambda a: a.middle.item() if _is_exact(a) else None,
     "add": _add,
     "mul": _multiply,
     "pow": _power,
@@ -292,7 +337,9 @@ FORMS: Operations = {
     **{name: partial(_curve, curve) for name, curve in CURVES.items()},
     "entries": _entries,
     "join": lambda a, b: stack([a, b]),
+    "part": lambda v, first, end: v[first:end],
     "scale": _multiply,
     "affine": _affine,
+    "affine in float32": _affine_in_float32,
     "clip": _clip,
 }

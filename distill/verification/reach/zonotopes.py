@@ -1,119 +1,180 @@
-"""A batch of zonotopes, whose generators remember what they came from."""
+"""A batch of sets, each a zonotope plus an ellipsoid, whose generators remember what they came from.
 
-from dataclasses import dataclass
+Order reduction moves the least important generators into the ellipsoid, by the outer sum of
+Kurzhanski and Vályi, "Ellipsoidal calculus for estimation and control" (1997). A box in its place
+would grow each time that a slow loop turned it.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from distill.verification.reach.forms import Form, Region
-from distill.verification.reach.rounding import HUGE, TINY, of_sum, up
+from distill.verification.reach.rounding import HUGE, length, of_sum, up
 
-_FEWEST_KEPT, _KEPT_PER_ROW = 40, 4  # generators. Order reduction starts at twice that.
+# The last columns of a sensitivity. Those before them are the generators of the starting set.
+ORDER, LEAP, SUBSTEP = -3, -2, -1
+SETTINGS = 3
+_LEAST_SHARE = 1e-9  # of an ellipsoid, so that nothing is stretched beyond measure
 
 
 @dataclass(frozen=True, eq=False)
 class Zonotopes:
-    """{centre + G ξ : |ξ|∞ ≤ 1}. The first J − 1 generators are the starting set's own.
+    """{centre + generators ξ + ball ζ : |ξ|∞ ≤ 1, |ζ|₂ ≤ 1}, within `bounds`.
 
-    `blame` says how far each generator is an error that would shrink if one of those were halved,
-    or, in its last column, the substep.
+    The first `leads` generators are the starting set's own. `sensitivity` says how far each of the
+    others, and last the ball, is an error that would shrink if one of those were halved, or if the
+    proof's resolution were doubled. A `shadow` goes through the same maps, from another set.
     """
 
     centre: np.ndarray  # [P, N]
-    generators: np.ndarray  # [P, N, G]
-    blame: np.ndarray  # [P, G, J]
-    fresh: int = 0  # the generators that were added last
+    generators: np.ndarray  # [P, N, leads + G]
+    ball: np.ndarray  # [P, N, B]
+    bounds: np.ndarray  # [2, P, N]
+    sensitivity: np.ndarray  # [P, G + 1, J]
+    leads: int
+    shadow: "Zonotopes | None" = None
 
     @classmethod
-    def spanned(cls, centre: np.ndarray, generators: np.ndarray) -> "Zonotopes":
+    def spanned(cls, centre: np.ndarray, generators: np.ndarray, columns: int = 0) -> "Zonotopes":
+        """With so many `columns` of sensitivity, if not those of its own generators."""
         count, _, leads = generators.shape
-        return cls(centre, generators, np.zeros((count, leads, leads + 1)))
+        sensitivity = np.zeros((count, 1, columns or leads + SETTINGS))
+        return cls(centre, generators, generators[..., :0], unbounded(centre), sensitivity, leads)
+
+    @classmethod
+    def boxes(cls, low: np.ndarray, high: np.ndarray, axes: np.ndarray) -> "Zonotopes":
+        """Of boxes [P, N], which have width only along those `axes`."""
+        centre, radius = middle_and_radius(low, high)
+        sets = cls.spanned(centre, radius[..., None] * np.eye(centre.shape[1])[:, axes])
+        return replace(sets, bounds=np.array([low, high]))
 
     def __len__(self) -> int:
         return len(self.centre)
 
     def __getitem__(self, rows: np.ndarray) -> "Zonotopes":
-        return Zonotopes(self.centre[rows], self.generators[rows], self.blame[rows], self.fresh)
+        return Zonotopes(
+            self.centre[rows], self.generators[rows], self.ball[rows], self.bounds[:, rows],
+            self.sensitivity[rows], self.leads,
+        )  # fmt: skip
 
     @property
-    def leads(self) -> int:
-        return self.blame.shape[2] - 1
+    def errors(self) -> np.ndarray:
+        """The generators [P, N, G] after the leads."""
+        return self.generators[..., self.leads :]
 
     @cached_property
     def region(self) -> Region:
-        own, rest = np.split(self.generators, [self.leads], axis=2)
-        lead = np.concatenate([own, np.zeros((*self.centre.shape, 1))], axis=2)
-        return Region(self.centre, lead, rest, np.zeros_like(self.centre))
+        lead = np.zeros((*self.centre.shape, self.leads + SETTINGS))
+        lead[..., : self.leads] = self.generators[..., : self.leads]
+        return Region(self.centre, lead, self.errors, self.ball, 0 * self.centre, self.bounds)
 
     @cached_property
     def rough(self) -> Region:
         """A larger region that is quicker to work with."""
-        lead, rest = self.region.lead, self.region.rest
-        return Region(self.centre, lead, rest[..., :0], up(np.abs(rest).sum(2), rest.shape[2]))
+        box = up(np.abs(self.errors).sum(2) + length(self.ball), self.generators.shape[2])
+        nothing = self.ball[..., :0]
+        return Region(self.centre, self.region.lead, nothing, nothing, box, self.bounds)
 
     @property
     def lost(self) -> np.ndarray:
         return np.asarray(~(np.abs(self.centre) + self.rough.radius < HUGE).all(1))
 
     def first(self, rows: int) -> "Zonotopes":
-        return Zonotopes(self.centre[:, :rows], self.generators[:, :rows], self.blame)
-
-    def with_rows(self, at: int, form: Form, merging: bool = False) -> "Zonotopes":
-        """With those numbers in place of the rows from `at` on. The form is about this centre.
-
-        Its errors become new generators. If `merging`, they take in the `fresh` ones too.
-        """
-        count, width, known = self.generators.shape
-        rows = slice(at, at + form.middle.shape[1])
-
-        def spliced(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-            return np.concatenate([old[:, :at], new, old[:, rows.stop :]], axis=1)
-
-        centre, generators = (
-            spliced(self.centre, form.middle),
-            spliced(self.generators, form.slopes @ self.generators),
-        )
-        error = spliced(0 * self.centre, form.error + of_sum(width) * form.size)
-        blame, new = np.zeros((*centre.shape, self.leads + 1)), np.arange(centre.shape[1])[rows]
-        blame[:, rows], kept = form.blame, max(_FEWEST_KEPT, _KEPT_PER_ROW * width)
-        if merging:
-            old = known - self.fresh
-            grown, taken = (
-                Zonotopes(centre, generators[..., :old], self.blame[:, :old]),
-                np.abs(generators[..., old:]),
-            )
-            error, blame = error + taken.sum(2), blame + taken @ self.blame[:, old:]
-            new = np.flatnonzero(error.any(0))
-        elif known > self.leads + 2 * kept + width:
-            grown, residue = Zonotopes(centre, generators, self.blame)._reduced(kept)
-            error, new = error + residue, np.arange(centre.shape[1])
-        else:
-            grown = Zonotopes(centre, generators, self.blame)
-        error, boxes = up(error[:, new], width), np.zeros((count, centre.shape[1], len(new)))
-        boxes[:, new, np.arange(len(new))] = error
-        blame = np.concatenate([grown.blame, blame[:, new] / error[..., None]], 1)
-        return Zonotopes(centre, np.concatenate([grown.generators, boxes], 2), blame, len(new))
-
-    def _reduced(self, kept: int) -> tuple["Zonotopes", np.ndarray]:
-        """Replace the smallest generators by a box along their own principal axes.
-
-        The result holds this set once a box [P, N] of what rounding left over is added.
-        """
-        (_, width, known), leads = self.generators.shape, self.leads
-        radius = self.rough.radius[..., None]
-        scaled = np.nan_to_num(self.generators[..., leads:] / radius, nan=0, posinf=0, neginf=0)
-        order = np.square(scaled).sum(1).argsort(1, kind="stable")
-        small, large = order[:, :-kept], order[:, -kept:] + leads
-        batch, own = np.arange(len(self))[:, None], np.arange(leads) + 0 * large[:, :1]
-        scaled = scaled[batch, :, small].swapaxes(1, 2)
-        axes = np.linalg.eigh(scaled @ scaled.swapaxes(1, 2))[1]
-        frame, along = axes * radius, axes.swapaxes(1, 2) @ scaled
-        originals, extents = self.generators[batch, :, small + leads].swapaxes(1, 2), np.abs(along)
-        merged = frame * up(extents.sum(2), known)[:, None]
-        residue = np.abs(originals - frame @ along).sum(2) + of_sum(width) * np.abs(merged).sum(2)
-        blame = extents @ self.blame[batch, small + leads] / (extents.sum(2, keepdims=True) + TINY)
-        chosen = np.hstack([own, large])
-        generators = np.concatenate([self.generators[batch, :, chosen].swapaxes(1, 2), merged], 2)
         return Zonotopes(
-            self.centre, generators, np.concatenate([self.blame[batch, chosen], blame], 1)
-        ), up(residue, known)
+            self.centre[:, :rows], self.generators[:, :rows], self.ball[:, :rows],
+            self.bounds[..., :rows], self.sensitivity, self.leads, self.shadow and self.shadow.first(rows),
+        )  # fmt: skip
+
+    def extended(self, zeros: int, free: int) -> "Zonotopes":
+        """With more rows: so many that are zero, and then so many that are anything within ±1."""
+        count, more = len(self), np.append(np.zeros(zeros), np.ones(free))
+
+        def longer(values: np.ndarray) -> np.ndarray:
+            return np.concatenate([values, np.zeros((count, len(more), *values.shape[2:]))], 1)
+
+        bounds = np.concatenate([self.bounds, np.tile([[-more], [more]], (1, count, 1))], 2)
+        sets = Zonotopes(
+            longer(self.centre), longer(self.generators), longer(self.ball), bounds, self.sensitivity, self.leads
+        )
+        rows = np.arange(sets.centre.shape[1] - free, sets.centre.shape[1])
+        sets = sets.plus_box(rows, np.ones((count, free))) if free else sets
+        return replace(sets, shadow=self.shadow and self.shadow.extended(zeros, free))
+
+    def plus(self, generators: np.ndarray, sensitivity: np.ndarray | float = 0.0) -> "Zonotopes":
+        """With more generators [P, N, k], which have that sensitivity [P, k, J]."""
+        old, shape = self.sensitivity, (len(self), generators.shape[2], self.sensitivity.shape[2])
+        return Zonotopes(
+            self.centre, np.concatenate([self.generators, generators], 2), self.ball, self.bounds,
+            np.concatenate([old[:, :-1], np.broadcast_to(sensitivity, shape), old[:, -1:]], 1), self.leads, self.shadow,
+        )  # fmt: skip
+
+    def plus_box(
+        self, rows: np.ndarray, radius: np.ndarray, sensitivity: np.ndarray | float = 0.0
+    ) -> "Zonotopes":
+        """With a generator of that `radius` [P, k] along each of those `rows` [k]."""
+        generators = np.zeros((*self.centre.shape, len(rows)))
+        generators[:, rows, np.arange(len(rows))] = radius
+        return self.plus(generators, sensitivity)
+
+    def with_rows(self, rows: np.ndarray, form: Form) -> "Zonotopes":
+        """With those numbers in place of some `rows` [k]. The form is about this centre."""
+        centre, generators, ball, bounds = (
+            part.copy() for part in (self.centre, self.generators, self.ball, self.bounds)
+        )
+        centre[:, rows], bounds[..., rows] = form.middle, form.bounds
+        generators[:, rows], ball[:, rows] = form.slopes @ self.generators, form.slopes @ self.ball
+        moved = (np.abs(form.slopes) @ self.rough.radius[..., None])[..., 0]
+        error = up(form.error + of_sum(centre.shape[1]) * moved)
+        shadow = self.shadow and self.shadow.with_rows(rows, form)
+        sets = Zonotopes(centre, generators, ball, bounds, self.sensitivity, self.leads, shadow)
+        return sets.plus_box(rows, error, form.sensitivity / error[..., None])
+
+    def reduced(self, order: int, metric: np.ndarray) -> "Zonotopes":
+        """Once it has twice `order` error generators, a set that holds it and keeps only so many.
+
+        `metric` [·, N] measures how much each matters. For any weights pᵢ with the sum S, the sets
+        Lᵢ ζᵢ add up to no more than the ellipsoid whose columns are all the √(S / pᵢ) Lᵢ.
+        """
+        shadow, width = self.shadow and self.shadow.reduced(order, metric), self.centre.shape[1]
+        if self.errors.shape[2] < 2 * order + width:
+            return self if shadow is self.shadow else replace(self, shadow=shadow)
+        metric, batch = metric[:, :width], np.arange(len(self))[:, None]
+        weights = np.nan_to_num(length(metric @ self.errors, 1), posinf=HUGE)
+        small, large = np.split(np.argpartition(weights, -order, axis=1), [-order], axis=1)
+        of_ball = np.nan_to_num(length(length(metric @ self.ball, 1)), posinf=HUGE)
+        shares = np.column_stack([weights[batch, small], of_ball])
+        shares = np.maximum(shares / shares.sum(1, keepdims=True), _LEAST_SHARE)
+        stretch = np.sqrt(up(shares.sum(1, keepdims=True), shares.shape[1]) / shares)[:, None]
+        merged = self.errors[batch, :, small].swapaxes(1, 2) * stretch[..., :-1]
+        ball, residue = _compressed(np.concatenate([merged, self.ball * stretch[..., -1:]], 2))
+
+        last = np.full((len(self), 1), -1)
+        mixed = shares[:, None] @ self.sensitivity[batch, np.hstack([small, last])]
+        sensitivity = np.concatenate([self.sensitivity[batch, large], mixed], 1)
+        kept = self.errors[batch, :, large].swapaxes(1, 2)
+        generators = np.concatenate([self.generators[..., : self.leads], kept], 2)
+        sets = Zonotopes(self.centre, generators, ball, self.bounds, sensitivity, self.leads, shadow)
+        return sets.plus_box(np.arange(width), residue)
+
+
+def _compressed(ball: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A ball of at most N columns, and a box [P, N] for what rounding left over."""
+    q, r = (factor.swapaxes(1, 2) for factor in np.linalg.qr(ball.swapaxes(1, 2)))
+    size, count = q.shape[1:]
+    stretch = np.sqrt(np.abs(q @ q.swapaxes(1, 2)).sum(2).max(1) + 2 * size * of_sum(count))
+    rounding = of_sum(size) * (np.abs(r) @ np.abs(q) + np.abs(ball))
+    residue = length(np.abs(ball - r @ q) + rounding) + of_sum(0) * length(r)
+    return r * stretch[:, None, None], up(residue)
+
+
+def unbounded(centre: np.ndarray) -> np.ndarray:
+    """Bounds [2, P, N] that say nothing."""
+    return np.array([np.full(centre.shape, -np.inf), np.full(centre.shape, np.inf)])
+
+
+def middle_and_radius(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Unlike that of `forms`, it leaves a side with no width at exactly zero."""
+    middle = (low + high) / 2
+    return middle, np.where(low < high, up(np.maximum(high - middle, middle - low)), 0)

@@ -6,7 +6,7 @@ from distill.plants.requirements import Requirement
 from distill.sim.flow import Flow
 
 _LEVELS, _POINTS = 12, 8  # each level looks at two intervals, four times as finely
-_DEPTH_PRECISION = 100  # a dip that is found is followed to within this part of its depth
+_DEPTH_PRECISION = 100  # a minimum that is found is followed to within this part of its depth
 
 
 def least_margins(
@@ -23,7 +23,7 @@ def least_margins(
     curves, states = margins[:, rows, clauses], states[:, rows]
     times = np.broadcast_to(times[:, None], curves.shape)
     for level in range(_LEVELS):
-        node, pick = _may_dip(curves, only_lowest=level > 0)
+        node, pick = _local_minima(curves, only_lowest=level > 0)
         if not len(pick):
             break
         rows, clauses = rows[pick], clauses[pick]
@@ -40,7 +40,7 @@ def least_margins(
 
 
 def margins_of(requirement: Requirement, states: np.ndarray, action: np.ndarray) -> np.ndarray:
-    """A clause that has no value is broken."""
+    """NaN counts as broken."""
     margins = requirement.margins(states, action)
     return np.where(np.isnan(margins), -np.inf, margins)
 
@@ -58,7 +58,7 @@ def _within(flow: Flow, nodes: np.ndarray, first: float, last: float) -> tuple[n
     return times, states
 
 
-def _may_dip(curves: np.ndarray, only_lowest: bool) -> tuple[np.ndarray, ...]:
+def _local_minima(curves: np.ndarray, only_lowest: bool) -> tuple[np.ndarray, ...]:
     """The low points of curves [J, Z] that are nearer zero than twice the rise to a neighbour."""
     padded = np.pad(curves, ((1, 1), (0, 0)), "edge")
     lower, higher = (pick(padded[:-2], padded[2:]) for pick in (np.minimum, np.maximum))

@@ -15,7 +15,7 @@ _TOLERANCE = 1e-3  # of a figure's own size plus the typical size in its row
 _MOST_APART = 0.1
 
 
-def checked(build: Callable[[], K], reference: K, trial: Callable[[K], Tensor]) -> K:
+def self_tested(build: Callable[[], K], reference: K, trial: Callable[[K], Tensor]) -> K:
     """The built kernel, or the reference if that cannot be built or its `trial` differs.
 
     A trial gives rows [·, cases] of one kind of figure each.

@@ -1,0 +1,123 @@
+"""The long run of a population's linearised loops, in closed form. It guides a search, and proves nothing.
+
+Rollouts cannot see a loop that drifts out after a million steps. This takes the worst case on a grid
+of times that thins out: every step at first, and then a few to the octave.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import hardshrink, pad
+
+from distill.core.devices import Chunks
+from distill.core.duals import Dual, dual_operations, jacobian, seeded
+from distill.laws.law import Law
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import in_region, natural_scale, operating_point, unsaturated
+from distill.loops.structure import Structure
+from distill.loops.worst_cases import LinearMargins, near_operating_point
+from distill.sim.kernels.rollout import RAMP
+from distill.sim.tensors import torch_operations
+
+MAX_STATES = 64
+_DOUBLINGS, _OCTAVES = 5, 24  # every step up to 2⁵, and then on to 2²⁴
+_WORST = -1e6
+
+
+class ClosedForm:
+    """Of the loop linearised near where its own law rests, with no limits on the actions.
+
+    A linear plant is followed from its initial box, and any other from that point alone.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(self, loop: ClosedLoop, device: torch.device) -> None:
+        def tensor(values: np.ndarray) -> Tensor:
+            return torch.tensor(values, dtype=torch.float64, device=device)
+
+        plant, size, d = loop.plant, loop.size, len(loop.signals)
+        matter = Structure(loop).essential(node for each, _ in plant.checks for node in each.clauses)
+        kept, point = np.flatnonzero(matter[: loop.moving]), operating_point(loop, matter)
+        local, scale = near_operating_point(loop, point), natural_scale(loop)[kept]
+        margins = LinearMargins.at(loop, local[0])
+        used = margins.necessary & (plant.linear | (margins.spans[:, 1] == np.inf))
+        self._loop, self._width = loop, size + d
+        self._table = unsaturated(in_region(dual_operations(torch_operations(device)), point.region))
+        seeds = seeded(local.state, size + d), seeded(loop.calm(local.state), size + d, size)
+        self._seeds = [Dual(tensor(seed.value), tensor(seed.derivative)) for seed in seeds]
+
+        # Columns stand for the kept entries of the state in their scale, a constant 1, and signals.
+        n = self._n = len(kept)
+        columns = np.zeros((size + d, n + 1 + d))
+        columns[kept, :n], columns[size:, n + 1 :] = np.diag(scale), np.eye(d)
+        one = np.eye(n + 1 + d)[n]
+        open_loop = np.concatenate([local.A, local.E], 2) @ columns + (local.following - local.state)[..., None] * one
+        self._columns, self._one, self._inputs = tensor(columns), tensor(one), tensor(local.inputs)
+        self._open, self._B = (tensor(part[:, kept] / scale[:, None]) for part in (open_loop, local.B))
+        rows = np.pad(margins.by_state, ((0, 0), (0, d))) @ columns + margins.values[:, None] * one
+        moved = (local.inputs - local.inputs[0]) @ margins.by_input.T
+        self._rows, self._by_input = tensor((rows + moved[..., None] * one)[:, used]), tensor(margins.by_input[used])
+
+        low, high = (loop.initial - local.state[0])[:, kept] / scale * plant.linear
+        self._centre, self._radius = tensor(np.append((low + high) / 2, 1)), tensor(np.append((high - low) / 2, 0))
+        strides = np.repeat(2.0 ** np.arange(1, _OCTAVES - _DOUBLINGS + 1), 2 ** (_DOUBLINGS - 1))
+        strides = np.append(np.ones(2**_DOUBLINGS), strides)
+        times, (first, last) = (strides.cumsum() - strides)[:, None], margins.spans[used].T
+        self._strides, self._due = tensor(strides)[:, None], tensor((np.maximum(first, 1) <= times) & (times <= last)) > 0
+        self._weights = tensor(np.where(first, 1, np.maximum(RAMP * plant.interface.horizon / times.clip(1), 1) ** 2))
+        # A decay of one time constant in this many steps counts as a margin of 1.
+        rates = np.abs(np.log(point.eigenvalues().astype(complex)))
+        self._brisk = RAMP * max(plant.interface.horizon, min(1 / max(rates.max(), 1e-300), 2.0**_OCTAVES))
+        grid = len(local.state) * 2**_DOUBLINGS * (int(used.sum()) + n) * (n + 1)
+        self._chunks = Chunks((1 << 19 if device.type == "cpu" else 1 << 26) // grid)
+
+    def margins(self, laws: Law) -> Tensor:
+        """[P, Q, K + 1], at each of the extreme constants: the least of each margin, and the decay."""
+        return torch.cat(self._chunks.map(lambda part: self._margins(laws[part]), len(laws)))
+
+    def _margins(self, laws: Law) -> Tensor:
+        n, inputs = self._n, self._loop.under(laws).sample(*self._seeds, self._table).inputs
+        change = inputs.value[:, :: self._width] - self._inputs
+        feedback = jacobian(inputs, self._width) @ self._columns + change[..., None] * self._one
+        closed, rows = self._open + self._B @ feedback, self._rows + self._by_input @ feedback
+        power = pad(closed[..., : n + 1], (0, 0, 0, 1))  # [P, Q, n + 1, n + 1]
+        power[..., n, n].fill_(1)
+        signals, grid, count = pad(closed[..., n + 1 :], (0, 0, 0, 1)), rows[..., : n + 1], rows.shape[2]
+        decay = 1e-9 - self._brisk * _log_radius(power[..., :n, :n])
+
+        def measured(part: Tensor) -> list[Tensor]:
+            """Each row's least value from the box, and what one step's signals take off later ones."""
+            least = part @ self._centre - part.abs() @ self._radius
+            return [least, (part.flatten(2, 3) @ signals).abs_().sum(-1).view_as(least)] if signals.numel() else [least]
+
+        for _ in range(_DOUBLINGS):  # rows · Mᵗ for t = 0, 1, 2, ...
+            grid, power = torch.cat([grid, grid @ power], 2), power @ power
+        grid = grid.unflatten(2, (2**_DOUBLINGS, count))
+        seen, earlier = [measured(grid)], grid[:, :, ::2]
+        for _ in range(_OCTAVES - _DOUBLINGS):  # every other time so far, one span later
+            later = (earlier.flatten(2, 3) @ power).view(earlier.shape)
+            seen.append(measured(later))
+            earlier = torch.cat([earlier[:, :, ::2], later[:, :, ::2]], 2)
+            # Once the stable ones have died out nothing changes. A GPU would lose more by being asked.
+            if power.device.type == "cpu" and not power[decay > 0][..., :n, :n].any():
+                break
+            power = hardshrink(power @ power, 1e-12)  # before it becomes denormal, and slow
+        least, *pushes = (torch.cat(part, 2) for part in zip(*seen, strict=True))
+        times = least.shape[2]
+        for push in pushes:
+            least[:, :, 1:] -= (push * self._strides[:times]).cumsum(2)[:, :, :-1]
+        due = self._due[:times].clone()
+        due[-1] = self._due[times - 1 :].any(0)
+        least = (least * self._weights[:times]).nan_to_num(_WORST).where(due, -_WORST).amin(2)
+        least = least.where(decay[..., None] >= 0, _WORST)
+        return torch.cat([least, decay[..., None].nan_to_num(_WORST)], 2).clamp(_WORST, -_WORST)
+
+
+def _log_radius(power: Tensor) -> Tensor:
+    """Of the spectral radius, from the size of a high power, by squaring with rescaling."""
+    total = power.new_zeros(power.shape[:-2])
+    for octave in range(_OCTAVES + 6):
+        size = torch.linalg.matrix_norm(power, keepdim=True).clamp(min=1e-150)
+        total, power = total + size[..., 0, 0].log() / 2**octave, power / size
+        power = hardshrink(power @ power, 1e-140)
+    return total

@@ -1,0 +1,113 @@
+"""What a verdict covers. Every summary, report and export prints it from here."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from distill.loops.closed_loop import GAIN, ClosedLoop, Range
+from distill.plants.plant import Plant
+from distill.plants.requirements import Condition
+
+TimeModel = Literal["continuous", "euler", "discrete"]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """All that `holds`, from every `start`, for every constant within its entry of `ranges` and all
+    `signals` within theirs, up to the time `until`, or for ever where that is None."""
+
+    holds: list[str]
+    time_model: TimeModel
+    dt: float | None
+    until: float | None  # in seconds, or without a dt in steps
+    start: list[Range]
+    ranges: list[Range]
+    signals: list[Range]
+    arithmetic: Literal["real", "float32"]  # of the law
+
+    @classmethod
+    def of(cls, loop: ClosedLoop) -> "Claim":
+        plant, dt = loop.plant, loop.plant.interface.dt
+        box = zip(plant.state_names, *plant.safe.bounds.tolist(), strict=True)
+        holds = [text for text in (_bounded(*each) for each in box) if text]
+        return cls(
+            holds + [_with_window(each, plant) for each in plant.requirements],
+            "continuous" if plant.continuous else "euler" if dt else "discrete",
+            dt,
+            None if plant.endless else time_of(plant.last_step, dt),
+            list(map(Range, plant.state_names, *plant.initial.tolist())),
+            list(loop.constants),
+            list(loop.signals),
+            "float32" if loop.law.in_float32 else "real",
+        )
+
+    @property
+    def gains(self) -> list[float]:
+        """The actuator's least and greatest."""
+        return next(([low, high] for name, low, high in self.ranges if name == GAIN), [1.0, 1.0])
+
+    def span(self, until: float | None) -> str:
+        if until is None:
+            return "for all time"
+        return f"for the first {until:g} {'s' if self.dt else 'steps'}"
+
+    @property
+    def in_time_model(self) -> str:
+        if self.time_model == "euler":
+            return f"under Euler steps of {self.dt:g} s"
+        return f"in {self.time_model} time"
+
+    @property
+    def at_constants(self) -> str:
+        """A clause to go on a sentence with. It is empty where no constant has a range."""
+        return "".join(f", at every {name} from {low:g} to {high:g}" for name, low, high in self.ranges)
+
+    def facts(self, quote: Callable[[str], str] = str) -> dict[str, str]:
+        """All of it in words. `quote` is applied to text from the plant's file; the rest has no
+        comma and no semicolon."""
+
+        def listed(ranges: list[Range]) -> str:
+            each = (f"{quote(name)} from {low:.15g} to {high:.15g}" for name, low, high in ranges)
+            return " and ".join(each) or "none"
+
+        models = {
+            "continuous": f"continuous: every instant with samples {self.dt or 0:g} s apart",
+            "euler": f"Euler steps of {self.dt or 0:g} s: the samples only",
+            "discrete": "discrete: the dynamics give the next state and not its rate",
+        }
+        arithmetics = {
+            "real": "real numbers: the rounding of deployed code is not covered",
+            "float32": "float32: with the rounding of the law's inputs and sums",
+        }
+        return {
+            "requires": " and ".join(map(quote, self.holds)),
+            "time": self.span(self.until),
+            "time model": models[self.time_model],
+            "start": listed(self.start),
+            "ranges": listed(self.ranges),
+            "signals": listed(self.signals),
+            "arithmetic": arithmetics[self.arithmetic],
+        }
+
+
+def time_of(steps: float, dt: float | None) -> float:
+    """3 steps of 0.1 s are 0.3 s."""
+    return float(f"{steps * (dt or 1):.15g}")
+
+
+def _bounded(name: str, low: float, high: float) -> str:
+    if math.isinf(low) and math.isinf(high):
+        return ""
+    below, above = f"{low:.15g} <= " if low > -math.inf else "", f" <= {high:.15g}" if high < math.inf else ""
+    return below + name + above
+
+
+def _with_window(each: Condition, plant: Plant) -> str:
+    dt, window = plant.interface.dt, each.window
+    first, last, unit = time_of(window.first, dt), time_of(window.last, dt), "s" if dt else "steps"
+    if window.some:
+        return f"({each.holds}) by {last:g} {unit}"
+    if last < math.inf:
+        return f"({each.holds}) from {first:g} to {last:g} {unit}"
+    return f"({each.holds}) from {first:g} {unit} on" if first else f"({each.holds})"

@@ -1,0 +1,266 @@
+"""Invariant sets around the equilibrium, which carry a proof on for ever.
+
+They are level sets of the linearised loop's Lyapunov function. Say one is back within itself after
+k steps, and meets a check for k steps on end from step K. A state in it is there again every k
+steps, and so meets that check from K steps on.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from distill.core.progress import progress
+from distill.loops.linearisation import MARGINAL, OperatingPoint, at_constants, stability
+from distill.plants.requirements import Schedule, Window
+from distill.verification.reach.flowpipe import Flowpipe
+from distill.verification.reach.problem import Problem, gramian_root, time_constant
+from distill.verification.reach.rounding import length, of_sum, up
+from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
+
+# The levels that are tried: as multiples of the least that holds the initial box, and of the one
+# that is as wide as that box and the signals' effect.
+_HOLDING_THE_START, _AS_WIDE = np.array([2, 1.001, 0.6]), 2.0 ** np.arange(2, -11, -1)
+_TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
+_ESCAPED = 10  # times its own size
+_RATE_CHANGE = 2  # a cell is split untried if its decay rate varies by more than this factor
+_MOST_CELLS, _LONGEST_ENCORE = 64, 400
+
+
+class NoInvariant(Exception):
+    """Its text says why. `constants` [c] are those at which it fails, where that is known."""
+
+    def __init__(self, reason: str, constants: np.ndarray | None = None) -> None:
+        super().__init__(reason)
+        self.constants = constants
+
+
+class Basis(NamedTuple):
+    """For Q cells of the constants p. The level set r is centre + slope · δp + r · axes ζ, with
+    |ζ|₂ ≤ 1, on the k essential entries of the state. It says nothing of the others."""
+
+    cells: np.ndarray  # [Q, 2, c]
+    centre: np.ndarray  # [Q, N], with the middle of the cell
+    slope: np.ndarray  # [Q, N, c], of the equilibrium in the constants
+    axes: np.ndarray  # [Q, N, k]
+    rows: np.ndarray  # [Q, k, N], which give r ζ from z − centre, but for rounding
+    row_sizes: np.ndarray  # [Q, k, N], the magnitudes of the terms that those were summed from
+    stretch: np.ndarray  # [Q], which makes up for the error in inverting the axes
+    settling: np.ndarray  # [Q], the time constant of the slowest mode, in steps
+    levels: np.ndarray  # [Q, L]
+
+    def pick(self, rows: np.ndarray) -> "Basis":
+        return Basis(*(column[rows] for column in self))
+
+    def level_of(self, sets: Zonotopes, cell: np.ndarray) -> np.ndarray:
+        """The least level [P] that holds each set, in its own cell."""
+        rows, gap = self.rows[cell], sets.centre - self.centre[cell]
+        generators, ball = rows @ sets.generators, rows @ sets.ball
+        spread = np.minimum(length(generators, 1).sum(1), length(np.abs(generators).sum(2)))
+        if ball.size:  # LAPACK's largest singular value is within a few units in the last place
+            largest = np.linalg.svd(np.nan_to_num(ball, posinf=0, neginf=0), compute_uv=False)[:, 0]
+            spread += largest * (1 + 1e-10) + 0 * length(ball).sum(1)
+        reach = (np.abs(gap) + sets.rough.radius)[..., None]
+        rounding = 3 * of_sum(gap.shape[1]) * length((self.row_sizes[cell] @ reach)[..., 0])
+        total = length((rows @ gap[..., None])[..., 0]) + spread + rounding
+        return up(total, sum(generators.shape[1:])) * self.stretch[cell]
+
+    def level_sets(self, cell: np.ndarray, level: np.ndarray) -> Zonotopes:
+        radius = middle_and_radius(self.cells[cell, 0], self.cells[cell, 1])[1]
+        sets = Zonotopes.spanned(self.centre[cell], self.slope[cell] * radius[:, None])
+        sets = replace(sets, ball=level[:, None, None] * self.axes[cell])
+        return sets.plus_box(np.arange(sets.centre.shape[1]), of_sum(0) * sets.rough.radius)
+
+
+@dataclass(frozen=True)
+class Invariants:
+    basis: Basis
+    waits: np.ndarray  # [Q, L, C]: a state within a level meets each check from so many steps on
+
+    def finish(self, problem: Problem, pipe: Flowpipe, cell: np.ndarray) -> np.ndarray:
+        """The step [P] up to which each of the pipe's sets must still be followed."""
+        waits, now = self.waits[cell], pipe.steps
+        ends = now + waits
+        for index, check in enumerate(problem.checks):
+            schedule, met_from = check.schedule, now + waits[..., index] + 1
+            if schedule.some:
+                settled = (met_from <= check.requirement.window.last) | pipe.goals_met[:, index, None]
+                ends[..., index] = np.where(settled, now, schedule.periods)
+            else:
+                followed = np.minimum(ends[..., index], schedule.periods)
+                ends[..., index] = np.where(met_from <= schedule.first, now, followed)
+        within = self.basis.level_of(pipe.sets, cell)[:, None] <= self.basis.levels[cell]
+        within &= (waits < np.inf).any(2)
+        return np.asarray(np.where(within, ends.max(2), np.inf).min(1))
+
+
+def find_invariants(problem: Problem) -> Invariants:
+    """Cover the constants' ranges with cells, each of which has a level that meets all that lasts."""
+    loop, point = problem.loop, problem.point
+    free = np.flatnonzero(~problem.essential[: loop.moving])
+    if np.abs(np.linalg.eigvals(point.local.M[np.ix_(free, free)])).max(initial=0) > 1 + MARGINAL:
+        raise NoInvariant("a state with no bound can grow until it overflows")
+    cells, found = loop.initial[None, :, loop.moving :], []
+    if (fault := _fault(problem, point)) is not None:
+        return _whatever_the_inputs(problem, cells, fault)
+    while len(cells):
+        points, changes = _probe(problem, cells)
+        even = np.flatnonzero(changes.max(1, initial=0) <= math.log(_RATE_CHANGE))
+        solved = np.zeros(len(cells), bool)
+        if len(even):
+            basis = _stacked([_basis(problem, points[index], cells[index]) for index in even])
+            waits, good = _follow_levels(problem, basis)
+            found.append((basis.pick(good), waits[good]))
+            solved[even[good]] = True
+        cells = _halved(problem, cells[~solved], changes[~solved])
+        if len(cells) > _MOST_CELLS or (not loop.constants and not solved.all()):
+            raise NoInvariant("no safe set around the equilibrium was found to be invariant")
+    bases, waits_of = zip(*found, strict=True)
+    return Invariants(Basis(*map(np.concatenate, zip(*bases, strict=True))), np.concatenate(waits_of))
+
+
+def _whatever_the_inputs(problem: Problem, cells: np.ndarray, fault: NoInvariant) -> Invariants:
+    """A loop that does not come to rest may still stay within a set, if the plant alone is stable."""
+    local = problem.point.local
+    opened = replace(problem.point, local=replace(local, K=0 * local.K))
+    if stability(_radius(problem, opened)) == "stable" and np.isfinite(local.following).all():
+        basis = _stacked([_basis(problem, opened, cells[0])])
+        waits, good = _follow_levels(problem, basis)
+        if good.all():
+            return Invariants(basis, waits)
+    raise fault
+
+
+def _radius(problem: Problem, point: OperatingPoint) -> float:
+    kept = np.flatnonzero(problem.essential)
+    return float(np.abs(np.linalg.eigvals(point.local.M[np.ix_(kept, kept)])).max())
+
+
+def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
+    """Why the loop cannot settle safely at that point."""
+    loop, local = problem.loop, point.local
+    x, _, constants = loop.split(local.state)
+    named = zip(loop.constants, constants, strict=True)
+    where = "".join(f" at {each.name} {value:.6g}" for each, value in named)
+    if not point.at_rest:
+        return NoInvariant(f"the loop has no equilibrium to come to rest at{where}", constants)
+    if not loop.plant.may_rest(x, local.inputs):
+        return NoInvariant(f"the loop's equilibrium is not safe{where}", constants)
+    if (kind := stability(radius := _radius(problem, point))) != "stable":
+        return NoInvariant(f"the loop's equilibrium is {kind}{where} (spectral radius {radius:.9g})", constants)
+    return None
+
+
+def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], np.ndarray]:
+    """The equilibrium at the middle of each cell, and by how much [Q, c] the logarithm of its decay
+    rate changes along each constant."""
+    middles, count = cells.mean(1), cells.shape[2]
+    along = np.vstack([np.zeros((1, count), bool), np.eye(count, dtype=bool)])
+    probes = np.concatenate([np.where(along[side:], cells[:, side, None], middles[:, None]) for side in (0, 1)], 1)
+    flat = probes.reshape(len(cells) * (1 + 2 * count), count)
+    points = at_constants(problem.loop, problem.point, flat, problem.essential)
+    for point in points:
+        if (fault := _fault(problem, point)) is not None:
+            raise fault
+    times = np.log([time_constant(_radius(problem, point)) for point in points]).reshape(len(cells), -1)
+    changes = np.abs(times[:, 1:] - times[:, :1]).reshape(len(cells), 2, count).max(1)
+    return points[:: 1 + 2 * count], changes
+
+
+def _halved(problem: Problem, cells: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """Along the constant that matters most, or else the widest."""
+    if not cells.size:
+        return cells[:0]
+    widths = np.ptp(cells, axis=1) / np.ptp(problem.loop.initial[:, problem.loop.moving :], axis=0)
+    if widths.max(1).min() < 1e-6:
+        raise NoInvariant("no safe set around the equilibrium was found to be invariant")
+    cut = np.eye(cells.shape[2], dtype=bool)[(changes + 0.1 * widths).argmax(1)]
+    halves = np.array([cells, cells])
+    for side in (0, 1):
+        halves[side, :, 1 - side] = np.where(cut, cells.mean(1), cells[:, 1 - side])
+    return halves.reshape(-1, *cells.shape[1:])
+
+
+def _basis(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis:
+    """Of one cell. The axes are those of X = Σ Mᵗ Mᵗᵀ / ρ²ᵗ, in which M contracts by ρ at least."""
+    loop, local, kept = problem.loop, point.local, np.flatnonzero(problem.essential)
+    constants, size = np.arange(loop.moving, loop.size), len(kept)
+    centre = np.append(local.state[: loop.moving], middle_and_radius(*cell)[0])
+    radius = _radius(problem, point)
+    settling = time_constant(radius)
+    extent = np.maximum(np.abs(loop.initial - centre).max(0), settling * np.abs(local.D).sum(1))
+    extent = np.maximum(extent, (1e-3 if point.at_rest else 1) * problem.scale)[kept]
+    M = local.M[np.ix_(kept, kept)] * extent / extent[:, None]
+    root = gramian_root(M / ((1 + radius) / 2), 2 * settling)
+    axes, inverse = root * extent[:, None], np.linalg.inv(root) / extent
+    error = np.abs(np.eye(size) - inverse @ axes) + 2 * of_sum(size) * np.abs(inverse) @ np.abs(axes)
+    if not (off := float(length(error.ravel()))) < 0.01:
+        raise NoInvariant("the loop is too badly conditioned at its equilibrium")
+
+    slope, offsets = np.eye(loop.size)[:, constants], np.eye(loop.size)[kept]
+    pull = local.M[np.ix_(kept, constants)] / extent[:, None]
+    slope[kept] = np.linalg.solve(np.eye(size) - M, pull) * extent[:, None]
+    offsets[:, constants] = -slope[kept]
+    basis = Basis(
+        cell, centre, slope, np.eye(loop.size)[:, kept] @ axes, inverse @ offsets,
+        np.abs(inverse) @ np.abs(offsets), up(np.array(1 / (1 - off))), np.array(settling), np.zeros(0),
+    )  # fmt: skip
+    box = np.hstack([loop.initial[:, : loop.moving], cell])
+    start = _stacked([basis]).level_of(Zonotopes.boxes(box[:1], box[1:], np.arange(loop.size)), np.zeros(1, int))
+    as_wide = _AS_WIDE / length(root).max()
+    return basis._replace(levels=np.append(_HOLDING_THE_START * start, as_wide))
+
+
+def _stacked(bases: list[Basis]) -> Basis:
+    return Basis(*map(np.array, zip(*bases, strict=True)))
+
+
+def _schedules(problem: Problem) -> list[Schedule | None]:
+    """For all time, of each check that holds at the equilibrium and reads no entry that runs free."""
+    loop, local, schedules = problem.loop, problem.point.local, list[Schedule | None]()
+    for check in problem.checks:
+        each, x = check.requirement, loop.split(local.state)[0]
+        reads = problem.structure.read_by(check.cases.nodes)[: loop.moving]
+        at_rest = (each.margins(x, local.inputs) >= 0).all()
+        usable = check.schedule.periods == math.inf or (at_rest and (reads <= problem.essential[: loop.moving]).all())
+        schedules.append(Schedule.of(Window(acting=each.window.acting), loop.plant.continuous) if usable else None)
+    return schedules
+
+
+def _follow_levels(problem: Problem, basis: Basis) -> tuple[np.ndarray, np.ndarray]:
+    """The waits [Q, L, C], and which cells [Q] have a level that meets every check that lasts."""
+    loop, schedules, (cells, per_cell) = problem.loop, _schedules(problem), basis.levels.shape
+    cell, level = np.arange(cells).repeat(per_cell), basis.levels.ravel()
+    sets = basis.level_sets(cell, level)
+    # Up to the first failure every state is in the safe box, so the argument may assume that.
+    sets.bounds[..., : loop.plant.states] = loop.plant.safe.bounds[:, None]
+    pipe, live = Flowpipe(problem, sets, problem.resolution, schedules), np.arange(len(level))
+    watched = np.array([schedule is not None for schedule in schedules])
+    lasting = np.array([check.schedule.periods == math.inf for check in problem.checks])
+    needed = lasting if lasting.any() else watched
+    back, met_from = np.full(len(level), np.inf), np.zeros((len(level), len(schedules)))
+    waits, settling = np.full(met_from.shape, np.inf), basis.settling[cell] + loop.size
+    limit = _TO_SETTLE * settling
+    while len(live) and watched.any():
+        progress("looking for an invariant set", pipe.steps, int(limit[live].max()))
+        segment = pipe.advance(limit[live].max())
+        lost = segment.obligations.open & np.equal(segment.obligations.what, None)  # type: ignore[call-overload]
+        growth = np.where(lost, np.nan, basis.level_of(pipe.sets, cell[live]) / level[live])
+        back[live] = np.where(growth <= 1, np.minimum(back[live], pipe.steps), back[live])
+        met_from[live] = np.where(segment.least >= 0, met_from[live], pipe.steps)
+        holds = watched & ~lost[:, None] & (pipe.steps >= met_from[live] + back[live, None])
+        waits[live] = np.minimum(waits[live], np.where(holds, met_from[live], np.inf))
+
+        # Once a cell has one level, its larger ones get a little longer, and its smaller ones none.
+        done = (waits[:, watched] < np.inf).all(1)
+        largest = np.where(done, level, 0).reshape(cells, -1).max(1)[cell]
+        encore = pipe.steps + np.maximum(pipe.steps / 2, np.minimum(settling, _LONGEST_ENCORE))
+        limit = np.where(largest > 0, np.minimum(limit, encore), limit)
+        enough = (level <= largest) | (largest >= basis.levels[cell, 1])
+        late = (pipe.steps >= limit) | ((back == np.inf) & (pipe.steps >= _TO_RETURN * settling))
+        if not (on := ~(done | enough | late)[live] & (growth < _ESCAPED)).all():
+            live = live[on]
+            pipe.keep(on)
+    waits = waits.reshape(cells, per_cell, -1)
+    return waits, (waits[..., needed] < np.inf).all(2).any(1) & watched.any()

@@ -1,0 +1,109 @@
+"""One period of the closed loop for a batch of sets, with a bound on every margin that is due."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distill.core.operations import Operations
+from distill.plants.requirements import Schedule
+from distill.verification.reach.checks import Bound
+from distill.verification.reach.forms import FORMS, Form, stack
+from distill.verification.reach.guards import GuardIntersection
+from distill.verification.reach.integrator import StepEnclosure, ValidatedIntegrator, states_and_inputs
+from distill.verification.reach.problem import Problem, Resolution
+from distill.verification.reach.zonotopes import Zonotopes
+
+_EARLY = 2  # periods, in which a margin's derivatives are worth their cost
+
+
+class Finding(NamedTuple):
+    check: int
+    time: float  # in steps
+    bound: Bound
+    sets: Zonotopes  # at that time
+
+
+class Period(NamedTuple):
+    sets: Zonotopes  # at its end
+    hull: np.ndarray  # [2, P, n], of the plant's states throughout
+    findings: list[Finding]  # in order of time
+    last_substep: StepEnclosure | None
+
+
+def sampled(problem: Problem, sets: Zonotopes, allowed: np.ndarray | None) -> tuple[Zonotopes, GuardIntersection | None]:
+    """The sets just after a sample, with rows for the inputs and then the signals.
+
+    Of several laws only those that are `allowed` [P, K] may be in force, where that is given.
+    """
+    loop, guards = problem.loop, []
+    size, m = loop.size, loop.plant.interface.actions.size
+
+    def switch(rows: Form, count: int) -> Form:
+        among = np.ones((len(sets), count), bool) if allowed is None else allowed
+        guards.append(GuardIntersection.of(rows, among))
+        return guards[0].enclosure()
+
+    sets = sets.extended(m, len(loop.signals))
+    table: Operations = {**FORMS, "switch": switch}
+    z = sets.region.variables()
+    inputs, memory = loop.sample(z[:size], z[size + m :], table)
+    rows = np.r_[loop.plant.states : loop.moving, size : size + m]
+    return sets.with_rows(rows, stack([memory, inputs])), guards[0] if guards else None
+
+
+def enclose_period(
+    problem: Problem,
+    sets: Zonotopes,
+    schedules: list[Schedule | None],
+    step: int,
+    resolution: Resolution,
+    allowed: np.ndarray | None = None,
+    before: StepEnclosure | None = None,
+) -> Period:
+    """From that `step` to the next. Each check goes by its entry of `schedules`, if it has one."""
+    loop, checks, count = problem.loop, problem.checks, resolution.substeps
+    problem.budget.spend(len(sets) * resolution.order / problem.resolution.order, count)
+    n, width = loop.plant.states, loop.size + loop.plant.interface.actions.size
+    due = [(index, schedule) for index, schedule in enumerate(schedules) if schedule]
+    sets, states = sampled(problem, sets, allowed)[0], np.arange(n)
+    findings = [Finding(i, step, checks[i].at(sets), sets) for i, each in due if each.opens(step)]
+    hull, parts = sets.rough.hull[..., :n], [(i, each.part(step), each.dense) for i, each in due]
+
+    if loop.plant.continuous:
+        sets = sets.first(width)
+        integrator = ValidatedIntegrator(loop, (loop.plant.interface.dt or 0) / count)
+        for substep in range(count):
+            start = sets.reduced(resolution.order, problem.metric)
+            before = integrator(start.rough, before)
+            sets = start.with_rows(states, before.end(start.rough))
+            for ends in (start, sets):
+                hull = _joined(hull, _radius_hull(ends, n, before.curve))
+            for index, part, dense in parts:
+                if part and dense and (shares := _within_substep(part, substep, count)):
+                    bound = checks[index].between(start, sets, before, shares, integrator.h, step < _EARLY)
+                    findings.append(Finding(index, step + (substep + shares[1]) / count, bound, sets))
+    else:
+        z = sets.region.variables()
+        following = loop.equations(*states_and_inputs(z, loop), z[width:], FORMS)
+        sets = sets.with_rows(states, following).first(width)
+        hull = _joined(hull, sets.rough.hull[..., :n])
+    for index, part, dense in parts:
+        if part == (1, 1) or (part and not dense):
+            findings.append(Finding(index, step + 1, checks[index].at(sets), sets))
+    return Period(sets.first(loop.size).reduced(resolution.order, problem.metric), hull, findings, before)
+
+
+def _within_substep(part: tuple[float, float], substep: int, count: int) -> tuple[float, float] | None:
+    """The shares of a substep that lie in a part of its period. The last instant alone is a sample."""
+    first, last = (count * share - substep for share in part)
+    overlaps = 0 <= first < 1 if first == last else first < 1 and last > 0
+    return (max(first, 0), min(last, 1)) if overlaps else None
+
+
+def _radius_hull(sets: Zonotopes, n: int, more: np.ndarray) -> np.ndarray:
+    centre, radius = sets.centre[:, :n], sets.rough.radius[:, :n] + more
+    return np.array([centre - radius, centre + radius])
+
+
+def _joined(hull: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.array([np.minimum(hull[0], other[0]), np.maximum(hull[1], other[1])])

@@ -1,0 +1,88 @@
+"""A proof by reachability: invariant sets, and then pieces whose flowpipes end in them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from distill.loops.closed_loop import ClosedLoop
+from distill.verification.reach.budget import Budget, OutOfBudget, usual_budget
+from distill.verification.reach.cover import Cover, Outline, Stop, Suspects
+from distill.verification.reach.invariants import NoInvariant, find_invariants
+from distill.verification.reach.problem import Problem
+from distill.verification.verdicts import when
+
+_TIME_CONSTANTS = 30  # of the slowest mode, within which a piece must reach an invariant set
+_LONG = 500  # steps, from which on requirements that all end may gain by an invariant set too
+_SIDE_SHARE = 0.1  # of the budget: for such a set, or for one horizon where all time is out of reach
+
+
+class Proof:
+    """Run through its `stages`. It has then closed, or else `obstacle` says why not."""
+
+    def __init__(self, loop: ClosedLoop, budget: int) -> None:
+        self._loop, self.budget = loop, Budget(budget)
+        self.obstacle: str | None = "no proof was tried"
+        self.doomed = False  # whether it is known that it cannot close
+        self.covered = self.pieces = 0  # the steps for which everything holds all the same
+
+    def stages(self) -> Iterator[Suspects]:
+        """After each one that leaves something open, the starts that may really fail."""
+        loop, plant, budget = self._loop, self._loop.plant, self.budget
+        with np.errstate(all="ignore"):
+            problem = Problem.of(loop, budget)
+            steps, invariants, fault = plant.steps_to_prove, None, None
+            if plant.endless:
+                try:
+                    invariants = find_invariants(problem)
+                    steps += 2 * plant.interface.horizon + int(_TIME_CONSTANTS * invariants.basis.settling.max())
+                except NoInvariant as error:
+                    fault = error
+                except OutOfBudget:
+                    fault = NoInvariant(f"looking for an invariant set {budget.used_up}")
+            elif steps >= _LONG:
+                with suppress(NoInvariant, OutOfBudget), budget.at_most(_SIDE_SHARE * usual_budget(loop)):
+                    invariants = find_invariants(problem)
+        if fault is not None:
+            self.obstacle, self.doomed, steps = str(fault), True, plant.interface.horizon
+            starts = np.vstack([loop.initial, loop.initial.mean(0)])
+            if fault.constants is not None:
+                starts[:, loop.moving :] = fault.constants
+            yield Suspects(starts, steps)
+            budget.spent, budget.total = 0, int(_SIDE_SHARE * budget.total)
+
+        cover = Cover(problem, steps, invariants, must_settle=plant.endless and not self.doomed)
+        rounds = cover.rounds()
+        while suspects := np.errstate(all="ignore")(next)(rounds, None):
+            yield suspects
+        self.covered, self.pieces = cover.stop.covered if cover.stop else steps, cover.closed
+        if not self.doomed:
+            self.obstacle = cover.stop and self._in_words(cover.stop, steps)
+
+    def _in_words(self, stop: Stop, steps: int) -> str:
+        plant = self._loop.plant
+        dt = plant.interface.dt
+        at = when(math.ceil(stop.time), stop.time * dt if dt else None)
+        obligation = f"{stop.what} could not be shown {at}"
+        if stop.what is None:
+            obligation = f"the enclosure was lost {at}"
+            if plant.endless and stop.time >= steps:
+                obligation = "the enclosure had not come to the equilibrium by then"
+        if not stop.out_of_budget:
+            return f"{obligation}, and splitting would not help"
+        if stop.time:
+            return f"{obligation}, and splitting {self.budget.used_up}"
+        return f"the proof {self.budget.used_up}"
+
+
+@np.errstate(all="ignore")
+def outline_of(loop: ClosedLoop, steps: int, budget: int) -> Outline | None:
+    """What to draw of the first steps of a proof."""
+    problem = Problem.of(loop, Budget(budget))
+    hull = np.tile(np.array([np.inf, -np.inf])[:, None], (steps, 1, loop.plant.states))
+    outline = Outline(hull, np.full((steps, len(problem.checks)), np.inf))
+    cover = Cover(problem, steps, outline=outline)
+    for _ in cover.rounds():
+        pass
+    return None if cover.stop else outline

@@ -1,0 +1,87 @@
+"""`verify`: from a closed loop to its verdict. Torch is loaded only where a proof does not come soon."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from distill.core.devices import resolve_device
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import operating_point
+from distill.loops.scenarios import Scenarios
+from distill.loops.worst_cases import worst_cases
+from distill.verification.reach.budget import usual_budget
+from distill.verification.reach.cover import Suspects
+from distill.verification.reach.proof import Proof
+from distill.verification.replay import is_quick, refute
+from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
+
+Failure = TypeVar("Failure")
+_PATIENCE = 0.3  # of the usual budget, after which it looks for a failure before it goes on
+_MOST_REPLAYS = 8
+
+
+def verify(loop: ClosedLoop, budget: int | None = None, seed: int = 0, device: str = "auto") -> Verdict:
+    """The same loop and seed give the same verdict. A larger `budget` only lets a proof go on."""
+    if not loop.plant.constrained:
+        return Unknown("no state has a safe bound, so there is nothing to prove")
+    budget = usual_budget(loop) if budget is None else budget
+    return _predicted_failure(loop) or attempt(loop, budget, partial(_search, loop, seed, device))
+
+
+def attempt(
+    loop: ClosedLoop, budget: int, search: Callable[[Scenarios | None], Failure | Unknown]
+) -> Verdict | Failure:
+    """Try a proof. Where that is slow or does not close, `search` from the starts that it suspects."""
+    proof, patience, replayed = Proof(loop, budget), _PATIENCE * usual_budget(loop), 0
+    searched: Failure | Unknown | None = None
+    suspects = None
+    for stage in proof.stages():
+        suspects = _with_steady_signals(loop, stage)
+        if is_quick(loop, replayed + stage.steps):
+            replayed += stage.steps
+            if refuted := refute(loop, suspects, stage.steps):
+                return refuted
+        if searched is None and (proof.doomed or proof.budget.spent > patience):
+            if not isinstance(searched := search(suspects), Unknown):
+                return searched
+            suspects = None
+    if proof.obstacle is None:
+        return Proved(proof.pieces)
+    if searched is None or (suspects and not proof.doomed):
+        searched = search(suspects)
+    if not isinstance(searched, Unknown):
+        return searched
+    reason = f"{proof.obstacle}; {searched.reason}"
+    return replace(searched, reason=reason, covered=proof.covered, pieces=proof.pieces)
+
+
+def _predicted_failure(loop: ClosedLoop) -> Refuted | None:
+    """Where the linearised loop soon fails, its worst case is likely to fail in truth too."""
+    steps = 10 * loop.plant.interface.horizon if loop.plant.endless else loop.plant.steps_to_prove
+    scenarios, fails_at = worst_cases(loop, operating_point(loop), steps)
+    soonest = np.argsort(fails_at, kind="stable")[:_MOST_REPLAYS]
+    if not is_quick(loop, until := 1.5 * fails_at.min() + 2):
+        return None
+    return refute(loop, scenarios[soonest], steps, int(until))
+
+
+def _with_steady_signals(loop: ClosedLoop, suspects: Suspects) -> Scenarios:
+    signals = np.ones((len(suspects.starts), len(loop.signals)))
+    return (Scenarios.steady(suspects.starts, signals) + Scenarios.steady(suspects.starts, -signals)).distinct()
+
+
+def _search(loop: ClosedLoop, seed: int, device: str, suspects: Scenarios | None) -> Refuted | Unknown:
+    from distill.verification.falsifier import falsify, rollouts_for
+
+    trial = falsify(loop, rollouts_for(loop, resolve_device(device)), np.random.default_rng(seed), suspects)
+    if trial.passed:
+        held = ", with signals that change only at samples" if loop.signals and loop.plant.continuous else ""
+        return Unknown(f"no simulated start failed in {trial.steps:,} steps{held}", sampled=True)
+    if not trial.failed.any():
+        return Unknown(f"the loop is too slow for {trial.steps:,} steps to tell")
+    soonest, step = np.argsort(trial.fails_at, kind="stable")[:_MOST_REPLAYS], int(trial.fails_at.min())
+    refuted = refute(loop, trial.scenarios[soonest], trial.steps, 2 * step + 1)
+    return refuted or Unknown(f"a simulated start fails at step {step:,}, and cannot be replayed")

@@ -101,10 +101,15 @@ class _Seeker:
 
 
 class _Hunt:
-    def __init__(self, task: Task, plant: Plant, rng: np.random.Generator, most: int, wanted: int) -> None:
+    def __init__(
+        self, task: Task, plant: Plant, rng: np.random.Generator, most: int, wanted: int
+    ) -> None:
         self._task, self._plant, self._rng = task, plant, rng
         self._loop = ClosedLoop(plant, Law.zero(plant.interface.states, plant.interface.actions))
-        self._rollouts, self._scale = rollouts_for(self._loop, task.device), natural_scale(self._loop)
+        self._rollouts, self._scale = (
+            rollouts_for(self._loop, task.device),
+            natural_scale(self._loop),
+        )
         self._most, self._wanted = most, wanted
         self._tried: set[bytes] = set()
         self.found: list[Violation] = []
@@ -170,17 +175,25 @@ class _Hunt:
         """The start in its trust region with the least margin under its proxy, and a reset seed."""
         plant, horizon, rng = self._plant, self._task.horizon, self._rng
         region = (seeker.centre + np.array([[-1], [1]]) * seeker.radius).clip(-1, 1)
-        starts = plant.within_initial((seeker.centre + seeker.radius * rng.normal(size=(_POPULATION, plant.states))).clip(*region))
+        starts = plant.within_initial(
+            (seeker.centre + seeker.radius * rng.normal(size=(_POPULATION, plant.states))).clip(
+                *region
+            )
+        )
         seeds = search_seeds(rng, _POPULATION)
         drawn = uniform(seeds, DISTURBANCE, np.arange(horizon), len(self._loop.signals))
-        first = Scenarios.of([Scenario(start, Course.of(drawn[:, i])) for i, start in enumerate(starts)])
+        first = Scenarios.of(
+            [Scenario(start, Course.of(drawn[:, i])) for i, start in enumerate(starts)]
+        )
 
         def margins(scenarios: Scenarios) -> np.ndarray:
             self.proxy_rollouts += len(scenarios)
             outcome = self._rollouts.once(seeker.proxy[None], scenarios, horizon)
             return outcome.margins[0, :, 1 + seeker.clause, None].cpu().numpy()
 
-        worst = Minimiser(margins, plant.within_initial(region), self._scale, rng)(first, _RADII, _POPULATION, _PARENTS)[0]
+        worst = Minimiser(margins, plant.within_initial(region), self._scale, rng)(
+            first, _RADII, _POPULATION, _PARENTS
+        )[0]
         low, high = plant.initial
         unit = 2 * (worst.starts[0] - low) / np.where(high > low, high - low, 1) - 1
         return unit, int(seeds[first.courses.tolist().index(worst.courses[0])])

@@ -89,7 +89,12 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
             ["stable for gains", " to ".join(map(number, result.gain_margin))],
             ["stable for delays", delay],
         ]
-    lines = [f"{result.verdict.capitalize()}: {result.reason}.", *summaries.claim_table(result.claim), "", *summaries.table(rows)]
+    lines = [
+        f"{result.verdict.capitalize()}: {result.reason}.",
+        *summaries.claim_table(result.claim),
+        "",
+        *summaries.table(rows),
+    ]
     if failure := result.failure:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
         replay += f" {console.state_flag(failure['state'])} --horizon {failure['horizon']}"

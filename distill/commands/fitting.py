@@ -84,7 +84,10 @@ def _summarise(controller: Controller, output: Path, as_json: bool) -> None:
         lines += summaries.before_and_after(figures.refinement)
     verdict = []
     if statement := figures.statement:
-        verdict = [textwrap.fill(summaries.safety(controller, statement), 96, break_on_hyphens=False), *summaries.claim_table(statement.claim)]
+        verdict = [
+            textwrap.fill(summaries.safety(controller, statement), 96, break_on_hyphens=False),
+            *summaries.claim_table(statement.claim),
+        ]
     remarks = [
         *verdict,
         summaries.equilibrium(controller, figures.equilibrium),

@@ -55,7 +55,9 @@ def one_shot(env: str, do_eval: bool, test_episodes: int, do_retrain: bool) -> N
     controller = distill.fit(env, teacher, config=config)
     if taught_by := Figures.from_metrics(controller.metrics).teacher_name:
         console.tell(summaries.teacher(taught_by))
-    console.show(False, {}, [to_csv(Checked(controller, Figures.from_metrics(controller.metrics).statement))])
+    console.show(
+        False, {}, [to_csv(Checked(controller, Figures.from_metrics(controller.metrics).statement))]
+    )
 
 
 def _claim(stem: str) -> Path:

@@ -5,8 +5,8 @@ from distill.core.wording import number
 from distill.evaluation.figures import Distance, Equilibrium, Evaluation, Figures
 from distill.evaluation.summaries import share
 from distill.laws.controller import Controller, kept_settings, law_of
-from distill.plants.plant import Plant
 from distill.loops.linearisation import stability
+from distill.plants.plant import Plant
 
 _POOR_MATCH = 0.8  # R², or the share of choices that agree
 # A gap in return counts where it is more than so many standard errors, this share of the teacher's

@@ -74,7 +74,9 @@ def run_both(
         if runs:
             visited = runs[0].trace
             # With a delay or noise, what the teacher applied is not its answer to that state.
-            clean = perturbations is None or (not perturbations.delay and perturbations.noise is None)
+            clean = perturbations is None or (
+                not perturbations.delay and perturbations.noise is None
+            )
             outputs = visited.outputs if clean else task.label(visited.states, visited.step)
             result = replace(result, **vars(measure_distance(law, visited.states, outputs)))
         progress("evaluating the controller")

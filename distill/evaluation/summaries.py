@@ -178,7 +178,11 @@ def safety(controller: Controller, statement: Statement) -> str:
     if statement.verdict == "proved":
         return f"Safety: proved {claim.span(claim.until)} from the whole initial box{claim.at_constants}."
     if controller.safety == "sampled":
-        advice = " One law is easier to prove: try without --regions." if law_of(controller).switches else ""
+        advice = (
+            " One law is easier to prove: try without --regions."
+            if law_of(controller).switches
+            else ""
+        )
         return f"Safety: sampled, not proved: {statement.reason}.{advice}"
     if controller.safety == "unsafe":
         return f"Safety: UNSAFE. No safe controller was found. In this one, {statement.reason}."
@@ -189,7 +193,14 @@ def claim_table(claim: Claim) -> list[str]:
     facts = claim.facts(printable)
     width = max(map(len, facts)) + 5
     return [
-        textwrap.fill(text, 96, initial_indent=f"  {key}".ljust(width), subsequent_indent=" " * width, break_on_hyphens=False, max_lines=4)
+        textwrap.fill(
+            text,
+            96,
+            initial_indent=f"  {key}".ljust(width),
+            subsequent_indent=" " * width,
+            break_on_hyphens=False,
+            max_lines=4,
+        )
         for key, text in facts.items()
     ]
 

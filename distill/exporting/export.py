@@ -61,4 +61,7 @@ def _restated(checked: Checked) -> Controller:
     """With the verdict just found in its metrics, in place of the stored one."""
     stale = {field.name for field in fields(Statement)}
     metrics = {key: value for key, value in checked.controller.metrics.items() if key not in stale}
-    return replace(checked.controller, metrics=metrics | (asdict(checked.statement) if checked.statement else {}))
+    return replace(
+        checked.controller,
+        metrics=metrics | (asdict(checked.statement) if checked.statement else {}),
+    )

@@ -54,7 +54,9 @@ class Linearisation:
 
 
 @np.errstate(all="ignore")
-def linearise(loop: ClosedLoop, states: np.ndarray, table: Operations = NUMPY_DUALS) -> Linearisation:
+def linearise(
+    loop: ClosedLoop, states: np.ndarray, table: Operations = NUMPY_DUALS
+) -> Linearisation:
     """At states [Q, N], with the signals at zero. A slope that has no value counts as zero."""
     size, d = loop.size, len(loop.signals)
     width = size + d + loop.plant.interface.actions.size
@@ -134,12 +136,17 @@ def operating_point(loop: ClosedLoop, resting: np.ndarray | None = None) -> Oper
     # A saturated law has no slope to follow, so the first search ignores the limits.
     states, found = solve(start[None], unsaturated(NUMPY_DUALS))
     states, found = solve(states if found[0] else start[None], NUMPY_DUALS)
-    return OperatingPoint(linearise(loop, states if found[0] else start[None])[0], loop.moving, bool(found[0]))
+    return OperatingPoint(
+        linearise(loop, states if found[0] else start[None])[0], loop.moving, bool(found[0])
+    )
 
 
 @np.errstate(all="ignore")
 def at_constants(
-    loop: ClosedLoop, point: OperatingPoint, constants: np.ndarray, resting: np.ndarray | None = None
+    loop: ClosedLoop,
+    point: OperatingPoint,
+    constants: np.ndarray,
+    resting: np.ndarray | None = None,
 ) -> list[OperatingPoint]:
     """Where that point goes for other values [Q, c] of the constants."""
     if not loop.constants:
@@ -154,7 +161,9 @@ def at_constants(
 
 def _solver(loop: ClosedLoop, resting: np.ndarray | None) -> _Solver:
     moving = np.arange(loop.size) < loop.moving
-    return partial(_equilibria, loop, moving if resting is None else moving & resting, natural_scale(loop))
+    return partial(
+        _equilibria, loop, moving if resting is None else moving & resting, natural_scale(loop)
+    )
 
 
 def _equilibria(
@@ -205,7 +214,9 @@ def _in_its_region(loop: ClosedLoop, start: np.ndarray, solve: _Solver) -> Opera
 def _rests(solve: _Solver, state: np.ndarray) -> bool:
     """Under the law that is really in force there."""
     (again,), (found,) = solve(state[None], NUMPY_DUALS)
-    return bool(found) and np.allclose(again, state, rtol=MARGINAL, atol=MARGINAL * np.abs(state).max())
+    return bool(found) and np.allclose(
+        again, state, rtol=MARGINAL, atol=MARGINAL * np.abs(state).max()
+    )
 
 
 def _scores(loop: ClosedLoop, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -217,5 +228,9 @@ def _scores(loop: ClosedLoop, state: np.ndarray) -> tuple[np.ndarray, np.ndarray
         return NUMPY_DUALS["switch"](rows, count)
 
     size, states = loop.size, state[None]
-    loop.sample(seeded(states, size), seeded(loop.calm(states), size, size), {**NUMPY_DUALS, "switch": switch})
+    loop.sample(
+        seeded(states, size),
+        seeded(loop.calm(states), size, size),
+        {**NUMPY_DUALS, "switch": switch},
+    )
     return seen[0].value[0], np.nan_to_num(jacobian(seen[0], size)[0])

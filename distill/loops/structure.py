@@ -59,7 +59,9 @@ class Structure:
             self._nonlinear |= mask
             return mask
 
-        def affine(weights: np.ndarray, _: np.ndarray, v: np.ndarray, extra: Extra = ()) -> np.ndarray:
+        def affine(
+            weights: np.ndarray, _: np.ndarray, v: np.ndarray, extra: Extra = ()
+        ) -> np.ndarray:
             result = (weights != 0).astype(float) @ v > 0
             for rows, masks in extra:
                 result[rows] |= masks

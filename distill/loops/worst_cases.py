@@ -36,16 +36,27 @@ class LinearMargins(NamedTuple):
     def at(cls, loop: ClosedLoop, local: Linearisation) -> "LinearMargins":
         plant, size, parts = loop.plant, loop.size, []
         width = size + len(local.inputs)
-        x, u = seeded(local.state[None, : plant.states], width), seeded(local.inputs[None], width, size)
+        x, u = (
+            seeded(local.state[None, : plant.states], width),
+            seeded(local.inputs[None], width, size),
+        )
         for each, schedule in plant.checks:
             cases = Cases(plant, each)
             if not cases.nodes:
                 continue
-            duals = [node.compute(plant.values(x, u, NUMPY_DUALS), NUMPY_DUALS) for node in cases.nodes]
-            rows = np.array([np.append(np.ravel(v)[0], np.broadcast_to(d, width)) for v, d, _ in duals])
-            rows = np.nan_to_num(rows / each.clause_units[cases.clause_of, None], posinf=0, neginf=0)
+            duals = [
+                node.compute(plant.values(x, u, NUMPY_DUALS), NUMPY_DUALS) for node in cases.nodes
+            ]
+            rows = np.array(
+                [np.append(np.ravel(v)[0], np.broadcast_to(d, width)) for v, d, _ in duals]
+            )
+            rows = np.nan_to_num(
+                rows / each.clause_units[cases.clause_of, None], posinf=0, neginf=0
+            )
             first = each.window.last if schedule.some else each.window.first
-            needed = np.isin(np.arange(len(rows)), [] if schedule.some else cases.junction.necessary())
+            needed = np.isin(
+                np.arange(len(rows)), [] if schedule.some else cases.junction.necessary()
+            )
             spans = np.tile([first, each.window.last], (len(rows), 1))
             parts.append((rows[:, 0], rows[:, 1 : 1 + size], rows[:, 1 + size :], spans, needed))
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
@@ -77,12 +88,18 @@ def worst_cases(loop: ClosedLoop, point: OperatingPoint, steps: int) -> WorstCas
     """For each margin and each of the `extreme_constants`: where it first fails, and is least."""
     linear = near_operating_point(loop, point)
     margins = LinearMargins.at(loop, linear[0])
-    found = [case for index in range(len(linear.state)) for case in _worst(loop, linear[index], margins, steps)]
+    found = [
+        case
+        for index in range(len(linear.state))
+        for case in _worst(loop, linear[index], margins, steps)
+    ]
     scenarios, fails_at = zip(*found, strict=True)
     return WorstCases(Scenarios.of(list(scenarios)), np.array(fails_at))
 
 
-def _worst(loop: ClosedLoop, local: Linearisation, margins: LinearMargins, steps: int) -> list[tuple[Scenario, float]]:
+def _worst(
+    loop: ClosedLoop, local: Linearisation, margins: LinearMargins, steps: int
+) -> list[tuple[Scenario, float]]:
     n, hold = loop.moving, hold_of(steps)
     M, D, c = local.M[:n, :n], local.D[:n], (local.following - local.state)[:n]
     for _ in range(hold.bit_length() - 1):  # from here on, one step stands for `hold` of them
@@ -102,10 +119,19 @@ def _worst(loop: ClosedLoop, local: Linearisation, margins: LinearMargins, steps
         reached = np.nan_to_num(margins.values[row] + least[first : last + 1, row])
         lowest = reached.min() + 1e-6 * np.nan_to_num(np.ptp(reached), posinf=0)
         steady = np.where(responses[:, row].sum(0) > 0, -1.0, 1.0)
-        for end in {first + int(np.argmax(reached <= level)) for level in (lowest, max(lowest, -1e-300))}:
+        for end in {
+            first + int(np.argmax(reached <= level)) for level in (lowest, max(lowest, -1e-300))
+        }:
             signs = np.vstack([-np.sign(responses[:end, row][::-1]), steady])
-            corner = loop.within_initial(np.append(np.where(seen[end, row] > 0, -1, 1), np.zeros(loop.size - n)))
+            corner = loop.within_initial(
+                np.append(np.where(seen[end, row] > 0, -1, 1), np.zeros(loop.size - n))
+            )
             corner[n:] = local.state[n:]
             fails = margins.necessary[row] and reached[end - first] < 0
-            cases.append((Scenario(corner, Course.of(np.where(signs, signs, steady), hold)), end * hold if fails else math.inf))
+            cases.append(
+                (
+                    Scenario(corner, Course.of(np.where(signs, signs, steady), hold)),
+                    end * hold if fails else math.inf,
+                )
+            )
     return cases

@@ -21,7 +21,9 @@ class Junction(NamedTuple):
     def necessary(self) -> list[int]:
         """The margins that must be at least zero whatever the others are."""
         terms = self.terms if self.every else []
-        return [i for term in terms for i in ([term] if isinstance(term, int) else term.necessary())]
+        return [
+            i for term in terms for i in ([term] if isinstance(term, int) else term.necessary())
+        ]
 
 
 class Cases:

@@ -32,7 +32,9 @@ class Course:
 
 def disturbance_text(course: Course, plant: Plant) -> str:
     """`w₁,w₂;STEP:w₁,w₂;…`, in the units of the plant's file."""
-    rows = [",".join(map(repr, row)) for row in (course.shares * plant.dynamics.noise_bound).tolist()]
+    rows = [
+        ",".join(map(repr, row)) for row in (course.shares * plant.dynamics.noise_bound).tolist()
+    ]
     changes = (f"{step}:{row}" for step, row in zip(course.steps[1:], rows[1:], strict=True))
     return ";".join([rows[0], *changes])
 

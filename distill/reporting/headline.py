@@ -45,7 +45,11 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
         reason = "A good fit to a log does not show that the loop is stable. Give an environment."
         findings = [_Finding("caution", "Never run in closed loop", reason)]
     findings.sort(key=lambda finding: _WORST_FIRST.index(finding.tone))
-    claim = ["", "The verdict on safety is about:", *summaries.claim_table(figures.statement.claim)] if figures.statement else []
+    claim = (
+        ["", "The verdict on safety is about:", *summaries.claim_table(figures.statement.claim)]
+        if figures.statement
+        else []
+    )
     return Headline(
         f"{'Scheduled' if law_of(controller).switches else 'Linear'} controller for {name}",
         findings[0].tone,
@@ -58,7 +62,11 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
 
 
 def _safety(
-    controller: Controller, plant: Plant | None, statement: Statement | None, ours: Performance, episodes: int
+    controller: Controller,
+    plant: Plant | None,
+    statement: Statement | None,
+    ours: Performance,
+    episodes: int,
 ) -> list[_Finding]:
     if ours.safe_rate is not None and ours.safe_rate < 1:
         failed = round((1 - ours.safe_rate) * episodes)
@@ -69,11 +77,17 @@ def _safety(
     if statement is None and controller.safety != "unsafe":
         unproved = "No episode failed, which proves nothing. `distill certify` tries for a proof."
         return [_Finding("caution", "Not proved safe", unproved)]
-    reason = summaries.safety(controller, statement) if statement else "No safe controller was found."
+    reason = (
+        summaries.safety(controller, statement) if statement else "No safe controller was found."
+    )
     if controller.safety == "unsafe" or (statement and statement.verdict == "refuted"):
         return [_Finding("bad", "Not safe", reason)]
     proved = controller.safety == "proved"
-    return [_Finding("good", "Proved safe", reason) if proved else _Finding("caution", "Not proved safe", reason)]
+    return [
+        _Finding("good", "Proved safe", reason)
+        if proved
+        else _Finding("caution", "Not proved safe", reason)
+    ]
 
 
 def _stability(

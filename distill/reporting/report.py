@@ -120,7 +120,11 @@ def _closed_loop(
         theirs, ours = task.interface.actions.apply(visited.outputs), controller(visited.states)
         drawn.append(actions(controller, theirs.cpu().numpy(), ours.cpu().numpy()))
     drawn.append(coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
-    if (point := task.operating_point(law_of(controller))) and point.at_rest and not point.on_boundary:
+    if (
+        (point := task.operating_point(law_of(controller)))
+        and point.at_rest
+        and not point.on_boundary
+    ):
         drawn.append(eigenvalues(point.eigenvalues(), point.eigenvalues(gain=0)))
     return drawn
 

@@ -96,7 +96,9 @@ class Run:
         return -cost.clip(-MAX_COST, MAX_COST) - unsafe_cost * (self.monitor.failures - charged)
 
 
-def simulate(loop: ClosedLoop, scenarios: Scenarios, steps: int, exactly: bool = False) -> Iterator[tuple[Run, np.ndarray]]:
+def simulate(
+    loop: ClosedLoop, scenarios: Scenarios, steps: int, exactly: bool = False
+) -> Iterator[tuple[Run, np.ndarray]]:
     """After each step, the plant's run so far, and the signals [S, d] that it met in that step.
 
     Courses are met as the kernels meet them, or else `exactly`.

@@ -17,7 +17,7 @@ from distill.loops.linearisation import OperatingPoint, operating_point
 from distill.plants.plant import Plant, trial_points
 from distill.readers.states import parse_states
 from distill.sim.environment import Environment
-from distill.sim.episodes import Driver, Episodes, Perturbations, Moment, frames_of, run_episodes
+from distill.sim.episodes import Driver, Episodes, Moment, Perturbations, frames_of, run_episodes
 from distill.sim.gym.driving import simulator_state_names
 from distill.sim.gym.environment import GymEnvironment
 from distill.sim.gym.source import GymSource
@@ -118,7 +118,13 @@ class Task(ABC):
         )
         record = record or teachers.normalises(teacher)  # the warning reads the states
         episodes = run_episodes(
-            self.env, driver, seeds, self.horizon, states=states, perturbations=perturbations, record=record
+            self.env,
+            driver,
+            seeds,
+            self.horizon,
+            states=states,
+            perturbations=perturbations,
+            record=record,
         )
         if record:
             teachers.warn_of_frozen_features(teacher, episodes.trace.states)
@@ -143,7 +149,13 @@ class Task(ABC):
 
         driver = Driver(act)
         return run_episodes(
-            self.env, driver, seeds, self.horizon, states=states, perturbations=perturbations, record=record
+            self.env,
+            driver,
+            seeds,
+            self.horizon,
+            states=states,
+            perturbations=perturbations,
+            record=record,
         )
 
     def label(self, states: Tensor, step: Tensor) -> Tensor:

@@ -50,8 +50,18 @@ def _continuous_failure(loop: ClosedLoop) -> str | None:
     """From the worst cases of the linearised loop, with nothing else uncertain. Finding none proves nothing."""
     plant = replace(loop.plant, continuous=True, stated_substeps=_SUBSTEPS)
     loop = ClosedLoop(plant, loop.law)
-    steps = int(min(_STEPS, _MOST_WORK / plant.loop_size + 1)) if plant.endless else plant.steps_to_prove
+    steps = (
+        int(min(_STEPS, _MOST_WORK / plant.loop_size + 1))
+        if plant.endless
+        else plant.steps_to_prove
+    )
     scenarios, fails_at = worst_cases(loop, operating_point(loop), steps)
-    until = min(fails_at.min() + 1, steps) if fails_at.min() < np.inf else 0 if plant.linear else plant.interface.horizon
+    until = (
+        min(fails_at.min() + 1, steps)
+        if fails_at.min() < np.inf
+        else 0
+        if plant.linear
+        else plant.interface.horizon
+    )
     found = refute(loop, scenarios, steps, int(until)) if until else None
     return found and f"breaks {found.violation.bound} at step {found.violation.step:,}"

@@ -61,7 +61,9 @@ class Claim:
     @property
     def at_constants(self) -> str:
         """A clause to go on a sentence with. It is empty where no constant has a range."""
-        return "".join(f", at every {name} from {low:g} to {high:g}" for name, low, high in self.ranges)
+        return "".join(
+            f", at every {name} from {low:g} to {high:g}" for name, low, high in self.ranges
+        )
 
     def facts(self, quote: Callable[[str], str] = str) -> dict[str, str]:
         """All of it in words. `quote` is applied to text from the plant's file; the rest has no
@@ -99,7 +101,10 @@ def time_of(steps: float, dt: float | None) -> float:
 def _bounded(name: str, low: float, high: float) -> str:
     if math.isinf(low) and math.isinf(high):
         return ""
-    below, above = f"{low:.15g} <= " if low > -math.inf else "", f" <= {high:.15g}" if high < math.inf else ""
+    below, above = (
+        f"{low:.15g} <= " if low > -math.inf else "",
+        f" <= {high:.15g}" if high < math.inf else "",
+    )
     return below + name + above
 
 

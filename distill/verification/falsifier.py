@@ -49,7 +49,11 @@ def rollouts_for(loop: ClosedLoop, device: torch.device) -> Rollouts:
 
 
 def falsify(
-    loop: ClosedLoop, rollouts: Rollouts, rng: np.random.Generator, suspects: Scenarios | None = None, only: int | None = None
+    loop: ClosedLoop,
+    rollouts: Rollouts,
+    rng: np.random.Generator,
+    suspects: Scenarios | None = None,
+    only: int | None = None,
 ) -> Trial:
     """Minimise the margins over one horizon. Where something must last, the runs then grow longer
     until one fails, or the loop has had its time and no longer spreads.
@@ -72,13 +76,18 @@ def falsify(
         count = _affordable(loop, steps)
         radii = _RADII if first else _RADII[1::3] if steps <= usual else ()
         worst, _ = Minimiser(margins, loop.initial, scale, rng)(
-            worst_cases(loop, point, steps).scenarios + seeds, radii, count // 4, min(_PARENTS, count)
+            worst_cases(loop, point, steps).scenarios + seeds,
+            radii,
+            count // 4,
+            min(_PARENTS, count),
         )
         # Beside the worst go some of the rest, which may drift out later.
         longer = min(_GROWTH * steps, usual if steps < usual else most)
         seeds = worst + seeds[: _affordable(loop, longer) // 2]
         outcome = rollouts.once(loop.law[None], seeds, steps)
-        found, lasted, final = (part[0].cpu().numpy() for part in (outcome.margins, outcome.lasted, outcome.final))
+        found, lasted, final = (
+            part[0].cpu().numpy() for part in (outcome.margins, outcome.lasted, outcome.final)
+        )
         trial = Trial(seeds, steps, found, np.where(is_met(found).all(1), np.inf, lasted), False)
         if first and not trial.failed.any():
             trial = _with_a_closer_look(loop, trial)
@@ -88,7 +97,9 @@ def falsify(
         if (settled := steps >= needed and not spreading) or steps >= most:
             return replace(trial, long_enough=settled)
         extremes = np.append(final.argmin(0), final.argmax(0))
-        kept = np.append(lowest(found, _affordable(loop, longer) // 2), np.arange(len(worst), len(seeds)))
+        kept = np.append(
+            lowest(found, _affordable(loop, longer) // 2), np.arange(len(worst), len(seeds))
+        )
         seeds, steps, first = seeds[np.union1d(kept, extremes)], longer, False
 
 
@@ -116,7 +127,9 @@ def _scattered(
     blends *= rng.integers(2, size=(count, 1)) / scale
     switches = np.column_stack([blends, -blends @ point.local.state])
     amplitudes = rng.choice([-1.0, 1.0], (count, d))
-    return Scenarios(loop.within_initial(unit), switches, amplitudes, np.full(count, None))[rng.permutation(count)]
+    return Scenarios(loop.within_initial(unit), switches, amplitudes, np.full(count, None))[
+        rng.permutation(count)
+    ]
 
 
 def _with_a_closer_look(loop: ClosedLoop, trial: Trial) -> Trial:

@@ -31,20 +31,28 @@ class Minimiser:
             rows = lowest(margins, parents)
             best, margins = best[rows], margins[rows]
             if radius is not None:
-                children = self._mutated(best[self.rng.integers(len(best), size=population)], radius)
+                children = self._mutated(
+                    best[self.rng.integers(len(best), size=population)], radius
+                )
                 best, margins = best + children, np.vstack([margins, self.margins(children)])
         return best, margins
 
     def _mutated(self, parents: Scenarios, radius: float) -> Scenarios:
         """Each moves along some of the axes only, so that it can stay on a face of the box."""
         rng, shape = self.rng, parents.starts.shape
-        moves = rng.uniform(-1, 1, shape) * (rng.random(shape) <= rng.uniform(0.2, 1.2, (shape[0], 1)))
+        moves = rng.uniform(-1, 1, shape) * (
+            rng.random(shape) <= rng.uniform(0.2, 1.2, (shape[0], 1))
+        )
         starts = (parents.starts + radius * np.ptp(self.box, axis=0) * moves).clip(*self.box)
         units = np.append(1 / self.scale, 1)
         size = np.linalg.norm(parents.switches / units, axis=1, keepdims=True)
-        switches = parents.switches + radius / 2 * size * units * rng.normal(size=parents.switches.shape)
+        switches = parents.switches + radius / 2 * size * units * rng.normal(
+            size=parents.switches.shape
+        )
         flips = np.where(rng.random(parents.amplitudes.shape) < _FLIPPED, -1, 1)
-        return replace(parents, starts=starts, switches=switches, amplitudes=flips * parents.amplitudes)
+        return replace(
+            parents, starts=starts, switches=switches, amplitudes=flips * parents.amplitudes
+        )
 
 
 def lowest(margins: np.ndarray, count: int) -> np.ndarray:

@@ -18,9 +18,13 @@ def is_quick(loop: ClosedLoop, steps: float) -> bool:
     return steps * loop.plant.stepping.substeps * stages <= _QUICK_WORK
 
 
-def refute(loop: ClosedLoop, scenarios: Scenarios, steps: int, until: int | None = None) -> Refuted | None:
+def refute(
+    loop: ClosedLoop, scenarios: Scenarios, steps: int, until: int | None = None
+) -> Refuted | None:
     """The first to fail by step `until`, of a run of `steps`."""
-    if (failure := _first_failure(loop, scenarios, steps, min(until or steps, MAX_HORIZON))) is None:
+    if (
+        failure := _first_failure(loop, scenarios, steps, min(until or steps, MAX_HORIZON))
+    ) is None:
         return None
     run, row, signals = failure
     scenario = Scenario(scenarios.starts[row], Course.of(signals))
@@ -32,7 +36,9 @@ def refute(loop: ClosedLoop, scenarios: Scenarios, steps: int, until: int | None
         run, row, _ = failure
     plant, (x, _, constants) = loop.plant, loop.split(scenario.start)
     bound, time = run.monitor.failure(row, run.state[row]), run.monitor.failed_at.item(row)
-    replay = loop.replay_options(constants, scenario.signals) | {"horizon": max(run.steps, plant.last_step)}
+    replay = loop.replay_options(constants, scenario.signals) | {
+        "horizon": max(run.steps, plant.last_step)
+    }
     return Refuted(scenario, Violation.of(plant, x, bound, time, reset_seed=0), replay)
 
 

@@ -41,8 +41,13 @@ def claims_safety(controller: Controller) -> bool:
 
 def stored_loop(controller: Controller, env: EnvLike | None) -> ClosedLoop:
     """With the uncertainty that it was fitted for."""
-    plant, margin = controlled_plant(controller, env, "A claim of safety")[1], kept_settings(controller).margin
-    return ClosedLoop(plant, law_of(controller), DEFAULT_GAIN_TOLERANCE if margin is None else margin)
+    plant, margin = (
+        controlled_plant(controller, env, "A claim of safety")[1],
+        kept_settings(controller).margin,
+    )
+    return ClosedLoop(
+        plant, law_of(controller), DEFAULT_GAIN_TOLERANCE if margin is None else margin
+    )
 
 
 def check_stored(controller: Controller, env: EnvLike | None, float32: bool = False) -> Checked:
@@ -50,10 +55,16 @@ def check_stored(controller: Controller, env: EnvLike | None, float32: bool = Fa
     deployed = _rounded(controller) if float32 else controller
     if not names_a_plant(controller, env):
         if claims_safety(controller):
-            return _dropped(controller, "that cannot be checked without its plant. Give it with --env.")
+            return _dropped(
+                controller, "that cannot be checked without its plant. Give it with --env."
+            )
         return Checked(controller)
     if controller.safety == "unchecked":
-        if float32 and _quickly_proved(controller, env, False) and not _quickly_proved(deployed, env, True):
+        if (
+            float32
+            and _quickly_proved(controller, env, False)
+            and not _quickly_proved(deployed, env, True)
+        ):
             warn(_LOST_IN_FLOAT32)
         return Checked(controller)
     loop = stored_loop(deployed, env)

@@ -45,7 +45,9 @@ class Spread:
         self._bounded = np.isfinite(self._faces).any(0)
         matter = structure.essential(node for each, _ in plant.checks for node in each.clauses)
         self._causes = np.arange(first.shape[1]) < loop.size + (seen if plant.observations else 0)
-        self._causes[: loop.size] = structure.drives(matter) | (structure.fed_back & (not plant.observations))
+        self._causes[: loop.size] = structure.drives(matter) | (
+            structure.fed_back & (not plant.observations)
+        )
 
     @np.errstate(all="ignore")
     def _features(self, states: np.ndarray) -> np.ndarray:
@@ -61,7 +63,9 @@ class Spread:
         growth = np.stack([seen[0] - final.min(0), final.max(0) - seen[1]])
         room = np.abs(self._faces - seen) * steps / (10 * MOST_STEPS)
         noticeable = np.minimum(room, 0.01 * (seen[1] - seen[0])) + 1e-12 * np.abs(seen)
-        self._seen = np.stack([np.minimum(seen[0], final.min(0)), np.maximum(seen[1], final.max(0))])
+        self._seen = np.stack(
+            [np.minimum(seen[0], final.min(0)), np.maximum(seen[1], final.max(0))]
+        )
         watched = self._bounded | (self._causes & (not last))
         return bool(((growth > noticeable).any(0) & watched).any())
 
@@ -86,7 +90,9 @@ def steps_needed(loop: ClosedLoop, point: OperatingPoint) -> float:
     return max(needed)
 
 
-def _local_times(loop: ClosedLoop, local: Linearisation, starts: np.ndarray, scale: np.ndarray) -> tuple[float, float]:
+def _local_times(
+    loop: ClosedLoop, local: Linearisation, starts: np.ndarray, scale: np.ndarray
+) -> tuple[float, float]:
     """For a linearised loop: the steps to settle, and to see any of the `starts` leave."""
     plant, n = loop.plant, loop.moving
     M, at = local.M[:n, :n], local.state[:n]
@@ -96,7 +102,9 @@ def _local_times(loop: ClosedLoop, local: Linearisation, starts: np.ndarray, sca
 
     # After 2ᵏ steps, `added` holds what the offset and each steady signal have added.
     offset = local.following[:n] - at
-    added = np.column_stack([offset * (np.abs(offset) > 1e-13 * (scale[:n] + np.abs(at))), local.D[:n]])
+    added = np.column_stack(
+        [offset * (np.abs(offset) > 1e-13 * (scale[:n] + np.abs(at))), local.D[:n]]
+    )
     waiting, leaving = np.ones(len(starts), bool), 0.0
     for doubling in range(_DOUBLINGS):
         states, spread = at + (starts[:, :n] - at) @ M.T + added[:, 0], np.abs(added[:, 1:]).sum(1)

@@ -26,7 +26,9 @@ class Violation:
     time: float | None
 
     @classmethod
-    def of(cls, plant: Plant, start: np.ndarray, bound: str, steps: float, reset_seed: int) -> "Violation":
+    def of(
+        cls, plant: Plant, start: np.ndarray, bound: str, steps: float, reset_seed: int
+    ) -> "Violation":
         time = steps * dt if (dt := plant.interface.dt) else None
         return cls(start.tolist(), bound, math.ceil(steps), reset_seed, time)
 
@@ -88,7 +90,14 @@ class Statement:
         if isinstance(verdict, Unknown):
             until = time_of(verdict.covered, claim.dt)
             so_far = f"it holds {claim.span(until)} only: " if until else ""
-            return cls("unknown", f"{model}, {so_far}{verdict.reason}", claim, until, claim.gains, verdict.pieces)
+            return cls(
+                "unknown",
+                f"{model}, {so_far}{verdict.reason}",
+                claim,
+                until,
+                claim.gains,
+                verdict.pieces,
+            )
         signals = ", whatever the signals within their bounds" if claim.signals else ""
         reason = f"no start in the initial box fails {claim.span(claim.until)}{signals}, {model}{claim.at_constants}"
         return cls("proved", reason, claim, claim.until, claim.gains, verdict.pieces)

@@ -23,7 +23,9 @@ _PATIENCE = 0.3  # of the usual budget, after which it looks for a failure befor
 _MOST_REPLAYS = 8
 
 
-def verify(loop: ClosedLoop, budget: int | None = None, seed: int = 0, device: str = "auto") -> Verdict:
+def verify(
+    loop: ClosedLoop, budget: int | None = None, seed: int = 0, device: str = "auto"
+) -> Verdict:
     """The same loop and seed give the same verdict. A larger `budget` only lets a proof go on."""
     if not loop.plant.constrained:
         return Unknown("no state has a safe bound, so there is nothing to prove")
@@ -70,18 +72,31 @@ def _predicted_failure(loop: ClosedLoop) -> Refuted | None:
 
 def _with_steady_signals(loop: ClosedLoop, suspects: Suspects) -> Scenarios:
     signals = np.ones((len(suspects.starts), len(loop.signals)))
-    return (Scenarios.steady(suspects.starts, signals) + Scenarios.steady(suspects.starts, -signals)).distinct()
+    return (
+        Scenarios.steady(suspects.starts, signals) + Scenarios.steady(suspects.starts, -signals)
+    ).distinct()
 
 
-def _search(loop: ClosedLoop, seed: int, device: str, suspects: Scenarios | None) -> Refuted | Unknown:
+def _search(
+    loop: ClosedLoop, seed: int, device: str, suspects: Scenarios | None
+) -> Refuted | Unknown:
     from distill.verification.falsifier import falsify, rollouts_for
 
-    trial = falsify(loop, rollouts_for(loop, resolve_device(device)), np.random.default_rng(seed), suspects)
+    trial = falsify(
+        loop, rollouts_for(loop, resolve_device(device)), np.random.default_rng(seed), suspects
+    )
     if trial.passed:
-        held = ", with signals that change only at samples" if loop.signals and loop.plant.continuous else ""
+        held = (
+            ", with signals that change only at samples"
+            if loop.signals and loop.plant.continuous
+            else ""
+        )
         return Unknown(f"no simulated start failed in {trial.steps:,} steps{held}", sampled=True)
     if not trial.failed.any():
         return Unknown(f"the loop is too slow for {trial.steps:,} steps to tell")
-    soonest, step = np.argsort(trial.fails_at, kind="stable")[:_MOST_REPLAYS], int(trial.fails_at.min())
+    soonest, step = (
+        np.argsort(trial.fails_at, kind="stable")[:_MOST_REPLAYS],
+        int(trial.fails_at.min()),
+    )
     refuted = refute(loop, trial.scenarios[soonest], trial.steps, 2 * step + 1)
     return refuted or Unknown(f"a simulated start fails at step {step:,}, and cannot be replayed")

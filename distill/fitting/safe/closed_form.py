@@ -36,13 +36,17 @@ class ClosedForm:
             return torch.tensor(values, dtype=torch.float64, device=device)
 
         plant, size, d = loop.plant, loop.size, len(loop.signals)
-        matter = Structure(loop).essential(node for each, _ in plant.checks for node in each.clauses)
+        matter = Structure(loop).essential(
+            node for each, _ in plant.checks for node in each.clauses
+        )
         kept, point = np.flatnonzero(matter[: loop.moving]), operating_point(loop, matter)
         local, scale = near_operating_point(loop, point), natural_scale(loop)[kept]
         margins = LinearMargins.at(loop, local[0])
         used = margins.necessary & (plant.linear | (margins.spans[:, 1] == np.inf))
         self._loop, self._width = loop, size + d
-        self._table = unsaturated(in_region(dual_operations(torch_operations(device)), point.region))
+        self._table = unsaturated(
+            in_region(dual_operations(torch_operations(device)), point.region)
+        )
         seeds = seeded(local.state, size + d), seeded(loop.calm(local.state), size + d, size)
         self._seeds = [Dual(tensor(seed.value), tensor(seed.derivative)) for seed in seeds]
 
@@ -51,23 +55,41 @@ class ClosedForm:
         columns = np.zeros((size + d, n + 1 + d))
         columns[kept, :n], columns[size:, n + 1 :] = np.diag(scale), np.eye(d)
         one = np.eye(n + 1 + d)[n]
-        open_loop = np.concatenate([local.A, local.E], 2) @ columns + (local.following - local.state)[..., None] * one
+        open_loop = (
+            np.concatenate([local.A, local.E], 2) @ columns
+            + (local.following - local.state)[..., None] * one
+        )
         self._columns, self._one, self._inputs = tensor(columns), tensor(one), tensor(local.inputs)
-        self._open, self._B = (tensor(part[:, kept] / scale[:, None]) for part in (open_loop, local.B))
+        self._open, self._B = (
+            tensor(part[:, kept] / scale[:, None]) for part in (open_loop, local.B)
+        )
         rows = np.pad(margins.by_state, ((0, 0), (0, d))) @ columns + margins.values[:, None] * one
         moved = (local.inputs - local.inputs[0]) @ margins.by_input.T
-        self._rows, self._by_input = tensor((rows + moved[..., None] * one)[:, used]), tensor(margins.by_input[used])
+        self._rows, self._by_input = (
+            tensor((rows + moved[..., None] * one)[:, used]),
+            tensor(margins.by_input[used]),
+        )
 
         low, high = (loop.initial - local.state[0])[:, kept] / scale * plant.linear
-        self._centre, self._radius = tensor(np.append((low + high) / 2, 1)), tensor(np.append((high - low) / 2, 0))
+        self._centre, self._radius = (
+            tensor(np.append((low + high) / 2, 1)),
+            tensor(np.append((high - low) / 2, 0)),
+        )
         strides = np.repeat(2.0 ** np.arange(1, _OCTAVES - _DOUBLINGS + 1), 2 ** (_DOUBLINGS - 1))
         strides = np.append(np.ones(2**_DOUBLINGS), strides)
         times, (first, last) = (strides.cumsum() - strides)[:, None], margins.spans[used].T
-        self._strides, self._due = tensor(strides)[:, None], tensor((np.maximum(first, 1) <= times) & (times <= last)) > 0
-        self._weights = tensor(np.where(first, 1, np.maximum(RAMP * plant.interface.horizon / times.clip(1), 1) ** 2))
+        self._strides, self._due = (
+            tensor(strides)[:, None],
+            tensor((np.maximum(first, 1) <= times) & (times <= last)) > 0,
+        )
+        self._weights = tensor(
+            np.where(first, 1, np.maximum(RAMP * plant.interface.horizon / times.clip(1), 1) ** 2)
+        )
         # A decay of one time constant in this many steps counts as a margin of 1.
         rates = np.abs(np.log(point.eigenvalues().astype(complex)))
-        self._brisk = RAMP * max(plant.interface.horizon, min(1 / max(rates.max(), 1e-300), 2.0**_OCTAVES))
+        self._brisk = RAMP * max(
+            plant.interface.horizon, min(1 / max(rates.max(), 1e-300), 2.0**_OCTAVES)
+        )
         grid = len(local.state) * 2**_DOUBLINGS * (int(used.sum()) + n) * (n + 1)
         self._chunks = Chunks((1 << 19 if device.type == "cpu" else 1 << 26) // grid)
 
@@ -82,13 +104,21 @@ class ClosedForm:
         closed, rows = self._open + self._B @ feedback, self._rows + self._by_input @ feedback
         power = pad(closed[..., : n + 1], (0, 0, 0, 1))  # [P, Q, n + 1, n + 1]
         power[..., n, n].fill_(1)
-        signals, grid, count = pad(closed[..., n + 1 :], (0, 0, 0, 1)), rows[..., : n + 1], rows.shape[2]
+        signals, grid, count = (
+            pad(closed[..., n + 1 :], (0, 0, 0, 1)),
+            rows[..., : n + 1],
+            rows.shape[2],
+        )
         decay = 1e-9 - self._brisk * _log_radius(power[..., :n, :n])
 
         def measured(part: Tensor) -> list[Tensor]:
             """Each row's least value from the box, and what one step's signals take off later ones."""
             least = part @ self._centre - part.abs() @ self._radius
-            return [least, (part.flatten(2, 3) @ signals).abs_().sum(-1).view_as(least)] if signals.numel() else [least]
+            return (
+                [least, (part.flatten(2, 3) @ signals).abs_().sum(-1).view_as(least)]
+                if signals.numel()
+                else [least]
+            )
 
         for _ in range(_DOUBLINGS):  # rows · Mᵗ for t = 0, 1, 2, ...
             grid, power = torch.cat([grid, grid @ power], 2), power @ power

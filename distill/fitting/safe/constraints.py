@@ -18,8 +18,15 @@ _FAR = 1e6  # a margin beyond this says no more
 class Constraints:
     """Each scenario is run for so many `steps`. All margins are at least zero for a law that meets them."""
 
-    def __init__(self, rollouts: Rollouts, scenarios: Scenarios, steps: int, long_run: ClosedForm | None) -> None:
-        self.rollouts, self.scenarios, self.steps, self.long_run = rollouts, scenarios, steps, long_run
+    def __init__(
+        self, rollouts: Rollouts, scenarios: Scenarios, steps: int, long_run: ClosedForm | None
+    ) -> None:
+        self.rollouts, self.scenarios, self.steps, self.long_run = (
+            rollouts,
+            scenarios,
+            steps,
+            long_run,
+        )
         self._run: Callable[[Law], Outcome] = rollouts.prepare(scenarios, steps)
 
     @property
@@ -39,7 +46,9 @@ class Constraints:
             later = self.long_run.margins(laws)
             later = later if rows is None else later[:, rows[rows >= count] - count]
             before, after = margins.shape[2], later.shape[2]
-            margins = torch.cat([pad(margins, (0, after), value=_FAR), pad(later, (before, 0), value=_FAR)], 1)
+            margins = torch.cat(
+                [pad(margins, (0, after), value=_FAR), pad(later, (before, 0), value=_FAR)], 1
+            )
         return margins.clamp(-_FAR, _FAR)
 
     def standing(self, laws: Law) -> tuple[Tensor, Tensor]:
@@ -48,9 +57,14 @@ class Constraints:
         Failing sooner, in more scenarios or by more is worse, which shows a search the way back.
         """
         outcome = self._run(laws)
-        overshoot = (-outcome.margins).clamp(0, _FAR).log1p().sum(-1) + 1 - outcome.lasted / self.steps
+        overshoot = (
+            (-outcome.margins).clamp(0, _FAR).log1p().sum(-1) + 1 - outcome.lasted / self.steps
+        )
         violation, least = overshoot.mean(1), outcome.margins.amin(1)
         if self.long_run is not None:
             later = self.long_run.margins(laws).amin(1)
-            violation, least = violation + (-later).clamp(min=0).log1p().sum(1), torch.cat([least, later], 1)
+            violation, least = (
+                violation + (-later).clamp(min=0).log1p().sum(1),
+                torch.cat([least, later], 1),
+            )
         return violation, least

@@ -18,7 +18,11 @@ def lqr_corrections(plant: Plant, law: Law) -> Iterator[Law]:
     Each minimises Σ |u − law(x)|² + firmness · |x − middle|², with actions in half their range
     and states in the safe box's unit, about the middle of the initial box.
     """
-    if not plant.linear or plant.observations or law.matrix.shape != (law.actions.size, plant.states + 1):
+    if (
+        not plant.linear
+        or plant.observations
+        or law.matrix.shape != (law.actions.size, plant.states + 1)
+    ):
         return
     ((weights, bias),), unit, half = law.pieces, plant.safe.unit, law.actions.half_range
     f, middle = plant.transition, plant.initial.mean(0)

@@ -81,7 +81,9 @@ class Program:
 
     def _by_ranks(self, start: Law, sigma: float, most_work: float | None) -> Law:
         around, distance = self._around(start)
-        plan = for_plant(self.settings, around.size, sigma, breadth(self.free.device))._replace(tolerance=1e-3)
+        plan = for_plant(self.settings, around.size, sigma, breadth(self.free.device))._replace(
+            tolerance=1e-3
+        )
         if most_work is not None:
             each = plan.optimizer.population * self.constraints.work
             plan = plan._replace(iterations=int(min(most_work / each, plan.patience or 0)))
@@ -103,15 +105,24 @@ class Program:
         """The margins of an unstable loop have no useful slopes."""
         if not self.free.all() or self._meets(law):
             return law
-        nearby = [law, *(other.beside(law.parameters) for other in lqr_corrections(self.plant, law.numpy()))]
+        nearby = [
+            law,
+            *(other.beside(law.parameters) for other in lqr_corrections(self.plant, law.numpy())),
+        ]
         laws = law.map(lambda _: torch.stack([other.parameters for other in nearby]))
-        distances = law.parameters.new_tensor(list(map(self.imitation.loss, nearby))) / self.imitation.unit**2
+        distances = (
+            law.parameters.new_tensor(list(map(self.imitation.loss, nearby)))
+            / self.imitation.unit**2
+        )
         return nearby[int(self._rank(laws, distances).argmin())]
 
     def _by_sqp(self, start: Law) -> Law:
         around, distance = self._around(start)
         steps = sqp_steps(
-            distance, lambda params, rows: self.constraints.margins(around.laws(params), rows), around.zero(), self.slack
+            distance,
+            lambda params, rows: self.constraints.margins(around.laws(params), rows),
+            around.zero(),
+            self.slack,
         )
         reached = [around.zero()]
         for step in islice(steps, _MOST_SQP_STEPS):

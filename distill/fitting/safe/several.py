@@ -13,7 +13,9 @@ from distill.laws.law import Law
 Search = Callable[[Imitation, Law, Law | None], Found]
 
 
-def closest_safe_of_several(search: Search, imitation: Imitation, one: Law, wide: ByRegion) -> Found:
+def closest_safe_of_several(
+    search: Search, imitation: Imitation, one: Law, wide: ByRegion
+) -> Found:
     """`one` and `wide.law` are imitations, whether safe or not. The gate stays as it is.
 
     The search keeps to the wider distance, since slopes that cost the usual one nothing can cost

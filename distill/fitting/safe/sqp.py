@@ -28,7 +28,9 @@ class Iterate(NamedTuple):
     margin: float  # the least of all
 
 
-def sqp_steps(distance: Objective, margins: Margins, start: Tensor, slack: float) -> Iterator[Iterate]:
+def sqp_steps(
+    distance: Objective, margins: Margins, start: Tensor, slack: float
+) -> Iterator[Iterate]:
     """Minimise a distance whose curvature is about 2, with every margin at least `slack`.
 
     A step is taken where it lowers distance + price · (each clause's worst shortfall, summed).
@@ -50,9 +52,13 @@ def sqp_steps(distance: Objective, margins: Margins, start: Tensor, slack: float
         scenarios, clauses = np.divmod(nearest, clauses_each)
         rows, places = np.unique(scenarios, return_inverse=True)
         here = known[scenarios, clauses]
-        slopes = _finite((margins(params + _SIGMA * axes, rows)[:, places, clauses] - here) / _SIGMA)
+        slopes = _finite(
+            (margins(params + _SIGMA * axes, rows)[:, places, clauses] - here) / _SIGMA
+        )
         plus, minus = distance(torch.cat([params + 1e-3 * axes, params - 1e-3 * axes])).chunk(2)
-        step, prices = _step(_finite((plus - minus) / 2e-3), slopes, (slack - here).cpu().numpy(), curvature)
+        step, prices = _step(
+            _finite((plus - minus) / 2e-3), slopes, (slack - here).cpu().numpy(), curvature
+        )
         price = max(2 * prices.sum(), price / 2)
 
         points = params + start.new_tensor(np.outer(_SHARES, step))

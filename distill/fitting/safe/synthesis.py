@@ -45,17 +45,28 @@ def price(found: Found, imitation: Imitation) -> float:
 
 
 def closest_safe(
-    plant: Plant, settings: FitSettings, context: Context, imitation: Imitation, closest: Law, known: Law | None
+    plant: Plant,
+    settings: FitSettings,
+    context: Context,
+    imitation: Imitation,
+    closest: Law,
+    known: Law | None,
 ) -> Found:
     """`closest` ignores safety. The result is no worse than a `known` law, from which it searches."""
     work = plant_work(settings, plant, 4 * _ADDED * plant.interface.horizon)
     there = imitation.on(context.place(work))
-    synthesis = _Synthesis(ClosedLoop(plant, closest.numpy(), settings.margin), there, settings, context)
-    found = synthesis.run(*(law.beside(there.moments.mean) for law in (closest, closest if known is None else known)))
+    synthesis = _Synthesis(
+        ClosedLoop(plant, closest.numpy(), settings.margin), there, settings, context
+    )
+    found = synthesis.run(
+        *(law.beside(there.moments.mean) for law in (closest, closest if known is None else known))
+    )
     context.kernel_steps += synthesis.rollouts.steps_taken
     found = found._replace(law=found.law.beside(imitation.moments.mean))
     if known is not None and price(found, imitation) > price(Found(known, "proved"), imitation):
-        found = min(found, _found(known, synthesis.verified(known)), key=lambda each: price(each, imitation))
+        found = min(
+            found, _found(known, synthesis.verified(known)), key=lambda each: price(each, imitation)
+        )
     return found
 
 
@@ -64,8 +75,15 @@ def _found(law: Law, verdict: Verdict) -> Found:
 
 
 class _Synthesis:
-    def __init__(self, loop: ClosedLoop, imitation: Imitation, settings: FitSettings, context: Context) -> None:
-        self._loop, self._imitation, self._settings, self._context = loop, imitation, settings, context
+    def __init__(
+        self, loop: ClosedLoop, imitation: Imitation, settings: FitSettings, context: Context
+    ) -> None:
+        self._loop, self._imitation, self._settings, self._context = (
+            loop,
+            imitation,
+            settings,
+            context,
+        )
         self.rollouts, plant = rollouts_for(loop, imitation.free.device), loop.plant
         self._scenarios: Scenarios | None = None
         self._steps, self._slack = max(plant.interface.horizon, plant.steps_to_prove), _FIRST_SLACK
@@ -123,12 +141,18 @@ class _Synthesis:
     def _add(self, found: Trial | Refuted) -> None:
         if isinstance(found, Refuted):
             new, late = Scenarios.of([found.scenario]), float(found.violation.step)
-            unseen = not self.rollouts.once(self._candidate[None], new, found.violation.step + 1).failed.any()
+            unseen = not self.rollouts.once(
+                self._candidate[None], new, found.violation.step + 1
+            ).failed.any()
         else:
             count = breadth(self.rollouts.device) * max(_ADDED, self._loop.law.parameters.size)
             soonest = found.fails_at.argsort(kind="stable")[: min(found.failed.sum(), count // 4)]
             new = found.scenarios[np.union1d(soonest, lowest(found.margins, count))]
-            late = found.fails_at[soonest].max(initial=0) if found.failed.any() or found.steps <= self._steps else math.inf
+            late = (
+                found.fails_at[soonest].max(initial=0)
+                if found.failed.any() or found.steps <= self._steps
+                else math.inf
+            )
             unseen = bool(found.failed.any() and (found.margins >= 0).all())
         if unseen:  # it fails between the kernel's substeps
             self._slack = min(2 * self._slack, _MOST_SLACK)
@@ -136,7 +160,9 @@ class _Synthesis:
         if late > self._steps:
             self._looks_ahead = True
             usual = usual_steps(self._loop.plant)
-            self._steps = int(2 * late) if 2 * late <= usual else self._steps if late > usual else usual
+            self._steps = (
+                int(2 * late) if 2 * late <= usual else self._steps if late > usual else usual
+            )
 
     def _widen(self, found: Verdict | Trial) -> bool:
         """False where more slack is unlikely to let a proof close."""
@@ -158,13 +184,23 @@ class _Synthesis:
         if self._looks_ahead and self._may_look_ahead:
             long_run = ClosedForm(self._loop.under(start.numpy()), self.rollouts.device)
         constraints = Constraints(self.rollouts, self._scenarios, self._steps, long_run)
-        program = Program(plant, imitation, self._settings, self._context, imitation.searched, constraints, self._slack)
+        program = Program(
+            plant,
+            imitation,
+            self._settings,
+            self._context,
+            imitation.searched,
+            constraints,
+            self._slack,
+        )
         for sigma in _SIGMAS:
             law, feasible = program.solve(start, sigma)
             if feasible:
                 break
             program = replace(program, free=imitation.free)
-        if long_run and not feasible:  # a loop may be safe only by saturating, or never come to rest
+        if (
+            long_run and not feasible
+        ):  # a loop may be safe only by saturating, or never come to rest
             self._may_look_ahead = False
             return self._solve(start)
         self._least = constraints.standing(law[None])[1][0].cpu().numpy()
@@ -179,7 +215,9 @@ class _Synthesis:
 
     def _dearer(self, law: Law, sampled: Law) -> bool:
         """Whether even a proof would not make up for its distance."""
-        return price(Found(law, "proved"), self._imitation) > price(Found(sampled, "sampled"), self._imitation)
+        return price(Found(law, "proved"), self._imitation) > price(
+            Found(sampled, "sampled"), self._imitation
+        )
 
     def verified(self, law: Law) -> Verdict:
         """As `certify` would find it."""

@@ -60,7 +60,9 @@ def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
 def _splat(builder: Any, vector: Any, value: Any) -> Any:
     empty = ir.Constant(vector, ir.Undefined)
     first = builder.insert_element(empty, value, _INT(0))
-    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, vector.count), None))
+    return builder.shuffle_vector(
+        first, empty, ir.Constant(ir.VectorType(_INT, vector.count), None)
+    )
 
 
 @intrinsic
@@ -201,13 +203,24 @@ def rollout(listing: str, count: int) -> Any:
             "steps": steps,
             "signal": signal,
             "constant": lambda value: ir.Constant(vector, [float(value)] * count),
-            "parameter": lambda i: _splat(builder, vector, builder.load(builder.gep(parameters, [whole(i)]))),
+            "parameter": lambda i: _splat(
+                builder, vector, builder.load(builder.gep(parameters, [whole(i)]))
+            ),
             "start": lambda i: builder.load(row(starts, whole(i)), align=1),
             "result": lambda i, value: builder.store(value, row(results, whole(i)), align=1),
         }
         exec(listing, functions, _Variables(builder))
 
-    def signature(typing: Any, parameters: Any, starts: Any, signals: Any, results: Any, steps: Any, hold: Any, stride: Any) -> Any:
+    def signature(
+        typing: Any,
+        parameters: Any,
+        starts: Any,
+        signals: Any,
+        results: Any,
+        steps: Any,
+        hold: Any,
+        stride: Any,
+    ) -> Any:
         return types.void(parameters, starts, signals, results, *[types.intp] * 3), generate
 
     return intrinsic(signature)

@@ -36,6 +36,8 @@ class TorchKernel:
         for time in range(steps):
             now = calm + signals.table[time // signals.hold].T
             if amplitudes:
-                now += torch.stack(relay_signals(table["entries"](state), switch, amplitudes, table), -1)
+                now += torch.stack(
+                    relay_signals(table["entries"](state), switch, amplitudes, table), -1
+                )
             state, figures = rollout.step(state, now, figures)
         return torch.stack([row.expand(state.shape[:2]) for row in rollout.results(state, figures)])

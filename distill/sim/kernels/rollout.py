@@ -41,9 +41,13 @@ class Rollout:
     """For its `margins`, a margin counts for more early on, as (ramp / time)² times itself. That
     keeps its sign, and lets a search ask for slack even of a start that lies on an edge."""
 
-    def __init__(self, loop: ClosedLoop, purpose: Purpose, table: Operations, largest: float) -> None:
+    def __init__(
+        self, loop: ClosedLoop, purpose: Purpose, table: Operations, largest: float
+    ) -> None:
         self._loop, self._plant, self._purpose, self._table = loop, loop.plant, purpose, table
-        self._zero, self._one, self._best, self._worst = map(table["const"], (0, 1, largest, -largest))
+        self._zero, self._one, self._best, self._worst = map(
+            table["const"], (0, 1, largest, -largest)
+        )
         self._substeps = loop.plant.stepping.substeps
         self._watched = watched_clauses(loop.plant, purpose)
         self._checks = list(dict.fromkeys(self._watched))
@@ -88,7 +92,10 @@ class Rollout:
         # A sum stops being finite when one of its terms does. The cost stands for what it reads.
         cost, terms = old.cost, table["entries"](x)
         if self._purpose == "cost":
-            now, read = plant.step_cost(x, inputs, table), plant.dynamics.definitions.reads(plant.cost)
+            now, read = (
+                plant.step_cost(x, inputs, table),
+                plant.dynamics.definitions.reads(plant.cost),
+            )
             cost = counted(cost, now, old.box)
             terms = [now, *(term for index, term in enumerate(terms) if index not in read)]
         terms += table["entries"](plant.observe(x, table)) if plant.observations else []

@@ -131,6 +131,8 @@ class Rollouts:
         rows = steps
         if isinstance(starts, Scenarios):
             rows = steps // hold_of(steps) if any(starts.courses) else 1
-        size = _SIGNALS_PER_BATCH * breadth(self.device) ** 2 // (rows * len(self.loop.signals) or 1)
+        size = (
+            _SIGNALS_PER_BATCH * breadth(self.device) ** 2 // (rows * len(self.loop.signals) or 1)
+        )
         parts = Chunks(size).map(lambda at: self.prepare(starts[at], steps)(laws), len(starts))
         return Outcome(*(torch.cat(field, dim=1) for field in zip(*parts, strict=True)))

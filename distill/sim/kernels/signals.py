@@ -19,7 +19,12 @@ class Signals:
     """
 
     def __init__(
-        self, starts: Draws | Scenarios, d: int, steps: int, device: torch.device, dtype: torch.dtype
+        self,
+        starts: Draws | Scenarios,
+        d: int,
+        steps: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self._drawn, self._steps = isinstance(starts, Draws), steps
         if isinstance(starts, Draws):

@@ -88,7 +88,9 @@ class Check:
         """By Taylor's theorem from the substep's start: to first order, and to second."""
         region = start.region
         value, rate = self._over(region), self._derivatives(region)[0]
-        first, second = (_from_start(form, region, step) for form in self._derivatives(step.tube(start.rough)))
+        first, second = (
+            _from_start(form, region, step) for form in self._derivatives(step.tube(start.rough))
+        )
         add, times, fixed = FORMS["add"], FORMS["mul"], FORMS["const"]
 
         def ahead(*terms: tuple[float, Form]) -> np.ndarray:
@@ -96,7 +98,9 @@ class Check:
             return np.asarray(total.range[0])
 
         # A parabola lies above the least of its Bernstein coefficients.
-        curved = np.minimum(ahead((h / 2, rate)), ahead((h, rate), (h / 2, times(fixed(h), second))))
+        curved = np.minimum(
+            ahead((h / 2, rate)), ahead((h, rate), (h / 2, times(fixed(h), second)))
+        )
         straight = ahead((h, first))
         curved = np.where(np.isnan(straight) | self.jerky, np.nan, curved)
         return np.minimum(value.range[0], np.fmax(straight, curved))
@@ -120,7 +124,9 @@ class Check:
             for values, size in ((margins.slopes, width), (margins.sensitivity, columns))
         )
         sensitivity[:, SUBSTEP] += np.broadcast_to(bend, low.shape)[rows, case]
-        return Bound(np.where(np.isnan(low).any(1), np.nan, low[rows, case]), case, slopes, sensitivity)
+        return Bound(
+            np.where(np.isnan(low).any(1), np.nan, low[rows, case]), case, slopes, sensitivity
+        )
 
 
 def _held(form: Form) -> Dual:

@@ -92,7 +92,11 @@ class Cover:
         outline: Outline | None = None,
     ) -> None:
         self._problem, self._steps, self._invariants = problem, steps, invariants
-        self._must_settle, self._outline, self._resolution = must_settle, outline, problem.resolution
+        self._must_settle, self._outline, self._resolution = (
+            must_settle,
+            outline,
+            problem.resolution,
+        )
         self._whole = np.ptp(problem.loop.initial, axis=0)
         self._axes = np.flatnonzero(self._whole)
         self._leaps = steps >= (10 * _LONG if outline else _LONG)  # a leap's tube is wide to draw
@@ -108,16 +112,26 @@ class Cover:
                 obligations = self._follow_all(pieces)
             except OutOfBudget:
                 return
-            rows, share = np.flatnonzero(obligations.open), (budget.spent - spent) / len(pieces.cell)
+            rows, share = (
+                np.flatnonzero(obligations.open),
+                (budget.spent - spent) / len(pieces.cell),
+            )
             self.closed += len(pieces.cell) - len(rows)
             if not len(rows):
                 self.stop = None
                 return
             pieces, obligations = pieces.pick(rows), obligations[rows]
-            pieces = pieces._replace(covered=np.maximum(pieces.covered, np.ceil(obligations.time) - 1))
+            pieces = pieces._replace(
+                covered=np.maximum(pieces.covered, np.ceil(obligations.time) - 1)
+            )
             first, gains = int(pieces.covered.argmin()), self._possible(pieces, obligations.gains)
             hopeful = bool((_HOPELESS * gains.sum(1) > obligations.shortfall).all())
-            self.stop = Stop(int(pieces.covered[first]), obligations.time.item(first), obligations.what[first], hopeful)
+            self.stop = Stop(
+                int(pieces.covered[first]),
+                obligations.time.item(first),
+                obligations.what[first],
+                hopeful,
+            )
             yield self._suspects(pieces, obligations)
             if not hopeful or budget.spent + share * len(rows) > budget.total:
                 return
@@ -125,7 +139,11 @@ class Cover:
 
     def _first_pieces(self) -> Pieces:
         loop = self._problem.loop
-        cells = self._invariants.basis.cells if self._invariants else loop.initial[None, :, loop.moving :]
+        cells = (
+            self._invariants.basis.cells
+            if self._invariants
+            else loop.initial[None, :, loop.moving :]
+        )
         boxes = np.tile(loop.initial, (len(cells), 1, 1))
         boxes[..., loop.moving :] = cells
         return Pieces(boxes[:, 0], boxes[:, 1], np.arange(len(cells)), np.zeros(len(cells)))
@@ -146,7 +164,9 @@ class Cover:
         finer = settings >= max(gains.max(1, initial=0).mean(), settings.max() / 2)
         order, tolerance, substeps = self._resolution
         self._resolution = Resolution(
-            order * (2 if finer[ORDER] else 1), tolerance / (4 if finer[LEAP] else 1), substeps * (2 if finer[SUBSTEP] else 1)
+            order * (2 if finer[ORDER] else 1),
+            tolerance / (4 if finer[LEAP] else 1),
+            substeps * (2 if finer[SUBSTEP] else 1),
         )
         due = not finer.any()
         worth = gains.max(1, initial=0).mean() > settings.max() / 4
@@ -160,7 +180,11 @@ class Cover:
         count, loop = len(pieces.cell), self._problem.loop
         found = Obligations.none(count, len(self._axes))
         rows = loop.size + loop.plant.interface.actions.size
-        size = _NUMBERS_PER_BATCH * self._problem.resolution.order // (self._resolution.order * rows**2)
+        size = (
+            _NUMBERS_PER_BATCH
+            * self._problem.resolution.order
+            // (self._resolution.order * rows**2)
+        )
         for part in np.array_split(np.arange(count), -(-count // max(size, 2 * _SMALLEST_BATCH))):
             found[part] = self._follow(pieces.pick(part), count)
         return found
@@ -168,12 +192,16 @@ class Cover:
     def _follow(self, pieces: Pieces, among: int) -> Obligations:
         """`live` holds the piece behind each set. One that forks closes once all its sets have."""
         problem, live = self._problem, np.arange(len(pieces.cell))
-        pipe = Flowpipe(problem, Zonotopes.boxes(pieces.low, pieces.high, self._axes), self._resolution)
+        pipe = Flowpipe(
+            problem, Zonotopes.boxes(pieces.low, pieces.high, self._axes), self._resolution
+        )
         found, drawn = Obligations.none(len(live), len(self._axes)), []
         finish = np.full(len(live), np.inf if self._must_settle else self._steps)
         while len(live):
             if self._invariants:
-                finish = np.minimum(finish, self._invariants.finish(problem, pipe, pieces.cell[live]))
+                finish = np.minimum(
+                    finish, self._invariants.finish(problem, pipe, pieces.cell[live])
+                )
             if problem.loop.law.switches:
                 rows = pipe.fork(np.bincount(live)[live] < _MOST_BRANCHES)
                 live, finish = live[rows], finish[rows]

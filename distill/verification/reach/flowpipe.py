@@ -20,6 +20,7 @@ from distill.verification.reach.zonotopes import SETTINGS, SUBSTEP, Zonotopes
 _FORKED = 0.2  # of a shortfall, that is put down to each fork behind it
 _SHORTEST_LEAP, _LONGEST_PAUSE = 8, 256  # steps. A leap costs about three of them.
 _NUMBERS_PER_LEAP = 1 << 21
+_STEPS_FOR_ONE = 16  # of a leap, that cost as much as one that is taken by itself
 _LOOKS_AT_A_GOAL = 64  # the fewest samples of its window at which a `by` is looked at
 # Errors that a leap may add in any case, as shares of a step's move and of the state.
 _OF_THE_MOVE, _OF_THE_STATE = 1e-3, 1e-12
@@ -73,7 +74,10 @@ class Flowpipe:
         guards = sampled(self._problem, self.sets, self._allowed)[1]
         assert guards is not None
         forked = may & guards.straddling
-        (whole,), (copied, region) = np.nonzero(~forked), np.nonzero(guards.possible & forked[:, None])
+        (whole,), (copied, region) = (
+            np.nonzero(~forked),
+            np.nonzero(guards.possible & forked[:, None]),
+        )
         self.keep(rows := np.append(whole, copied))
         self._allowed[len(whole) :] = region[:, None] == np.arange(self._allowed.shape[1])
         self._forks[len(whole) :] += guards.shares[copied]
@@ -84,9 +88,18 @@ class Flowpipe:
         steps = self._leap_length(until) if self.steps >= self._next_leap else 0
         before = with_shadow(self.sets) if steps else self.sets
         period = enclose_period(
-            self._problem, before, self._schedules, self.steps, self._resolution, self._allowed, self._substep
+            self._problem,
+            before,
+            self._schedules,
+            self.steps,
+            self._resolution,
+            self._allowed,
+            self._substep,
         )
-        self.sets, self._substep = replace(period.sets, shadow=None) if steps else period.sets, period.last_substep
+        self.sets, self._substep = (
+            replace(period.sets, shadow=None) if steps else period.sets,
+            period.last_substep,
+        )
         self.steps += 1
         self._allowed[:] = True
         segment = Segment(1, self._obligations(before, period), period.hull, self._least(period))
@@ -96,14 +109,21 @@ class Flowpipe:
             self._pause = _SHORTEST_LEAP
             return leapt
         if (shorter := steps // 2) < _SHORTEST_LEAP:
-            self._next_leap, self._pause = self.steps + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+            self._next_leap, self._pause = (
+                self.steps + self._pause,
+                min(2 * self._pause, _LONGEST_PAUSE),
+            )
         self._leap = max(shorter, _SHORTEST_LEAP)
         return segment
 
     def _leap_length(self, until: float) -> int:
         """After the coming period, through periods that are all checked alike. 0 if it is too short."""
         first, (count, size, width) = self.steps + 1, self.sets.generators.shape
-        most = min(self._leap, until - first, _NUMBERS_PER_LEAP / (count * size * (width + 4 * size)))
+        most = min(
+            self._leap,
+            until - first,
+            _NUMBERS_PER_LEAP / (count * size * min(width, (2 + self._resolution.substeps) * size)),
+        )
         for index, schedule in enumerate(self._schedules):
             if schedule is None:
                 continue
@@ -117,31 +137,55 @@ class Flowpipe:
     def _try_leap(self, last: PeriodMap, segment: Segment, steps: int) -> Segment | None:
         """It holds if the sets stay in their tube, no check fails there that did not in the `last`
         period, and the errors are hardly wider than they were."""
-        problem, sets, moving = self._problem, self.sets, self._problem.loop.moving
-        guess = Leap(last, sets, steps)
-        tube, margin = guess.tube(moving)
+        problem, sets = self._problem, self.sets
+        guess = Leap.predicted(last, sets, steps, problem.loop.moving)
+        tube, margin = guess.tube()
         tube = with_shadow(tube)
         throughout = [None if each is None or each.some else each for each in self._schedules]
-        period = enclose_period(problem, tube, throughout, self.steps, self._resolution, None, self._substep)
-        least = self._least(period)
-        if period.sets.lost.any() or (~(least >= 0) & (segment.least >= 0)).any():
+        period = enclose_period(
+            problem, tube, throughout, self.steps, self._resolution, None, self._substep
+        )
+        if period.sets.lost.any():
             return None
-        problem.budget.spend(len(sets) * steps / _SHORTEST_LEAP**2, 1)
-        leap, metric = Leap(PeriodMap.of(tube, period.sets), sets, steps), problem.metric[:, : problem.loop.size]
-        usual, effect = last.effect(metric), leap.period.effect(metric)
+        found, metric = PeriodMap.of(tube, period.sets), problem.metric[:, : problem.loop.size]
+        usual, effect = last.effect(metric), found.effect(metric)
         move = length(last.matrix[:, :-1, -1] @ metric.T)
         state = length((np.abs(sets.centre) + sets.rough.radius) @ np.abs(metric).T)
-        allowed = self._resolution.leap_tolerance * (usual + _OF_THE_MOVE * move + _OF_THE_STATE * state)
-        used = float(((effect - usual) / allowed).max())
-        if not (used <= 1 and (leap.stray(guess.drift) <= margin)[:, :moving].all()):
+        allowed = self._resolution.leap_tolerance * (
+            usual + _OF_THE_MOVE * move + _OF_THE_STATE * state
+        )
+        problem.budget.spend(len(sets) * steps / _STEPS_FOR_ONE, 1)
+        if not (used := float(((effect - usual) / allowed).max())) <= 1:
             return None
-        self._leap = int(steps * np.clip(0.8 / max(used, TINY), 0.8, 2))
-        self._leap = max(self._leap, _SHORTEST_LEAP)
-        coarseness = (1 - usual / effect).clip(0, 1)
-        self.sets = leap.end(moving, coarseness).reduced(self._resolution.order, problem.metric)
+        leap, least, hull = guess.under(found), self._least(period), period.hull
+        if not (leap.stray(guess.drift) <= margin).all():
+            return None
+        if not problem.loop.plant.continuous and (~(least >= 0) & (segment.least >= 0)).any():
+            hull = leap.hull()[..., : hull.shape[2]]
+            least = np.fmax(least, self._least_over(hull))
+        if (~(least >= 0) & (segment.least >= 0)).any():
+            return None
+        self._leap = max(int(steps * np.clip(0.8 / max(used, TINY), 0.8, 3)), _SHORTEST_LEAP)
+        order, coarseness = self._resolution.order, (1 - usual / effect).clip(0, 1)
+        self.sets = leap.end(order, coarseness).reduced(order, problem.metric)
         self.steps += steps
-        hull = np.array([np.minimum(segment.hull[0], period.hull[0]), np.maximum(segment.hull[1], period.hull[1])])
+        hull = np.array(
+            [np.minimum(segment.hull[0], hull[0]), np.maximum(segment.hull[1], hull[1])]
+        )
         return Segment(1 + steps, segment.obligations, hull, np.minimum(segment.least, least))
+
+    def _least_over(self, hull: np.ndarray) -> np.ndarray:
+        """The bounds [P, C] of the checks that read no action, over boxes [2, P, n] of states."""
+        loop, least = self._problem.loop, np.full(self._best.shape, -np.inf)
+        low, high = np.pad(
+            hull,
+            ((0, 0), (0, 0), (0, loop.size - hull.shape[2] + loop.plant.interface.actions.size)),
+        )
+        boxes = Zonotopes.boxes(low, high, np.arange(hull.shape[2]))
+        for index, check in enumerate(self._problem.checks):
+            if not (check.requirement.window.acting or check.schedule.some):
+                least[:, index] = check.at(boxes).low
+        return least
 
     def _least(self, period: Period) -> np.ndarray:
         least = np.full(self._best.shape, np.inf)
@@ -174,7 +218,11 @@ class Flowpipe:
 
     def _toward_a_goal(self, found: Obligations, finding: Finding) -> None:
         index, time, bound, sets = finding
-        check, best, nearest = self._problem.checks[index], self._best[:, index], self._nearest[index]
+        check, best, nearest = (
+            self._problem.checks[index],
+            self._best[:, index],
+            self._nearest[index],
+        )
         deadline = check.requirement.window.last
         if (better := ((bound.low > best) | ~nearest.open) & (best < 0)).any():
             nearest[better] = Obligations.of_bound(deadline, check, bound, sets)[better]

@@ -14,7 +14,16 @@ import numpy as np
 
 from distill.core.operations import Extra, Operations
 from distill.verification.reach.curves import CURVES, Curve, power
-from distill.verification.reach.rounding import EPS, TINY, hull, interval_sum, length, of_sum, up, widened
+from distill.verification.reach.rounding import (
+    EPS,
+    TINY,
+    hull,
+    interval_sum,
+    length,
+    of_sum,
+    up,
+    widened,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +71,15 @@ class Region:
         """A box [2, P, N] around it."""
         reach = up(self.radius) + of_sum(0) * np.abs(self.centre)
         low, high = self.bounds
-        return np.array([np.maximum(self.centre - reach, low), np.minimum(self.centre + reach, high)])
+        return np.array(
+            [np.maximum(self.centre - reach, low), np.minimum(self.centre + reach, high)]
+        )
 
     def variables(self) -> "Form":
         centre, identity = self.centre, np.eye(self.centre.shape[1])[None]
-        return Form(self, identity, centre, 0 * centre, np.abs(centre) + self.radius, self.hull, _NONE)
+        return Form(
+            self, identity, centre, 0 * centre, np.abs(centre) + self.radius, self.hull, _NONE
+        )
 
     def unknowns(self, count: int) -> "Form":
         """So many numbers within ±1, of which nothing else is known."""
@@ -138,7 +151,11 @@ def _near(
 ) -> Form:
     """A number within `width` of offset + Σ factor · form. Every operation is rounded here."""
     middle, error, size = offset, width, abs(offset) + width
-    slopes, sensitivity, region = _NONE, _NONE if shares is None else width[..., None] * shares, None
+    slopes, sensitivity, region = (
+        _NONE,
+        _NONE if shares is None else width[..., None] * shares,
+        None,
+    )
     for factor, form in terms:
         weight, each = abs(factor), np.asarray(factor)[..., None]
         middle, error = middle + factor * form.middle, error + weight * form.error
@@ -231,7 +248,8 @@ def _where(chosen: np.ndarray, a: Form, b: Form) -> Form:
         for key in ("middle", "error", "size", "bounds")
     )
     slopes, sensitivity = (
-        np.where(chosen[..., None], getattr(a, key), getattr(b, key)) for key in ("slopes", "sensitivity")
+        np.where(chosen[..., None], getattr(a, key), getattr(b, key))
+        for key in ("slopes", "sensitivity")
     )
     return Form(a.region or b.region, slopes, *flat, sensitivity)  # type: ignore[call-arg]
 
@@ -253,7 +271,11 @@ def stack(forms: Sequence[Form]) -> Form:
         return np.concatenate(list(parts), len(front))
 
     slopes = joined("slopes", (max(len(form.slopes) for form in forms),), (width,))
-    sensitivity = _NONE if all(form.sensitivity is _NONE for form in forms) else joined("sensitivity", back=(leads,))
+    sensitivity = (
+        _NONE
+        if all(form.sensitivity is _NONE for form in forms)
+        else joined("sensitivity", back=(leads,))
+    )
     return Form(
         region,
         slopes,
@@ -301,7 +323,9 @@ def _affine_in_float32(weights: np.ndarray, bias: np.ndarray, v: Form) -> Form:
     exact, limits = _affine(weights, bias, v), np.finfo(np.float32)
     inputs, sizes = np.abs(v.range).max(0), np.abs(weights)
     terms = inputs @ sizes.T + np.abs(bias)
-    error = (inputs.shape[1] + 2) * (float(limits.eps) * terms + float(limits.tiny) * (1 + sizes.sum(1)))
+    error = (inputs.shape[1] + 2) * (
+        float(limits.eps) * terms + float(limits.tiny) * (1 + sizes.sum(1))
+    )
     error[np.maximum(terms, inputs.max(1, keepdims=True)) > limits.max / 2] = np.nan
     bounds = widened(exact.bounds, error + EPS * np.abs(exact.bounds))
     return replace(exact, error=exact.error + error, size=exact.size + error, bounds=bounds)

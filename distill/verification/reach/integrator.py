@@ -56,7 +56,9 @@ class StepEnclosure(NamedTuple):
         return _tube(start, self.drift, self.margin, bounds)
 
     def _bounds(self, start: Region) -> np.ndarray:
-        return interval_sum(start.hull[..., : self.shift.shape[1]], np.array([self.least, self.most]))
+        return interval_sum(
+            start.hull[..., : self.shift.shape[1]], np.array([self.least, self.most])
+        )
 
     def pick(self, rows: np.ndarray) -> "StepEnclosure":
         return StepEnclosure(*(column[rows] for column in self))
@@ -75,7 +77,9 @@ class ValidatedIntegrator:
         if before:
             moved = (start.centre - before.centre)[..., None]
             drift = before.shift + (before.slopes @ moved)[..., 0]
-            margin = _INFLATION * (_needed(before, start, before.shift) + before.error + before.curve)
+            margin = _INFLATION * (
+                _needed(before, start, before.shift) + before.error + before.curve
+            )
             margin += 0.02 * np.abs(drift) + 0.1 * np.abs(drift - before.shift)
         rows, found = np.arange(len(drift)), None
         for attempt in range(_ATTEMPTS):
@@ -89,7 +93,9 @@ class ValidatedIntegrator:
                 return found
             start, step = start[~held], step.pick(~held)
             drift = step.shift
-            margin = _INFLATION ** (attempt + 1) * (_needed(step, start, drift) + 0.02 * np.abs(drift))
+            margin = _INFLATION ** (attempt + 1) * (
+                _needed(step, start, drift) + 0.02 * np.abs(drift)
+            )
         assert found is not None
         found.error[rows] = found.least[rows] = found.most[rows] = np.nan
         return found
@@ -117,8 +123,9 @@ class ValidatedIntegrator:
 
 def _tube(start: Region, drift: np.ndarray, margin: np.ndarray, within: np.ndarray) -> Region:
     """Every z₀ + θ · drift + δ with θ from 0 to 1 and |δ| ≤ margin, whose states are `within`."""
-    n, (centre, lead, box, bounds) = drift.shape[1], (
-        part.copy() for part in (start.centre, start.lead, start.box, start.bounds)
+    n, (centre, lead, box, bounds) = (
+        drift.shape[1],
+        (part.copy() for part in (start.centre, start.lead, start.box, start.bounds)),
     )
     centre[:, :n] += drift / 2
     lead[:, :n, SUBSTEP], bounds[..., :n] = drift / 2, within

@@ -15,16 +15,21 @@ from distill.core.progress import progress
 from distill.loops.linearisation import MARGINAL, OperatingPoint, at_constants, stability
 from distill.plants.requirements import Schedule, Window
 from distill.verification.reach.flowpipe import Flowpipe
-from distill.verification.reach.problem import Problem, gramian_root, time_constant
+from distill.verification.reach.problem import Problem, Resolution, gramian_root, time_constant
 from distill.verification.reach.rounding import length, of_sum, up
 from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 
 # The levels that are tried: as multiples of the least that holds the initial box, and of the one
 # that is as wide as that box and the signals' effect.
-_HOLDING_THE_START, _AS_WIDE = np.array([2, 1.001, 0.6]), 2.0 ** np.arange(2, -11, -1)
+_HOLDING_THE_START, _AS_WIDE = (
+    np.array([2, 1.001]),
+    2.0 ** np.array([2, 1, 0, -1, -2, -3, -5, -7, -10]),
+)
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
-_RATE_CHANGE = 2  # a cell is split untried if its decay rate varies by more than this factor
+_MOST_CHANGE = 0.2  # of the loop within a cell, where 1 could make it unstable
+_FINEST = 16  # times the first resolution
+_POLES = 8
 _MOST_CELLS, _LONGEST_ENCORE = 64, 400
 
 
@@ -85,7 +90,9 @@ class Invariants:
         for index, check in enumerate(problem.checks):
             schedule, met_from = check.schedule, now + waits[..., index] + 1
             if schedule.some:
-                settled = (met_from <= check.requirement.window.last) | pipe.goals_met[:, index, None]
+                settled = (met_from <= check.requirement.window.last) | pipe.goals_met[
+                    :, index, None
+                ]
                 ends[..., index] = np.where(settled, now, schedule.periods)
             else:
                 followed = np.minimum(ends[..., index], schedule.periods)
@@ -104,20 +111,37 @@ def find_invariants(problem: Problem) -> Invariants:
     cells, found = loop.initial[None, :, loop.moving :], []
     if (fault := _fault(problem, point)) is not None:
         return _whatever_the_inputs(problem, cells, fault)
-    while len(cells):
+    resolution = problem.resolution
+    while True:
         points, changes = _probe(problem, cells)
-        even = np.flatnonzero(changes.max(1, initial=0) <= math.log(_RATE_CHANGE))
-        solved = np.zeros(len(cells), bool)
-        if len(even):
-            basis = _stacked([_basis(problem, points[index], cells[index]) for index in even])
-            waits, good = _follow_levels(problem, basis)
-            found.append((basis.pick(good), waits[good]))
-            solved[even[good]] = True
-        cells = _halved(problem, cells[~solved], changes[~solved])
-        if len(cells) > _MOST_CELLS or (not loop.constants and not solved.all()):
+        if (uneven := changes.sum(1) > _MOST_CHANGE).any() and len(
+            cells
+        ) + uneven.sum() <= _MOST_CELLS:
+            cells = np.concatenate(
+                [cells[~uneven], _halved(problem, cells[uneven], changes[uneven])]
+            )
+            continue
+        basis = _stacked([_basis(problem, *each) for each in zip(points, cells, strict=True)])
+        waits, good = _follow_levels(problem, basis, resolution)
+        found.append((basis.pick(good), waits[good]))
+        if good.all():
+            break
+        if (
+            resolution.order >= _FINEST * problem.resolution.order
+            or (~good).sum() > _MOST_CELLS / 2
+        ):
             raise NoInvariant("no safe set around the equilibrium was found to be invariant")
+        cells = _halved(problem, cells[~good], changes[~good])
+        if len(cells) <= _MOST_CELLS / 8:
+            cells = _halved(problem, cells, np.zeros(cells[:, 0].shape))
+        order, tolerance, substeps = resolution
+        resolution = Resolution(
+            2 * order, tolerance / 1.5, substeps * (2 if loop.plant.continuous else 1)
+        )
     bases, waits_of = zip(*found, strict=True)
-    return Invariants(Basis(*map(np.concatenate, zip(*bases, strict=True))), np.concatenate(waits_of))
+    return Invariants(
+        Basis(*map(np.concatenate, zip(*bases, strict=True))), np.concatenate(waits_of)
+    )
 
 
 def _whatever_the_inputs(problem: Problem, cells: np.ndarray, fault: NoInvariant) -> Invariants:
@@ -126,7 +150,7 @@ def _whatever_the_inputs(problem: Problem, cells: np.ndarray, fault: NoInvariant
     opened = replace(problem.point, local=replace(local, K=0 * local.K))
     if stability(_radius(problem, opened)) == "stable" and np.isfinite(local.following).all():
         basis = _stacked([_basis(problem, opened, cells[0])])
-        waits, good = _follow_levels(problem, basis)
+        waits, good = _follow_levels(problem, basis, problem.resolution)
         if good.all():
             return Invariants(basis, waits)
     raise fault
@@ -148,30 +172,50 @@ def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
     if not loop.plant.may_rest(x, local.inputs):
         return NoInvariant(f"the loop's equilibrium is not safe{where}", constants)
     if (kind := stability(radius := _radius(problem, point))) != "stable":
-        return NoInvariant(f"the loop's equilibrium is {kind}{where} (spectral radius {radius:.9g})", constants)
+        return NoInvariant(
+            f"the loop's equilibrium is {kind}{where} (spectral radius {radius:.9g})", constants
+        )
     return None
 
 
 def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], np.ndarray]:
-    """The equilibrium at the middle of each cell, and by how much [Q, c] the logarithm of its decay
-    rate changes along each constant."""
+    """The equilibrium at the middle of each cell, and by how much [Q, c] each constant changes the
+    loop there."""
     middles, count = cells.mean(1), cells.shape[2]
     along = np.vstack([np.zeros((1, count), bool), np.eye(count, dtype=bool)])
-    probes = np.concatenate([np.where(along[side:], cells[:, side, None], middles[:, None]) for side in (0, 1)], 1)
+    probes = np.concatenate(
+        [np.where(along[side:], cells[:, side, None], middles[:, None]) for side in (0, 1)], 1
+    )
     flat = probes.reshape(len(cells) * (1 + 2 * count), count)
     points = at_constants(problem.loop, problem.point, flat, problem.essential)
     for point in points:
         if (fault := _fault(problem, point)) is not None:
             raise fault
-    times = np.log([time_constant(_radius(problem, point)) for point in points]).reshape(len(cells), -1)
-    changes = np.abs(times[:, 1:] - times[:, :1]).reshape(len(cells), 2, count).max(1)
-    return points[:: 1 + 2 * count], changes
+    kept, each = np.flatnonzero(problem.essential), 1 + 2 * count
+    matrices = np.array([point.local.M[np.ix_(kept, kept)] for point in points]).reshape(
+        len(cells), each, len(kept), -1
+    )
+    changes = [
+        [_loop_gain(middle, other - middle) for other in others] for middle, *others in matrices
+    ]
+    return points[::each], np.reshape(changes, (len(cells), 2, count)).max(1)
+
+
+def _loop_gain(M: np.ndarray, change: np.ndarray) -> float:
+    """The spectral radius of (zI − M)⁻¹ · change, on the unit circle beside the slowest poles.
+
+    A proof takes that change for a disturbance, and by the small-gain theorem needs this below 1.
+    """
+    poles = np.linalg.eigvals(M)
+    beside = np.exp(1j * np.abs(np.angle(np.append(poles[np.argsort(-np.abs(poles))[:_POLES]], 1))))
+    responses = np.linalg.solve(np.unique(beside)[:, None, None] * np.eye(len(M)) - M, change[None])
+    return float(np.abs(np.linalg.eigvals(np.nan_to_num(responses))).max())
 
 
 def _halved(problem: Problem, cells: np.ndarray, changes: np.ndarray) -> np.ndarray:
     """Along the constant that matters most, or else the widest."""
     if not cells.size:
-        return cells[:0]
+        return cells
     widths = np.ptp(cells, axis=1) / np.ptp(problem.loop.initial[:, problem.loop.moving :], axis=0)
     if widths.max(1).min() < 1e-6:
         raise NoInvariant("no safe set around the equilibrium was found to be invariant")
@@ -194,7 +238,9 @@ def _basis(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis:
     M = local.M[np.ix_(kept, kept)] * extent / extent[:, None]
     root = gramian_root(M / ((1 + radius) / 2), 2 * settling)
     axes, inverse = root * extent[:, None], np.linalg.inv(root) / extent
-    error = np.abs(np.eye(size) - inverse @ axes) + 2 * of_sum(size) * np.abs(inverse) @ np.abs(axes)
+    error = np.abs(np.eye(size) - inverse @ axes) + 2 * of_sum(size) * np.abs(inverse) @ np.abs(
+        axes
+    )
     if not (off := float(length(error.ravel()))) < 0.01:
         raise NoInvariant("the loop is too badly conditioned at its equilibrium")
 
@@ -207,7 +253,9 @@ def _basis(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis:
         np.abs(inverse) @ np.abs(offsets), up(np.array(1 / (1 - off))), np.array(settling), np.zeros(0),
     )  # fmt: skip
     box = np.hstack([loop.initial[:, : loop.moving], cell])
-    start = _stacked([basis]).level_of(Zonotopes.boxes(box[:1], box[1:], np.arange(loop.size)), np.zeros(1, int))
+    start = _stacked([basis]).level_of(
+        Zonotopes.boxes(box[:1], box[1:], np.arange(loop.size)), np.zeros(1, int)
+    )
     as_wide = _AS_WIDE / length(root).max()
     return basis._replace(levels=np.append(_HOLDING_THE_START * start, as_wide))
 
@@ -223,19 +271,27 @@ def _schedules(problem: Problem) -> list[Schedule | None]:
         each, x = check.requirement, loop.split(local.state)[0]
         reads = problem.structure.read_by(check.cases.nodes)[: loop.moving]
         at_rest = (each.margins(x, local.inputs) >= 0).all()
-        usable = check.schedule.periods == math.inf or (at_rest and (reads <= problem.essential[: loop.moving]).all())
-        schedules.append(Schedule.of(Window(acting=each.window.acting), loop.plant.continuous) if usable else None)
+        usable = check.schedule.periods == math.inf or (
+            at_rest and (reads <= problem.essential[: loop.moving]).all()
+        )
+        schedules.append(
+            Schedule.of(Window(acting=each.window.acting), loop.plant.continuous)
+            if usable
+            else None
+        )
     return schedules
 
 
-def _follow_levels(problem: Problem, basis: Basis) -> tuple[np.ndarray, np.ndarray]:
+def _follow_levels(
+    problem: Problem, basis: Basis, resolution: Resolution
+) -> tuple[np.ndarray, np.ndarray]:
     """The waits [Q, L, C], and which cells [Q] have a level that meets every check that lasts."""
     loop, schedules, (cells, per_cell) = problem.loop, _schedules(problem), basis.levels.shape
     cell, level = np.arange(cells).repeat(per_cell), basis.levels.ravel()
     sets = basis.level_sets(cell, level)
     # Up to the first failure every state is in the safe box, so the argument may assume that.
     sets.bounds[..., : loop.plant.states] = loop.plant.safe.bounds[:, None]
-    pipe, live = Flowpipe(problem, sets, problem.resolution, schedules), np.arange(len(level))
+    pipe, live = Flowpipe(problem, sets, resolution, schedules), np.arange(len(level))
     watched = np.array([schedule is not None for schedule in schedules])
     lasting = np.array([check.schedule.periods == math.inf for check in problem.checks])
     needed = lasting if lasting.any() else watched

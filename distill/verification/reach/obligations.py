@@ -56,7 +56,10 @@ class Obligations:
         widths = np.nan_to_num(np.abs(sets.generators) / radius[..., None]).sum(1)
         ball = np.nan_to_num(length(sets.ball) / radius).sum(1)
         found = cls.none(len(sets), sets.leads)
-        found.time[:], found.gains = time, np.nan_to_num(_gains(sets, widths, ball, _DIRECT / radius.shape[1]))
+        found.time[:], found.gains = (
+            time,
+            np.nan_to_num(_gains(sets, widths, ball, _DIRECT / radius.shape[1])),
+        )
         return found
 
 

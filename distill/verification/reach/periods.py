@@ -9,7 +9,11 @@ from distill.plants.requirements import Schedule
 from distill.verification.reach.checks import Bound
 from distill.verification.reach.forms import FORMS, Form, stack
 from distill.verification.reach.guards import GuardIntersection
-from distill.verification.reach.integrator import StepEnclosure, ValidatedIntegrator, states_and_inputs
+from distill.verification.reach.integrator import (
+    StepEnclosure,
+    ValidatedIntegrator,
+    states_and_inputs,
+)
 from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.zonotopes import Zonotopes
 
@@ -30,7 +34,9 @@ class Period(NamedTuple):
     last_substep: StepEnclosure | None
 
 
-def sampled(problem: Problem, sets: Zonotopes, allowed: np.ndarray | None) -> tuple[Zonotopes, GuardIntersection | None]:
+def sampled(
+    problem: Problem, sets: Zonotopes, allowed: np.ndarray | None
+) -> tuple[Zonotopes, GuardIntersection | None]:
     """The sets just after a sample, with rows for the inputs and then the signals.
 
     Of several laws only those that are `allowed` [P, K] may be in force, where that is given.
@@ -80,8 +86,12 @@ def enclose_period(
                 hull = _joined(hull, _radius_hull(ends, n, before.curve))
             for index, part, dense in parts:
                 if part and dense and (shares := _within_substep(part, substep, count)):
-                    bound = checks[index].between(start, sets, before, shares, integrator.h, step < _EARLY)
-                    findings.append(Finding(index, step + (substep + shares[1]) / count, bound, sets))
+                    bound = checks[index].between(
+                        start, sets, before, shares, integrator.h, step < _EARLY
+                    )
+                    findings.append(
+                        Finding(index, step + (substep + shares[1]) / count, bound, sets)
+                    )
     else:
         z = sets.region.variables()
         following = loop.equations(*states_and_inputs(z, loop), z[width:], FORMS)
@@ -90,10 +100,14 @@ def enclose_period(
     for index, part, dense in parts:
         if part == (1, 1) or (part and not dense):
             findings.append(Finding(index, step + 1, checks[index].at(sets), sets))
-    return Period(sets.first(loop.size).reduced(resolution.order, problem.metric), hull, findings, before)
+    return Period(
+        sets.first(loop.size).reduced(resolution.order, problem.metric), hull, findings, before
+    )
 
 
-def _within_substep(part: tuple[float, float], substep: int, count: int) -> tuple[float, float] | None:
+def _within_substep(
+    part: tuple[float, float], substep: int, count: int
+) -> tuple[float, float] | None:
     """The shares of a substep that lie in a part of its period. The last instant alone is a sample."""
     first, last = (count * share - substep for share in part)
     overlaps = 0 <= first < 1 if first == last else first < 1 and last > 0

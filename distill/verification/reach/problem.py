@@ -55,7 +55,7 @@ class Problem:
         root = gramian_root(M.T / max(radius, 1), steps).T / scale[:n]
         metric = np.hstack([root, np.zeros((n, loop.size - n)), root @ point.local.B[:n]])
         order = max(_FEWEST_GENERATORS, _GENERATORS_PER_ROW * loop.size)
-        resolution = Resolution(order, 0.5, _first_substeps(loop))
+        resolution = Resolution(order, 1.0, _first_substeps(loop))
         return cls(loop, budget, structure, checks, essential, point, scale, metric, resolution)
 
 
@@ -84,6 +84,8 @@ def _first_substeps(loop: ClosedLoop) -> int:
     n, calm = plant.states, loop.calm(start)
     held = (seeded(values, n, n) for values in (loop.sample(start, calm).inputs, calm))
     rates = loop.equations(seeded(start[:, :n], n), *held, NUMPY_DUALS)
-    fastest = np.abs(np.linalg.eigvals(np.abs(np.nan_to_num(jacobian(rates, n)[0], posinf=0, neginf=0)))).max()
+    fastest = np.abs(
+        np.linalg.eigvals(np.abs(np.nan_to_num(jacobian(rates, n)[0], posinf=0, neginf=0)))
+    ).max()
     needed = fastest * plant.interface.dt / _RATE_PER_SUBSTEP
     return int(2 ** math.ceil(math.log2(np.clip(needed, 1, MAX_SUBSTEPS))))

@@ -15,7 +15,9 @@ from distill.verification.verdicts import when
 
 _TIME_CONSTANTS = 30  # of the slowest mode, within which a piece must reach an invariant set
 _LONG = 500  # steps, from which on requirements that all end may gain by an invariant set too
-_SIDE_SHARE = 0.1  # of the budget: for such a set, or for one horizon where all time is out of reach
+_SIDE_SHARE = (
+    0.1  # of the budget: for such a set, or for one horizon where all time is out of reach
+)
 
 
 class Proof:
@@ -36,13 +38,18 @@ class Proof:
             if plant.endless:
                 try:
                     invariants = find_invariants(problem)
-                    steps += 2 * plant.interface.horizon + int(_TIME_CONSTANTS * invariants.basis.settling.max())
+                    steps += 2 * plant.interface.horizon + int(
+                        _TIME_CONSTANTS * invariants.basis.settling.max()
+                    )
                 except NoInvariant as error:
                     fault = error
                 except OutOfBudget:
                     fault = NoInvariant(f"looking for an invariant set {budget.used_up}")
             elif steps >= _LONG:
-                with suppress(NoInvariant, OutOfBudget), budget.at_most(_SIDE_SHARE * usual_budget(loop)):
+                with (
+                    suppress(NoInvariant, OutOfBudget),
+                    budget.at_most(_SIDE_SHARE * usual_budget(loop)),
+                ):
                     invariants = find_invariants(problem)
         if fault is not None:
             self.obstacle, self.doomed, steps = str(fault), True, plant.interface.horizon

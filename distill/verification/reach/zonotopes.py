@@ -96,7 +96,12 @@ class Zonotopes:
 
         bounds = np.concatenate([self.bounds, np.tile([[-more], [more]], (1, count, 1))], 2)
         sets = Zonotopes(
-            longer(self.centre), longer(self.generators), longer(self.ball), bounds, self.sensitivity, self.leads
+            longer(self.centre),
+            longer(self.generators),
+            longer(self.ball),
+            bounds,
+            self.sensitivity,
+            self.leads,
         )
         rows = np.arange(sets.centre.shape[1] - free, sets.centre.shape[1])
         sets = sets.plus_box(rows, np.ones((count, free))) if free else sets
@@ -155,7 +160,9 @@ class Zonotopes:
         sensitivity = np.concatenate([self.sensitivity[batch, large], mixed], 1)
         kept = self.errors[batch, :, large].swapaxes(1, 2)
         generators = np.concatenate([self.generators[..., : self.leads], kept], 2)
-        sets = Zonotopes(self.centre, generators, ball, self.bounds, sensitivity, self.leads, shadow)
+        sets = Zonotopes(
+            self.centre, generators, ball, self.bounds, sensitivity, self.leads, shadow
+        )
         return sets.plus_box(np.arange(width), residue)
 
 

@@ -15,7 +15,8 @@ from distill.core.spaces import Actions
 from distill.evaluation import summaries
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
-from distill.fitting.regions.mixture import Mixture
+from distill.fitting.regions.fused import FusedAdam
+from distill.fitting.regions.mixture import Mixture, fused_adam, gradient, torch_adam
 from distill.fitting.regions.scheduling import pruned
 from distill.laws.law import Law
 from tests.helpers import arch_judge, linear_toml, mlp, plant_of, scheduled_for, write
@@ -47,9 +48,30 @@ def test_the_gradient_is_autograds(root):
     costs = (values[:, :, 1:] + table[:, 5:7].T).square().sum(2)
     costs = (costs + 1e-3).sqrt() if root else costs
     (values[:, :, 0].softmax(1) * costs * weights).sum().backward()
-    torch.testing.assert_close(
-        mixture.gradient(table, weights, 1), params.grad, atol=0.02, rtol=1e-3
+    ours = gradient(mixture.params, table, weights, 1, root)
+    np.testing.assert_allclose(ours, params.grad, atol=0.02, rtol=1e-3)
+
+
+@pytest.mark.parametrize("root", [False, True])
+@pytest.mark.parametrize(("starts", "regions", "m", "r"), [(1, 2, 1, 1), (5, 7, 3, 18)])
+def test_the_fused_steps_are_torchs_on_any_threads(starts, regions, m, r, root, monkeypatch):
+    """Limits bind in some rows, and the second batch has one with no value."""
+    generator = torch.Generator().manual_seed(0)
+    params, table = (
+        torch.randn(shape, generator=generator)
+        for shape in ((starts, regions, 1 + m, r), (900, r + 4 * m))
     )
+    table[:, r + m :] = table[:, r + m :].abs() * torch.tensor([-2, 3, 1]).repeat_interleave(m)
+    picks = torch.randint(1, 900, (120, 512), generator=generator)
+    table[0, r], picks[1, 7] = torch.nan, 0
+    weights, rates = torch.rand(900, generator=generator), torch.linspace(0.003, 0.001, 120)
+    given = params, table, weights, picks, rates, 3, root
+    fused = fused_adam()
+    assert isinstance(fused, FusedAdam)
+    alone = fused(*given)
+    np.testing.assert_allclose(alone - params, torch_adam(*given) - params, atol=1e-3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(fused(*given), alone) and (alone - params).abs().max() > 0.1
 
 
 def test_regions_that_are_never_visited_are_dropped_and_the_actions_stay():
@@ -76,6 +98,7 @@ def test_so_is_a_log_of_them_in_badly_scaled_units(cli):
     np.savetxt("log.csv", rows, delimiter=",", header="rpm,sag,u", comments="")
     shown = cli("fit", "--data", "log.csv", "--regions", 3, "--json").json
     assert shown["r_squared"] > 0.997 and np.shape(shown["gate"]) == (3, 2)
+    np.savetxt("log.csv", rows[:2000], delimiter=",", header="rpm,sag,u", comments="")
     assert "--regions 4" in cli("fit", "--data", "log.csv").out
     cli("fit", "--data", "log.csv", "--regions", 3, "--features", "sag", "--no-bias")
     assert not distill.load("controller.json").matrix[..., [0, 2]].any()

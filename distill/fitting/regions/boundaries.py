@@ -16,6 +16,7 @@ from distill.fitting.regions.mixture import Mixture
 _SHARES = np.geomspace(0.1, 1e-4, 7)  # of what is at stake, that lies within the gate's soft band
 _BANDS, _MOST_ROWS, _ITERATIONS = 8, 20_000, 40
 _RELABELLINGS = 8
+_FLOOR = -200  # of a score below the highest, since exponentials that underflow are slow
 
 
 def polish(mixture: Mixture, table: Tensor, weights: Tensor) -> None:
@@ -51,12 +52,13 @@ def polish(mixture: Mixture, table: Tensor, weights: Tensor) -> None:
 def _logistic(gate: Tensor, features: Tensor, labels: Tensor, stakes: Tensor) -> Tensor:
     """The gate [K, r] that is likeliest to give the labels. That is convex, so it cannot stick."""
     rows = slice(None, None, len(labels) // _MOST_ROWS + 1)
-    wanted = torch.nn.functional.one_hot(labels[rows], len(gate))
-    stakes = stakes[rows].sqrt() / (stakes[rows].sqrt().sum() + 1e-300)
+    stakes = stakes[rows, 0].sqrt() / (stakes[rows].sqrt().sum() + 1e-300)
+    wanted = torch.nn.functional.one_hot(labels[rows], len(gate)).T.contiguous() * stakes
 
     def loss(scores: Tensor) -> tuple[Tensor, Tensor]:
-        logs = scores.log_softmax(1)
-        return -(stakes * wanted * logs).sum(), stakes * (logs.exp() - wanted)
+        shares, totals = _softmax(scores)
+        value = stakes @ totals.log() - wanted.flatten() @ scores.flatten()
+        return value, shares.mul_(stakes).sub_(wanted)
 
     return _minimised(loss, 0 * gate, features[rows], 4 * _ITERATIONS)
 
@@ -83,24 +85,35 @@ def _sharpened(gate: Tensor, features: Tensor, costs: Tensor) -> Tensor:
 
 def _softly_best(gate: Tensor, features: Tensor, costs: Tensor) -> Tensor:
     costs = costs - costs.gather(1, (features @ gate.T).topk(2).indices).amin(1, True)
-    costs /= (costs.abs() * (features @ gate.T).softmax(1)).sum() + 1e-300
+    costs = costs.T.contiguous()
+    costs /= (costs.abs() * _softmax(gate @ features.T)[0]).sum() + 1e-300
 
     def loss(scores: Tensor) -> tuple[Tensor, Tensor]:
-        shares = scores.softmax(1)
-        mean = (shares * costs).sum(1, True)
-        return mean.sum(), shares * (costs - mean)
+        shares = _softmax(scores)[0]
+        parts = shares * costs
+        mean = parts.sum(0)
+        return mean.sum(), parts.addcmul_(shares, mean, value=-1)
 
     return _minimised(loss, gate, features, _ITERATIONS)
+
+
+def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The shares [K, N], and the sums [N] that they were divided by. It lowers the scores in place,
+    so that each row's highest is zero."""
+    shares = scores.sub_(scores.amax(0)).clamp(min=_FLOOR).exp_()
+    totals = shares.sum(0)
+    return shares.div_(totals), totals
 
 
 def _minimised(
     loss: Callable[[Tensor], tuple[Tensor, Tensor]], gate: Tensor, features: Tensor, most: int
 ) -> Tensor:
-    """By L-BFGS. `loss` maps the scores [N, K] to its value, and its slopes in them."""
+    """By L-BFGS. `loss` maps the scores [K, N] to its value, and its slopes in them."""
+    columns = features.T.contiguous()
 
     def value_and_slope(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slopes = loss(features @ gate.new_tensor(flat).view_as(gate).T)
-        return value.item(), (slopes.T @ features).flatten().cpu().numpy()
+        value, slopes = loss(gate.new_tensor(flat).view_as(gate) @ columns)
+        return value.item(), (slopes @ columns.T).flatten().cpu().numpy()
 
     start, options = gate.flatten().cpu().numpy(), {"maxiter": most, "gtol": 0}
     found = minimize(value_and_slope, start, jac=True, method="L-BFGS-B", options=options)

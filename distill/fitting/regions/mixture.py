@@ -1,7 +1,8 @@
 """Laws and their gate, fitted together by gradients through a soft gate."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -10,15 +11,20 @@ from torch.nn.functional import pad
 
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples, whiten
+from distill.fitting.regions.fused import MOST_FEATURES, FusedAdam
 from distill.laws.law import Law
 from distill.optimizers.optimizer import normal
+from distill.sim.kernels.first_contact import checked
 
 _BATCH = 512
 _LEAK = 0.05  # of the slope, where an output is past a limit and its target is not
 _SMOOTHING = 1e-3  # under the root
 _RIDGE = 0.01  # of the whitening
 _GATE_RATE = 0.3  # of the laws'. A gate that hardens early keeps its first, poor boundaries.
+_FLOOR = -30  # of a score below the highest, which keeps its share clear of slow denormal numbers
 _CHUNK = 1 << 21  # outputs at a time
+
+Adam = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, float, bool], Tensor]
 
 
 class Phase(NamedTuple):
@@ -57,7 +63,6 @@ class Mixture:
         )
         self._unit, r = math.sqrt(imitation.loss(origin) / m) or 1.0, len(self._basis)
         self.params = self._basis.new_zeros(0, regions, 1 + m, r).float()
-        self._widths = [r, m, m, m, m]
 
     def add_starts(self, count: int) -> None:
         _, regions, rows, r = self.params.shape
@@ -81,43 +86,20 @@ class Mixture:
         """The squared Mahalanobis distance [N] from the imitation's samples."""
         return self.features(table).square().sum(1)
 
-    def _forward(self, batch: Tensor) -> _Pass:
-        features, residual, low, high, stakes = batch.T.contiguous().split(self._widths)
-        values = (self.params.flatten(0, 2) @ features).unflatten(0, self.params.shape[:3])
-        errors = values[:, :, 1:].add_(residual).clamp(low, high)
-        costs = errors.square().mul_(stakes).sum(2)
-        costs = costs.add_(_SMOOTHING).sqrt_() if self._root else costs
-        return _Pass(features, values, errors, stakes, costs)
-
     def costs(self, table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The scores and the costs [starts, K, ·], a chunk of rows at a time."""
         for batch in table.split(max(_CHUNK // self.params.shape[:3].numel(), 1)):
-            own = self._forward(batch)
+            own = _forward(self.params, batch, self._root)
             yield own.values[:, :, 0], own.costs
-
-    def gradient(self, batch: Tensor, weights: Tensor, sharpness: float) -> Tensor:
-        """Of the weighted sum over a batch. The gate's is left divided by the sharpness."""
-        features, values, errors, stakes, costs = self._forward(batch)
-        shares = soft(values[:, :, 0], sharpness)
-        mean = (shares * costs).sum(1, True)
-        values[:, :, 0] = (costs - mean).mul_(shares.mul_(weights))
-        pull = shares / costs if self._root else 2 * shares
-        past = values[:, :, 1:].sub_(errors).abs_().sign_()  # 1 past a limit, and else 0
-        past.mul_(_LEAK - 1).add_(1).mul_(errors).mul_(pull[:, :, None]).mul_(stakes)
-        return (values.flatten(0, 2) @ features.T).view_as(self.params)
 
     def train(self, table: Tensor, odds: Tensor, weights: Tensor, phase: Phase) -> None:
         """By Adam, on rows that are drawn by their `odds` [N], and count by their `weights` [N]."""
         picks = draw(odds, phase.steps * _BATCH, self._generator).view(phase.steps, _BATCH)
-        first, second = torch.zeros_like(self.params), torch.zeros_like(self.params)
-        rates = torch.ones_like(self.params[0, 0, :, :1])
-        rates[:1].mul_(_GATE_RATE)
-        for step, rows in enumerate(picks):
-            gradient = self.gradient(table.index_select(0, rows), weights[rows], phase.sharpness)
-            first.lerp_(gradient.nan_to_num_(0, 0, 0), 0.1)
-            second.lerp_(gradient.square_().clamp_(max=1e37), max(0.01, 1 / (step + 1)))
-            rate = phase.rate * (1 - 0.95 * step / phase.steps)
-            self.params.addcdiv_(first * rates, second.sqrt().add_(1e-9), value=-rate)
+        done = torch.arange(phase.steps, dtype=table.dtype, device=table.device) / phase.steps
+        rates = phase.rate * (1 - 0.95 * done)
+        fuses = table.device.type == "cpu" and len(self._basis) <= MOST_FEATURES
+        adam = fused_adam() if fuses else torch_adam
+        self.params = adam(self.params, table, weights, picks, rates, phase.sharpness, self._root)
 
     def keep_best(self, table: Tensor, weights: Tensor) -> None:
         """The start with the least weighted cost, under its hard gate."""
@@ -139,7 +121,7 @@ class Mixture:
         """A Gauss-Newton step for each of the first start's laws, on the rows with its label."""
         for region, own in enumerate(self.params[0, :, 1:]):
             rows = labels == region
-            features, residual, low, high, _ = table[rows].double().split(self._widths, 1)
+            features, residual, low, high, _ = table[rows].double().split(_widths(self.params), 1)
             errors = (features @ own.double().T + residual).clamp(low, high)
             weighted = features.T * weights[rows]
             square = weighted @ features
@@ -154,9 +136,82 @@ class Mixture:
         return Law.of_blocks(blocks, self._origin.actions)
 
 
+def _widths(params: Tensor) -> list[int]:
+    """Of the parts of a table."""
+    return [params.shape[3], *[params.shape[2] - 1] * 4]
+
+
+def _forward(params: Tensor, batch: Tensor, root: bool) -> _Pass:
+    features, residual, low, high, stakes = batch.T.contiguous().split(_widths(params))
+    values = (params.flatten(0, 2) @ features).unflatten(0, params.shape[:3])
+    errors = values[:, :, 1:].add_(residual).clamp(low, high)
+    costs = errors.square().mul_(stakes).sum(2)
+    costs = costs.add_(_SMOOTHING).sqrt_() if root else costs
+    return _Pass(features, values, errors, stakes, costs)
+
+
+def gradient(
+    params: Tensor, batch: Tensor, weights: Tensor, sharpness: float, root: bool
+) -> Tensor:
+    """Of the weighted sum over a batch. The gate's is left divided by the sharpness."""
+    features, values, errors, stakes, costs = _forward(params, batch, root)
+    shares = soft(values[:, :, 0], sharpness)
+    mean = (shares * costs).sum(1, True)
+    values[:, :, 0] = (costs - mean).mul_(shares.mul_(weights))
+    pull = shares / costs if root else 2 * shares
+    past = values[:, :, 1:].sub_(errors).abs_().sign_()  # 1 past a limit, and else 0
+    past.mul_(_LEAK - 1).add_(1).mul_(errors).mul_(pull[:, :, None]).mul_(stakes)
+    return (values.flatten(0, 2) @ features.T).view_as(params)
+
+
+def torch_adam(
+    params: Tensor,
+    table: Tensor,
+    weights: Tensor,
+    picks: Tensor,
+    rates: Tensor,
+    sharpness: float,
+    root: bool,
+) -> Tensor:
+    """The `params` after a step on each row of `picks` [steps, B], at its rate."""
+    params, first, second = params.clone(), torch.zeros_like(params), torch.zeros_like(params)
+    by_row = torch.ones_like(params[0, 0, :, :1])
+    by_row[:1].mul_(_GATE_RATE)
+    for step, (rows, rate) in enumerate(zip(picks, rates[:, None, None] * by_row, strict=True)):
+        slope = gradient(params, table.index_select(0, rows), weights[rows], sharpness, root)
+        first.lerp_(slope.nan_to_num_(0, 0, 0), 0.1)
+        second.lerp_(slope.square_().clamp_(max=1e37), max(0.01, 1 / (step + 1)))
+        params.addcdiv_(first * rate, second.sqrt().add_(1e-9), value=-1)
+    return params
+
+
+@cache
+def fused_adam() -> Adam:
+    """The same steps, on the CPU."""
+    generator = torch.Generator().manual_seed(0)
+    params, table = (
+        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        for shape in ((2, 3, 3, 4), (3 * _BATCH, 12))
+    )
+    table[:, 6:8], table[:, 8:] = -table[:, 6:8].abs(), table[:, 8:].abs()
+    picks, ones = torch.arange(len(table), device="cpu").view(3, -1), table.new_ones(len(table))
+
+    def build() -> Adam:
+        return FusedAdam(
+            _BATCH, leak=_LEAK, smoothing=_SMOOTHING, floor=_FLOOR, gate_rate=_GATE_RATE
+        )
+
+    def trial(adam: Adam) -> Tensor:
+        moved = [adam(params, table, ones, picks, ones[:3] / 9, 2, root) for root in (False, True)]
+        return (torch.stack(moved) - params).flatten(1)
+
+    reference: Adam = torch_adam
+    return checked(build, reference, trial)
+
+
 def soft(scores: Tensor, sharpness: float) -> Tensor:
-    """The softmax over regions [·, K, ·], kept clear of denormal numbers, which are slow."""
-    shares = (scores - scores.amax(1, True)).mul_(sharpness).clamp_(min=-30).exp_()
+    """The softmax over regions [·, K, ·]."""
+    shares = (scores - scores.amax(1, True)).mul_(sharpness).clamp_(min=_FLOOR).exp_()
     return shares.div_(shares.sum(1, True))
 
 

@@ -7,13 +7,49 @@ import torch
 
 import distill
 from distill.core import bundled
+from distill.core.settings import TrainSettings
 from distill.core.spaces import Actions
 from distill.plants.file import builtin_plant
 from distill.training.ddpg import perturbed_actors
+from distill.training.learning import Learner
 from distill.training.networks import MLP, Actor
 from tests.helpers import linear_toml, lqr, write
 
 A, B = [[1.1, 0.2], [0, 0.9]], [[0], [1]]
+NARROW = {"actor_structure": [32], "critic_structure": [32, 32], "minibatch_size": 128}
+
+
+@pytest.mark.parametrize("anchored", [False, True])
+def test_updates_are_those_of_autograd_and_torchs_adam(anchored):
+    rng, one, q = torch.Generator().manual_seed(0), torch.ones(3), MLP([5, 7, 6, 1])
+    actor = Actor(MLP([3, 8, 4, 2]), 0 * one, one, Actions.box([-1, -1], [1, 1]), 0.5, anchored)
+    settings = TrainSettings(critic_structure=[7, 6], actor_lr=0.01, critic_lr=0.02, tau=0.3)
+    learner = Learner(actor, settings, rng)
+    trained = learner.policy, learner.critic
+    policy, critic = (own.params.double().requires_grad_() for own in trained)
+    steps = torch.optim.Adam([policy], 0.01), torch.optim.Adam([critic], 0.02)
+    targets = policy.detach().clone(), critic.detach().clone()
+
+    def value(params, x, u):
+        return q(params, torch.cat([x, u], 1))
+
+    for batch in torch.randn(8, 40, 10, generator=rng):
+        learner.update(*batch.split([3, 2, 1, 3, 1], 1))
+        x, u, reward, following, discount = batch.double().split([3, 2, 1, 3, 1], 1)
+        later = value(targets[1], following, actor.squash(actor.raw(targets[0], following)))
+        error = (value(critic, x, u) - reward - discount * later).square().mean()
+        (critic.grad,) = torch.autograd.grad(error, critic)
+        steps[1].step()
+        raw = actor.raw(policy, x)
+        loss = 1e-3 * raw.square().mean() - value(critic, x, actor.squash(raw)).mean()
+        (policy.grad,) = torch.autograd.grad(loss, policy)
+        steps[0].step()
+        for ours, theirs, target in zip(trained, (policy, critic), targets, strict=True):
+            target.lerp_(theirs.detach(), 0.3)
+            np.testing.assert_allclose(ours.gradient, theirs.grad, rtol=1e-2, atol=1e-6)
+    np.testing.assert_allclose(learner.critic.target, targets[1], atol=1e-4)
+    ours, theirs = (actor.raw(own.double(), x) for own in (learner.policy.target, targets[0]))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize("exploration", ["action", "parameter"])
@@ -28,6 +64,9 @@ def test_ddpg_gets_within_twice_lqr_and_keeps_a_critic_in_real_units(exploration
         gamma=0.9,
         actor_lr=2e-3,
         exploration_noise=0.8,
+        updates_per_episode=6,
+        tau=0.03,
+        **NARROW,
     )
     best = distill.evaluate(plant, teacher=lambda x: -x @ lqr(A, B).T).teacher.return_mean
     assert result.teacher.safe_rate == 1 and result.teacher.return_mean > 2 * best
@@ -48,13 +87,16 @@ def test_ddpg_gets_within_twice_lqr_and_keeps_a_critic_in_real_units(exploration
 
 @pytest.mark.slow
 def test_nes_solves_cartpole_and_so_does_its_linear_student(cli):
-    trained = cli("train", "CartPole-v1", "--algo", "nes", "-o", "t.safetensors", "--json").json
-    fitted = cli("fit", "CartPole-v1", "--teacher", "t.safetensors", "--json").json
+    flags = "--algo", "nes", "--population", 32, "--budget", 100_000
+    trained = cli("train", "CartPole-v1", *flags, "-o", "t.safetensors", "--json").json
+    fitted = cli("fit", "CartPole-v1", "--teacher", "t.safetensors", "--episodes", 8, "--json").json
     assert trained["teacher"]["return_mean"] >= 475 and fitted["student"]["return_mean"] >= 475
 
 
 @pytest.mark.parametrize(
-    "options", [{"algo": "nes", "iterations": 25}, {"max_episodes": 40, "gamma": 0.9}], ids=str
+    "options",
+    [{"algo": "nes", "iterations": 25}, {"max_episodes": 20, "gamma": 0.9, **NARROW}],
+    ids=str,
 )
 @pytest.mark.slow
 def test_both_trainers_learn_a_gymnasium_task_with_uneven_bounds(options):
@@ -98,11 +140,9 @@ def test_ddpg_refuses_discrete_actions(refused):
 @pytest.mark.slow
 def test_bundled_controllers_are_safe_and_worth_having(name):
     size = builtin_plant(name).interface.actions.size
-    ours, idle = (
-        distill.evaluate(name, teacher=teacher, seed=3).teacher
-        for teacher in (None, lambda x: np.zeros((len(x), size)))
-    )
-    assert ours.safe_rate >= 0.99 and ours.return_mean > idle.return_mean
+    ours = distill.evaluate(name, seed=3).teacher
+    idle = distill.evaluate(name, teacher=lambda x: np.zeros((len(x), size)), seed=3, episodes=50)
+    assert ours.safe_rate >= 0.99 and np.mean(ours.returns[:50]) > idle.teacher.return_mean
 
 
 def test_bundled_controllers_are_small_and_configured():

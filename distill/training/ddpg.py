@@ -13,7 +13,8 @@ from distill.optimizers.calibration import calibrate
 from distill.optimizers.optimizer import normal
 from distill.sim.episodes import Driver, Episodes, Moment, run_episodes
 from distill.task.task import Task
-from distill.training.networks import MLP, Actor, fold_input
+from distill.training.learning import Learner
+from distill.training.networks import Actor
 from distill.training.scaling import ordinary_rewards, scale_actor
 from distill.training.snapshot import Snapshot
 
@@ -31,12 +32,12 @@ def train_ddpg(
     actor, warm_up = scale_actor(task, hidden, horizon, rng, generator)
     replay = _Replay(actor, warm_up, settings, has_unsafe_cost=task.plant is not None)
     replay.add(warm_up)
-    learner = _Learner(actor, settings, generator)
+    learner = Learner(actor, settings, generator)
     batch, done = task.sizes.per_round, 0
     while done < settings.max_episodes:
         count = min(batch, settings.max_episodes - done)
         noise = settings.exploration_noise * (1 - 0.7 * done / settings.max_episodes)
-        params = learner.actor_params.detach()
+        params = learner.policy.params
         if settings.exploration == "parameter":
             states = replay.sample(256, generator)[0]
             driver = actor.driver(perturbed_actors(actor, params, states, count, noise, generator))
@@ -106,51 +107,3 @@ class _Replay:
             len(self._rows), (count,), generator=generator, device=generator.device
         )
         return self._rows[picks].split(self._widths, dim=1)
-
-
-class _Learner:
-    def __init__(self, actor: Actor, settings: TrainSettings, generator: Generator) -> None:
-        self._actor, self._tau = actor, settings.tau
-        self._critic = MLP([len(actor.centre) + actor.actions.size, *settings.critic_structure, 1])
-        self.actor_params = actor.mlp.initial(generator).requires_grad_()
-        self._critic_params = self._critic.initial(generator).requires_grad_()
-        self._actor_target = self.actor_params.detach().clone()
-        self._critic_target = self._critic_params.detach().clone()
-        self._actor_step = torch.optim.Adam([self.actor_params], settings.actor_lr, fused=True)
-        self._critic_step = torch.optim.Adam([self._critic_params], settings.critic_lr, fused=True)
-
-    def _q(self, params: Tensor, state: Tensor, action: Tensor) -> Tensor:
-        return self._critic(params, torch.cat([state, action], dim=1))
-
-    @torch.enable_grad()
-    def update(
-        self, state: Tensor, action: Tensor, reward: Tensor, following: Tensor, discount: Tensor
-    ) -> None:
-        actor = self._actor
-        next_action = actor.squash(actor.raw(self._actor_target, following))
-        target = reward + discount * self._q(self._critic_target, following, next_action)
-        self._critic_step.zero_grad()
-        (self._q(self._critic_params, state, action) - target).square().mean().backward()
-        self._critic_step.step()
-
-        raw = actor.raw(self.actor_params, state)
-        value = self._q(self._critic_params.detach(), state, actor.squash(raw))
-        self._actor_step.zero_grad()
-        # The small pull to zero keeps the actor out of tanh's flat ends, where it could not learn.
-        (1e-3 * raw.square().mean() - value.mean()).backward()
-        self._actor_step.step()
-
-        self._actor_target.lerp_(self.actor_params.detach(), self._tau)
-        self._critic_target.lerp_(self._critic_params.detach(), self._tau)
-
-    def snapshot(self, reward_scale: float, done: int, total: int) -> Snapshot:
-        """The target networks, which are running averages and so steadier than the live ones."""
-        actor = self._actor
-        layers = self._critic.layers(self._critic_target.double())
-        layers[-1] = reward_scale * layers[-1][0], reward_scale * layers[-1][1]
-        centre = torch.cat([actor.centre, actor.centre.new_tensor(actor.actions.middle)])
-        swing = actor.spread.new_tensor(actor.actions.half_range * actor.authority)
-        spread = torch.cat([actor.spread, swing])
-        return Snapshot(
-            actor, self._actor_target.clone(), fold_input(layers, centre, spread), done, total
-        )

@@ -2,8 +2,10 @@ import base64
 import html
 import io
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import matplotlib
@@ -12,8 +14,13 @@ import pytest
 from matplotlib.image import imread
 
 import distill
+from distill.reporting import pages
 from tests.helpers import QUICK, controller_for, linear_toml, shared_fit, write
 from tests.toy_envs import Ledge, Reaching
+
+
+def titles():
+    return re.findall(r'<img alt="([\w ]+)"', Path("r.html").read_text("utf-8"))
 
 
 def pictures():
@@ -24,9 +31,10 @@ def pictures():
     return [title for title, _ in found]
 
 
-def first_screen(controller, **options):
-    """The text above the first plot."""
-    distill.report(controller, "r.html", **options)
+def first_screen(controller, pixels=False, **options):
+    """The text above the first plot. The plots are made, but only rendered where asked."""
+    with nullcontext() if pixels else mock.patch.object(pages, "_render", return_value=b""):
+        distill.report(controller, "r.html", **options)
     top = Path("r.html").read_text("utf-8").partition("</style>")[2].partition("<h2>")[0]
     return " ".join(html.unescape(re.sub("<.*?>", " ", top)).split())
 
@@ -51,12 +59,12 @@ def test_discrete_actions_a_bare_matrix_and_a_log(cli):
     shown = first_screen(matrix, env="CartPole-v1", episodes=1)
     assert "push_right if 6*pole_angle + 2*pole_rate > 0, else push_left" in shown
     assert "Not compared with a teacher." in shown
-    assert pictures() == ["Returns", "Trajectories", "Actions over time", "Coefficients"]
+    assert titles() == ["Returns", "Trajectories", "Actions over time", "Coefficients"]
     distill.report(matrix, "r.html", env="CartPole-v1", teacher=lambda x: x[:, 2] > 0, episodes=1)
-    assert "Actions" in pictures()
+    assert pictures() == ["Returns", "Trajectories", "Actions over time", "Actions", "Coefficients"]
     np.savetxt("log.csv", np.random.default_rng(0).normal(size=(20, 3)), delimiter=",")
     cli("fit", "--data", "log.csv")
-    assert "Never run in closed loop." in first_screen("controller.json")
+    assert "Never run in closed loop." in first_screen("controller.json", pixels=True)
     assert pictures() == ["Convergence", "Coefficients"]
 
 
@@ -108,7 +116,8 @@ class TestVerdict:
     def test_on_a_plant(self, pole, safe, gain, verdict):
         plant = write("p.toml", linear_toml([[pole]], [[1]], safe=safe))
         law = controller_for(plant, [[gain, 0]])
-        assert f"for p {verdict}" in first_screen(law, teacher=lambda x: -x, episodes=200)
+        shown = first_screen(law, pixels=not gain, teacher=lambda x: -x, episodes=200)
+        assert f"for p {verdict}" in shown
 
     def test_a_like_return_does_not_hide_fewer_successes(self):
         idle = distill.LinearController.from_matrix([[0, 0]], Reaching)

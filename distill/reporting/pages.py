@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import combinations, count, pairwise
 from typing import Any
 
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from distill.reporting.drawing import GUIDE, Panel, as_text
@@ -17,7 +18,7 @@ _WIDTH = 10.0  # of a panel in HTML, in inches
 # Of an image, in inches: a column, a panel's caption and a line of the header.
 _COLUMN, _CAPTION, _LINE = 8.5, 0.45, 0.19
 _SHRUNK, _LANDSCAPE = 0.8, 1.2  # a panel's height there; the least width over height
-_LAW_LINES = 12
+_LAW_LINES, _DPI = 12, 120
 _TONES = {  # ink and paper
     "good": ("#14602e", "#e3f4e8"),
     "caution": ("#7a4b00", "#fff3d6"),
@@ -148,5 +149,9 @@ def _header(figure: Figure, head: Headline, reasons: list[str], law: list[str]) 
 
 def _render(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, dpi=120)
+    if kind == "png":  # `savefig` would draw it all twice
+        figure.set_dpi(_DPI)
+        FigureCanvasAgg(figure).print_png(buffer)
+    else:
+        figure.savefig(buffer, format=kind, dpi=_DPI)
     return buffer.getvalue()

@@ -28,10 +28,10 @@ class Watcher:
 
     def __call__(self, observations):
         self.calls += 1
-        workers = workers_of(psutil.Process())
-        self.workers = max(self.workers, len(workers))
+        if self.calls % 6 == 0:  # listing processes is slow
+            self.workers = max(self.workers, len(workers_of(psutil.Process())))
         if self.calls == self.kill_at:
-            workers[0].kill()
+            workers_of(psutil.Process())[0].kill()
         return self.net(torch.as_tensor(observations).float()).detach().numpy()
 
 

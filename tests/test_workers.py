@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import secrets
 import signal
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -28,10 +29,12 @@ from distill.laws.law import Law
 from distill.sim.gym.source import GymSource
 from distill.sim.gym.workers.jobs import Job
 from distill.sim.gym.workers.pools import Processes
-from tests.helpers import ROOT, mlp, shared_fit, workers_of
+from tests import toy_envs
+from tests.helpers import ROOT, mlp, shared_fit, workers_of, write
 from tests.toy_envs import Point, point
 
-ENV, BUDGET = "tests.toy_envs:point", 30_000
+ENV = "tests.toy_envs:point"
+BUDGET, BRIEF = 30_000, 20_000  # both leave room for a race between searches
 FLAGS = [
     "fit",
     ENV,
@@ -40,7 +43,7 @@ FLAGS = [
     "--goal",
     "return",
     "--budget",
-    str(BUDGET),
+    str(BRIEF),
     "--eval-episodes",
     "4",
 ]
@@ -60,7 +63,7 @@ def fitted(env=ENV, **options):
     )
 
 
-def unbroken(budget=BUDGET):
+def unbroken(budget=BRIEF):
     """On one worker, with nothing in its way."""
     return shared_fit(ENV, "t.pt", goal="return", budget=budget, workers=1, **SETTLED)
 
@@ -151,11 +154,27 @@ def test_an_interrupted_evaluation_keeps_the_search():
 
 
 @pytest.mark.slow
-def test_the_result_does_not_depend_on_the_workers():
-    alone = unbroken().matrix
-    assert np.array_equal(fitted(workers=3).matrix, alone)
-    assert np.array_equal(fitted(lambda: point(), workers=2).matrix, alone)
-    assert not workers_of(psutil.Process())
+def test_the_result_does_not_depend_on_the_workers_even_when_one_dies(caplog):
+    parent, life = os.getpid(), Path(write("life", "")).resolve()
+
+    def dies_once():
+        env, steps = point(), itertools.count()
+        advance = env.step
+
+        def step_or_die(action):
+            if next(steps) == 510 and os.getpid() != parent:  # in the middle of an episode
+                with suppress(FileNotFoundError):
+                    life.unlink()
+                    os.kill(os.getpid(), signal.SIGKILL)
+            return advance(action)
+
+        env.step = step_or_die
+        return env
+
+    with caplog.at_level(logging.INFO, "distill"):
+        shared = fitted(dies_once, workers=3, budget=BRIEF)
+    assert np.array_equal(shared.matrix, unbroken().matrix)
+    assert "A worker died" in caplog.text and not workers_of(psutil.Process())
 
 
 @pytest.mark.slow
@@ -232,15 +251,16 @@ SLOW = ["--env-kwargs", json.dumps({"pause": 0.0002})]
 def start():
     started = []
 
-    def mid_run(*flags):
+    def mid_run(*flags, batches=20):
         command = [sys.executable, "-m", "distill", *FLAGS, *SLOW, *flags]
+        env = CHILD | {"DISTILL_CACHE": os.environ["DISTILL_CACHE"]}
         restore = partial(
             signal.signal, signal.SIGINT, signal.SIG_DFL
         )  # background shells ignore it
         started.append(
-            psutil.Popen(command, env=CHILD, stderr=subprocess.PIPE, text=True, preexec_fn=restore)
+            psutil.Popen(command, env=env, stderr=subprocess.PIPE, text=True, preexec_fn=restore)
         )
-        wait_for(lambda: batches_saved() >= 20 or started[-1].poll() is not None)
+        wait_for(lambda: batches_saved() >= batches or started[-1].poll() is not None)
         assert started[-1].poll() is None, started[-1].stderr.read()
         return started[-1]
 
@@ -262,7 +282,7 @@ def is_the_unbroken_result():
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 @pytest.mark.slow
-def test_a_stopped_run_resumes_to_the_same_coefficients(how, start, cli, refused):
+def test_a_stopped_run_resumes_to_the_same_coefficients(how, start, cli, refused, monkeypatch):
     process = start("--workers", "2")
     workers = workers_of(process)
     process.send_signal(how)
@@ -274,16 +294,9 @@ def test_a_stopped_run_resumes_to_the_same_coefficients(how, start, cli, refused
         assert distill.evaluate("controller.json", trust=True, episodes=1).student is not None
     refused(*FLAGS, *SLOW, naming="--resume")
     refused(*FLAGS, *SLOW, "--resume", "--seed", 1, "--workers", 1, naming="seed 0 (now 1)")
+    monkeypatch.setattr(toy_envs, "sleep", lambda seconds: None)  # the rest need not be slow
     cli(*FLAGS, *SLOW, "--resume", "--workers", 1)
     assert is_the_unbroken_result() and not Path("controller.json.resume").exists()
-
-
-@pytest.mark.slow
-def test_a_dead_workers_share_is_run_again(start):
-    process = start("--workers", "2")
-    workers_of(process)[0].kill()
-    assert "A worker died" in process.communicate()[1] and process.returncode == 0
-    assert is_the_unbroken_result()
 
 
 def free_port():
@@ -339,6 +352,14 @@ def cluster(monkeypatch):
             psutil.wait_procs(family, 10)
 
 
+@contextmanager
+def paused(process):
+    """So that it cannot finish meanwhile."""
+    process.suspend()
+    yield
+    process.resume()
+
+
 def actors_of(head):
     found = []
     for child in head.children(recursive=True):
@@ -350,14 +371,13 @@ def actors_of(head):
 @pytest.mark.slow
 def test_ray_gives_the_same_coefficients_even_when_a_worker_dies(cluster, start):
     address, head = cluster
-    process = start("--ray", address)
-    actors_of(head)[0].kill()
+    flags = "--regions", "2", "--budget", "4000", "--iterations", "2", "--ray", address
+    process = start(*flags, batches=2)
+    with paused(process):
+        actors_of(head)[0].kill()
     said = process.communicate()[1]
     assert process.returncode == 0, said
-    assert is_the_unbroken_result()
     wait_for(lambda: not actors_of(head), 30)
-    flags = *FLAGS, "--regions", "2", "--budget", "4000", "--iterations", "2", "--ray", address
-    subprocess.run([sys.executable, "-m", "distill", *flags], env=CHILD, check=True)
     there, here = distill.load("controller.json"), fitted(regions=2, budget=4000, iterations=2)
     assert there.history == here.history and np.array_equal(there.matrix, here.matrix)
     assert "DAgger" in {point["stage"] for point in there.history}

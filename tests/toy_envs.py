@@ -1,7 +1,7 @@
 """Small Gymnasium environments, importable as `tests.toy_envs:NAME` by workers too."""
 
 import os
-import time
+from time import sleep
 
 import gymnasium as gym
 import numpy as np
@@ -24,22 +24,26 @@ class Point(gym.Env):
         self.x, self.t = self.np_random.uniform(-1, 1, self.observation_space.shape), 0
         return self.x.astype(np.float32), {}
 
+    def allows(self, action):
+        """As `contains`, which would take most of a step's time."""
+        space = self.action_space
+        if isinstance(space, gym.spaces.Discrete):
+            return type(action) is int and 0 <= action < space.n
+        entries = zip(space.low.tolist(), action.tolist(), space.high.tolist(), strict=True)
+        return action.dtype == space.dtype and all(low <= u <= high for low, u, high in entries)
+
     def step(self, action):
-        assert self.action_space.contains(action)
+        assert self.allows(action)
         if self.crash:
             os._exit(1)
         if self.pause:
-            time.sleep(self.pause)
+            sleep(self.pause)
         self.t += 1
-        self.x[:2] += self.pull * (action - np.array([2.5, 1.0]))
-        self.x[0] = np.nan if self.t == self.nan_at else self.x[0]
-        return (
-            self.x.astype(np.float32),
-            -float(self.x[:2] @ self.x[:2]),
-            False,
-            self.t >= self.steps,
-            {},
-        )
+        u, v = (action, action) if type(action) is int else action.tolist()
+        x, y = self.x[:2].tolist()
+        self.x[0] = x = np.nan if self.t == self.nan_at else x + self.pull * (u - 2.5)
+        self.x[1] = y = y + self.pull * (v - 1)
+        return self.x.astype(np.float32), -(x * x + y * y), False, self.t >= self.steps, {}
 
 
 def point(**options):
@@ -57,10 +61,10 @@ class Slow(gym.Wrapper):
 
     def __init__(self, env):
         super().__init__(env)
-        time.sleep(0.06)
+        sleep(0.06)
 
     def step(self, action):
-        time.sleep(0.001)
+        sleep(0.001)
         return super().step(action)
 
 

@@ -3,8 +3,10 @@ PYTHON ?= python3
 # The torch to try first. Where a platform lacks it, pip takes any that pyproject.toml allows.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-# Three processes keep two cores busy, since some tests mostly wait.
-PYTEST := $(BIN)/pytest -n 3 --dist worksteal
+# What installs the extras, such as "uv pip install".
+INSTALL ?= $(BIN)/pip install
+# Each process imports every library, so there are no more of them than cores.
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --durations 25
 
 .PHONY: demo quick test lint bench gpu
 
@@ -37,5 +39,5 @@ gpu: .venv/has-pytest
 	touch $@
 
 .venv/has-pytest .venv/has-test .venv/has-bench: .venv/has-%: .venv/has-base
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) --quiet --editable ".[$*]"
 	touch $@

@@ -1,3 +1,5 @@
+"""The product is imported late, as the process that only hands out the tests has no use for it."""
+
 import gc
 import json
 import os
@@ -5,21 +7,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-import torch
 from hypothesis import settings
-
-from distill.commands.main import main
-from tests.helpers import DATA, shared_fit
 
 settings.register_profile("quick", max_examples=150, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
-torch.set_num_threads(1)  # tests run side by side
-os.environ["OMP_NUM_THREADS"] = "1"
+# Tests run side by side, and idle threads spin. The libraries read these as they load.
+os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the collector need not walk through the imported libraries again and again
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The garbage collector need not walk through the imported libraries again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -37,6 +43,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def data():
+    from tests.helpers import DATA
+
     if not DATA.is_dir():
         pytest.skip("the third-party files in ../shared/data are not here")
     return DATA
@@ -54,6 +62,8 @@ class Ran(NamedTuple):
 
 @pytest.fixture
 def cli(capfd):
+    from distill.commands.main import main
+
     def run(*args, status=0):
         capfd.readouterr()
         with pytest.raises(SystemExit) as stop:
@@ -82,6 +92,9 @@ def refused(cli):
 
 @pytest.fixture
 def pendulum():
-    """A fitted controller, saved in the working folder."""
-    shared_fit("pendulum", episodes=128, eval_episodes=50, device="cpu").save("pendulum.json")
+    """A fitted controller, saved in the working folder. Commands keep to its short horizon."""
+    from tests.helpers import shared_fit
+
+    fitted = shared_fit("pendulum", episodes=128, eval_episodes=50, horizon=40, device="cpu")
+    fitted.save("pendulum.json")
     return Path("pendulum.json")

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import distill
 from distill.commands.main import commands
 from tests.helpers import FIXTURES, QUICK, ROOT, controller_for, python, shared_fit, write
 from tests.tf_checkpoint import write_ddpg_checkpoint
+
+BRIEF = (*QUICK, "--horizon", 20)
 
 
 def test_help_export_and_a_proof_do_not_import_torch(pendulum):
@@ -41,7 +44,7 @@ def test_every_flag_is_in_the_help_and_the_manual(name, cli):
 
 
 def test_the_summary_and_its_streams(cli):
-    ran = cli("fit", "cartpole", *QUICK)
+    ran = cli("fit", "cartpole", *BRIEF)
     for words in (
         "force = clip(",
         "*angle",
@@ -53,20 +56,30 @@ def test_the_summary_and_its_streams(cli):
     ):
         assert words in ran.out
     assert "collecting" in ran.err and "collecting" not in ran.out
-    assert not cli("fit", "pendulum", "--quiet", *QUICK).err
+    assert not cli("fit", "pendulum", "--quiet", *BRIEF).err
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left_and_a_log_gets_lines(cli, monkeypatch):
-    command = "fit", "pendulum", "--optimizer", "nes", "--iterations", 2000, *QUICK
+    command = (
+        "fit",
+        "pendulum",
+        "--optimizer",
+        "nes",
+        "--iterations",
+        1000,
+        "--population",
+        4,
+        *BRIEF,
+    )
     logged = cli(*command).err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert re.search(r"\rmatch +\d+%.*/2,000 \[[\d:]+, [\d:]+ left\], distance", cli(*command).err)
-    assert "match 1/2,000, distance" in logged and "\r" not in logged
+    assert re.search(r"\rmatch +\d+%.*/1,000 \[[\d:]+, [\d:]+ left\], distance", cli(*command).err)
+    assert "match 1/1,000, distance" in logged and "\r" not in logged
 
 
 def test_every_summary_names_its_teacher(cli):
     write("configs.json", '{"pendulum": {"model_path": "mine.pt"}}')
-    fitted = cli("fit", "pendulum", *QUICK)
+    fitted = cli("fit", "pendulum", *BRIEF)
     assert "only with --config" in fitted.err
     for ran in (
         fitted,
@@ -80,7 +93,7 @@ def test_every_summary_names_its_teacher(cli):
 @pytest.mark.parametrize(("edge", "warned"), [(0.35, False), (0.2, True)])
 def test_initial_conditions_get_a_warning_where_they_differ(edge, warned, cli):
     write("k.json", json.dumps({"pendulum": {"initial_conditions": [[-edge, edge]] * 2}}))
-    said = cli("evaluate", "pendulum", "--config", "k.json", "--episodes", 2).err
+    said = cli("evaluate", "pendulum", "--config", "k.json", "--episodes", 2, "--horizon", 2).err
     assert (
         ("Warning: k.json: initial_conditions" in said) == ("initial_conditions" in said) == warned
     )
@@ -99,7 +112,7 @@ def test_the_bundled_cartpole_controller_keeps_the_pole_up_when_distilled(goal):
 
 def test_json_has_the_promised_keys(cli):
     performance = {"return_mean", "return_std", "return_min", "length_mean", "safe_rate"}
-    fitted = cli("fit", "pendulum", "--json", *QUICK).json
+    fitted = cli("fit", "pendulum", "--json", *BRIEF).json
     assert {"policy_distance", "device", "least_squares_distance", "env_steps", "seconds"} <= set(
         fitted
     )
@@ -150,12 +163,13 @@ def test_a_read_only_folder_is_refused_before_the_work(cli):
 
 class TestOneShot:
     @pytest.mark.slow
-    def test_the_launcher_prints_cartpoles_matrix(self):
-        printed = python(
-            f"import runpy; runpy.run_path({str(ROOT / 'cli.py')!r}, run_name='__main__')"
-        )
+    def test_the_launcher_prints_cartpoles_matrix(self, monkeypatch, capfd):
+        monkeypatch.setattr(sys, "argv", ["cli.py"])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(str(ROOT / "cli.py"), run_name="__main__")
+        assert not stop.value.code
         np.testing.assert_allclose(
-            np.loadtxt(printed.splitlines(), delimiter=","),
+            np.loadtxt(capfd.readouterr().out.splitlines(), delimiter=","),
             shared_fit("cartpole", goal="match").matrix[0],
             rtol=1e-4,
         )

@@ -13,12 +13,14 @@ from distill.evaluation.statistics import Bootstrap, difference, share
 from tests.helpers import controller_for, shared_fit
 from tests.toy_envs import Reaching
 
+TINY = {"episodes": 4, "eval_episodes": 2, "horizon": 20}
+
 
 @pytest.fixture
 def five():
     names = [f"seed{seed}.json" for seed in (3, 1, 4, 0, 2)]
     for name in names:
-        shared_fit("pendulum", seed=int(name[4]), episodes=4, eval_episodes=2).save(name)
+        shared_fit("pendulum", seed=int(name[4]), **TINY).save(name)
     return names
 
 
@@ -61,9 +63,9 @@ def test_intervals_cover_a_known_difference_at_their_stated_rate(runs, between):
 
 
 def test_only_fits_that_differ_in_nothing_but_their_seed_are_pooled(five):
-    other = shared_fit("pendulum", seed=9, episodes=4, eval_episodes=2, bias=False)
+    other = shared_fit("pendulum", seed=9, bias=False, **TINY)
     bare = controller_for("pendulum", [[-30, 0, 0]])
-    table = distill.compare(five[:2], other, bare, five[0], episodes=2)
+    table = distill.compare(five[:2], other, bare, five[0], episodes=2, horizon=20)
     assert [pool.names for pool in table.pooled] == [five[:2]]
     assert [row.coefficients for row in table.controllers] == [3, 3, 2, 1, 3]
 

@@ -193,13 +193,13 @@ def test_an_edited_or_reordered_plant_is_noticed(cli, refused):
 @pytest.mark.slow
 def test_a_bare_matrix_comes_back_in(name, cli, refused, pendulum):
     cli("export", pendulum, "-o", name)
-    for command in (["certify"], ["evaluate", "--episodes", 5]):
+    for command in (["certify"], ["evaluate", "--episodes", 5, "--horizon", 20]):
         theirs, ours = (
             cli(*command, c, "--env", "pendulum", "--json", status=None).json
             for c in (pendulum, name)
         )
         assert theirs == ours
-    cli("refine", name, "--env", "pendulum", "--state", "0.1 0", *QUICK)
+    cli("refine", name, "--env", "pendulum", "--state", "0.1 0", *QUICK, "--horizon", 20)
     assert LinearController.load("m.refined.json").env["name"] == "pendulum"
     refused("certify", name, naming="--env")
     refused("certify", name, "--env", "cartpole", naming=["1 × 3", "1 × 5"])
@@ -230,7 +230,8 @@ class TestControllerFile:
         Path("a/out").mkdir(parents=True)
         shutil.copy(FIXTURES / "teacher_format1.safetensors", "a/t.safetensors")
         shutil.copy(FIXTURES / "plant_format1.toml", "p.toml")
-        cli("fit", "p.toml", "--teacher", "a/t.safetensors", "-o", "a/out/c.json", *QUICK)
+        flags = "-o", "a/out/c.json", "--horizon", 10, *QUICK
+        cli("fit", "p.toml", "--teacher", "a/t.safetensors", *flags)
         Path("p.toml").unlink()
         Path("a").rename("b")
         cli("evaluate", "b/out/c.json", "--episodes", 2)

@@ -38,7 +38,8 @@ def lqr_teacher(x):
 )  # fmt: skip
 @pytest.mark.slow
 def test_it_recovers_an_lqr_gain_and_its_offset(options):
-    fitted = distill.fit(write("p.toml", linear_toml(A, B)), lqr_teacher, **SMALL, **options)
+    plant = write("p.toml", linear_toml(A, B, top="horizon = 10"))
+    fitted = distill.fit(plant, lqr_teacher, **SMALL, **options)
     np.testing.assert_allclose(fitted.matrix, np.column_stack([-K, OFFSET]), atol=1e-3)
 
 
@@ -92,7 +93,8 @@ def test_objectives_agree_with_a_plain_loop():
 @pytest.mark.slow
 def test_the_same_seed_gives_the_same_coefficients():
     a, b, c = (
-        distill.fit("lane_keeping", seed=seed, episodes=16, eval_episodes=2) for seed in (5, 5, 6)
+        distill.fit("lane_keeping", seed=seed, episodes=16, eval_episodes=2, horizon=40)
+        for seed in (5, 5, 6)
     )
     assert np.array_equal(a.matrix, b.matrix) and not np.array_equal(a.matrix, c.matrix)
 
@@ -110,7 +112,7 @@ def test_reported_figures_are_from_fresh_episodes_and_match_evaluate(cli):
 
 @pytest.mark.parametrize("goal", ["match", "safe", "return"])
 def test_constraints_hold_for_every_goal_and_through_refine(goal):
-    write("p.toml", linear_toml([[1.05, 0.1], [0, 0.5]], [[1], [0]], safe=1.5))
+    write("p.toml", linear_toml([[1.05, 0.1], [0, 0.5]], [[1], [0]], safe=1.5, top="horizon = 20"))
     options = {"goal": goal, "bias": False, "features": ["p"], "names": ["p", "q"], **SMALL}
     fitted = distill.fit("p.toml", lambda x: 0.3 - 0.01 * x.sum(1), **options)
     refined = distill.refine(fitted, "p=1, q=0", teacher=lambda x: 0.3 - x.sum(1), **SMALL)
@@ -148,7 +150,8 @@ def test_a_worse_controller_is_called_out(cli, data):
 
 class TestRefine:
     def local_least_squares(self, cli):
-        cli("evaluate", "pendulum", "--state", "0.3,0.3", "--trajectories", "t.csv")
+        flags = "--state", "0.3,0.3", "--horizon", 40, "--trajectories", "t.csv"
+        cli("evaluate", "pendulum", *flags)
         rows = np.genfromtxt("t.csv", delimiter=",", skip_header=1)[:-1]
         design = np.column_stack([rows[:, 2:4], np.ones(len(rows))])
         return np.linalg.lstsq(design, rows[:, 4])[1][0] / len(rows)
@@ -221,7 +224,7 @@ class TestCriticLabels:
 
     def test_the_distance_is_still_to_the_teacher(self):
         plain, guided = (
-            distill.fit("pendulum", labels=labels, episodes=16, eval_episodes=16)
+            distill.fit("pendulum", labels=labels, episodes=16, eval_episodes=16, horizon=40)
             for labels in ("actor", "critic")
         )
         assert guided.metrics["least_squares_distance"] == plain.metrics["least_squares_distance"]

@@ -50,7 +50,7 @@ class Toy(gym.Env):
 )
 def test_weak_directions_follow_the_teachers_slope(env, goal):
     write("p.toml", PLANT)
-    options = {"budget": 30_000} if env is Toy else {}
+    options = {"budget": 30_000, "workers": 1} if env is Toy else {}
     (weights,) = distill.fit(env, teacher, goal=goal, **SMALL, **options).weights
     np.testing.assert_allclose(weights[1:3], SLOPES[:2], rtol=1e-2)
     assert np.abs(weights).max() < 10

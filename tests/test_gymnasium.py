@@ -188,7 +188,7 @@ class TestHardware:
     def states(self, **options):
         write("p.toml", linear_toml([[1]], [[1]], limit=0.4))
         law = controller_for("p.toml", [[-0.5, 0]])
-        distill.evaluate(law, state=[1], trajectories="t.csv", **{"horizon": 4, **options})
+        distill.evaluate(law, trajectories="t.csv", **{"state": [1], "horizon": 4, **options})
         return np.genfromtxt("t.csv", delimiter=",", skip_header=1)[:, 2]
 
     def test_gain_scales_the_clipped_action(self):
@@ -197,10 +197,9 @@ class TestHardware:
     def test_delay(self):
         np.testing.assert_allclose(self.states(delay=2), [1, 1, 1, 0.6, 0.2])
 
-    @pytest.mark.slow
     def test_noise_reaches_the_sensor_only(self):
-        x = self.states(noise=0.1, horizon=4000)[20:]
-        assert np.std(x[1:] - 0.5 * x[:-1]) == pytest.approx(0.05, rel=0.05)
+        x = self.states(noise=0.1, horizon=120, state=[[1]] * 40).reshape(40, -1)[:, 20:]
+        assert np.std(x[:, 1:] - 0.5 * x[:, :-1]) == pytest.approx(0.05, rel=0.05)
 
 
 def test_an_instance_is_run_as_it_stands_and_left_open():

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, write
+from tests.helpers import QUICK, ROOT, write
 
 CLEAN = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+PIP = sys.executable, "-m", "pip"
+OFFLINE = "--no-deps", "--no-build-isolation", "--no-index", "--quiet"
 
 
 def run(*command, **options):
@@ -23,25 +25,37 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+def wheel_from(source):
+    run(*PIP, "wheel", *OFFLINE, source)
+    (wheel,) = Path().glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    top = {name.partition("/")[0] for name in names}
+    assert {name for name in top if not name.endswith(".dist-info")} == {"distill"}
+    return wheel, names
+
+
 @pytest.mark.slow
-def test_it_runs_beside_someone_elses_envs_and_cli(source, tmp_path):
-    if source == "git" and not (ROOT / ".git").exists():
+def test_a_wheel_from_git_holds_the_code_and_the_data():
+    if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
+    code = run("git", "ls-tree", "-r", "--name-only", "HEAD", "distill", cwd=ROOT).split()
+    data = [path.relative_to(ROOT) for path in (*ROOT.glob("envs/*.*"), ROOT / "configs.json")]
+    wanted = {*code, *(f"distill/data/{path.as_posix()}" for path in data)}
+    assert code and wanted <= set(wheel_from(f"git+{ROOT.as_uri()}")[1])
+
+
+@pytest.mark.slow
+def test_it_runs_beside_someone_elses_envs_and_cli(tmp_path):
     venv.create("venv", symlinks=True)
     python, (packages,) = tmp_path / "venv/bin/python", tmp_path.glob("venv/lib/*/site-packages")
     write(packages / "dependencies.pth", sysconfig.get_path("purelib"))
-    offline, target = ("--no-deps", "--no-build-isolation", "--quiet"), f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run(python, "-m", "pip", "wheel", *offline, ROOT)
-        (target,) = tmp_path.glob("*.whl")
-        top = {name.partition("/")[0] for name in zipfile.ZipFile(target).namelist()}
-        assert {name for name in top if not name.endswith(".dist-info")} == {"distill"}
-    run(python, "-m", "pip", "install", *offline, "--ignore-installed", target)
+    flags = *OFFLINE, "--ignore-installed", "--no-compile"
+    run(python, "-m", "pip", "install", *flags, wheel_from(ROOT)[0])
     Path("work/envs").mkdir(parents=True)
     for name in ("envs/__init__.py", "cli.py", "envs/cartpole.toml", "configs.json"):
         write(f"work/{name}", "raise SystemExit('not ours')")
-    assert "force = clip(" in run(tmp_path / "venv/bin/distill", "fit", "cartpole", cwd="work")
+    fitted = run(tmp_path / "venv/bin/distill", "fit", "cartpole", *map(str, QUICK), cwd="work")
+    assert "force = clip(" in fitted
     where = run(python, "-c", "from distill.core import bundled; print(bundled.ENVS)", cwd="work")
     assert where.strip() == str(packages / "distill/data/envs")
 
@@ -51,15 +65,18 @@ def test_it_runs_beside_someone_elses_envs_and_cli(source, tmp_path):
 )
 @pytest.mark.slow
 def test_the_manuals_commands_work(page, cli):
-    """Every `sh` and `python` block, in order. `.ci/run` itself runs the lines that set up."""
+    """Every `sh` and `python` block, in order, and in this process to save loading torch for each.
+
+    `.ci/run` itself runs the lines that set up.
+    """
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
     assert blocks
     for language, code in blocks:
         if language == "python":
-            run(sys.executable, "-c", code)
+            exec(compile(code, page, "exec"), {"__name__": "__main__"})
             continue
         for part in re.split(r"(?m)^(distill .*)", re.sub(r"(?m)^(make|source|pip) .*", "", code)):
-            if part.startswith("distill "):  # here, to save loading torch for each
+            if part.startswith("distill "):
                 cli(*shlex.split(part, comments=True)[1:])
             else:
                 run("bash", "-ec", part)

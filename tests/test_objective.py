@@ -67,4 +67,4 @@ def test_the_fused_kernel_is_taken_up_only_after_enough_work():
     for _ in range(40):
         last = objective(params)
     assert isinstance(objective.kernel, NumbaErrors)
-    torch.testing.assert_close(last, first, rtol=1e-5, atol=0)
+    np.testing.assert_allclose(last, first, rtol=1e-5)

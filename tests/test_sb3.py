@@ -234,7 +234,7 @@ def test_the_zoos_env_kwargs_apply_unless_overridden_and_another_version_is_name
     for given, used in ({}, 1.6), ({"g": 3.7}, 3.7):
         with pytest.warns(DistillWarning, match="Pendulum-v1 is another version"):
             fitted = distill.fit(
-                "Pendulum-v1", "agent.zip", env_kwargs=given, episodes=1, eval_episodes=1
+                "Pendulum-v1", "agent.zip", env_kwargs=given, episodes=1, eval_episodes=1, horizon=5
             )
         assert fitted.env["kwargs"] == {"g": used}
 
@@ -319,8 +319,11 @@ for path in json.load(open(zoo + "/index.json")):
 @pytest.mark.slow
 def test_the_zoo_gives_its_returns(path, data):
     entry = ZOO[path]
-    run = distill.evaluate(entry["env"], teacher=(data / "zoo" / path).parent, episodes=10).teacher
     allowed = max(3 * entry["return_std"] / 10**0.5, 0.01 * abs(entry["return_mean"]))
+    # The fewest that keep three standard errors within that.
+    episodes = max(round((3 * entry["return_std"] / allowed) ** 2), 2)
+    folder = (data / "zoo" / path).parent
+    run = distill.evaluate(entry["env"], teacher=folder, episodes=episodes, workers=1).teacher
     assert run.return_mean == pytest.approx(entry["return_mean"], abs=allowed)
 
 

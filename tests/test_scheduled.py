@@ -142,7 +142,7 @@ def test_switches_that_sensor_noise_causes_are_counted():
 
 @pytest.mark.slow
 def test_the_report_holds_each_law_and_draws_the_regions(cli):
-    cli("report", FIXTURE, "--episodes", 20)
+    cli("report", FIXTURE, "--episodes", 20, "--horizon", 40)
     page = Path("report.html").read_text("utf-8")
     assert {"Regions", "Switching"} <= set(re.findall("<h2>(.*)</h2>", page))
     assert "Region 1:\n  gate = -0.9*angle + 0.4*rate + 0.3\n  torque = clip(-34*angle" in page

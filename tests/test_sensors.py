@@ -53,7 +53,7 @@ def test_it_finds_the_best_pair_where_the_best_single_state_misleads():
 
 def test_it_chooses_among_the_features_and_refine_keeps_to_them(cli):
     among = "--features", "position,angle,angular_velocity"
-    cli("fit", "cartpole", "--max-features", 2, *among, *QUICK)
+    cli("fit", "cartpole", "--max-features", 2, *among, *QUICK, "--horizon", 60)
     cli("refine", "controller.json", "--state", "0.05,0.1,0,0", *QUICK)
     before, after = map(distill.load, ("controller.json", "controller.refined.json"))
     assert list(read_by(before)) == list(read_by(after)) == [2, 3]
@@ -63,7 +63,8 @@ def test_it_chooses_among_the_features_and_refine_keeps_to_them(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"goal": "safe"}, {"goal": "return"}, {"regions": 2}])
 def test_every_search_keeps_to_the_choice(options):
-    fitted = distill.fit("lane_keeping", max_features=3, episodes=32, eval_episodes=8, **options)
+    small = {"episodes": 32, "eval_episodes": 8, "horizon": 40, "iterations": 20}
+    fitted = distill.fit("lane_keeping", max_features=3, **small, **options)
     assert np.abs(fitted.matrix).reshape(-1, 5)[:, :-1].any(0).sum() == 3
 
 

@@ -149,21 +149,20 @@ def test_a_worse_controller_is_called_out(cli, data):
 
 
 class TestRefine:
+    FROM = "--state", "0.3,0.3", "--horizon", 200
+
     def local_least_squares(self, cli):
-        flags = "--state", "0.3,0.3", "--horizon", 40, "--trajectories", "t.csv"
-        cli("evaluate", "pendulum", *flags)
+        cli("evaluate", "pendulum", *self.FROM, "--trajectories", "t.csv")
         rows = np.genfromtxt("t.csv", delimiter=",", skip_header=1)[:-1]
         design = np.column_stack([rows[:, 2:4], np.ones(len(rows))])
         return np.linalg.lstsq(design, rows[:, 4])[1][0] / len(rows)
 
     def test_weight_one_is_least_squares_on_that_trajectory(self, cli, pendulum):
-        after = cli("refine", pendulum, "--state", "0.3,0.3", "--weight", 1, "--json", *QUICK).json[
-            "after"
-        ]
+        after = cli("refine", pendulum, *self.FROM, "--weight", 1, "--json", *QUICK).json["after"]
         assert after["local_distance"] == pytest.approx(self.local_least_squares(cli), rel=1e-3)
 
     def test_the_default_trades_local_gain_against_drift(self, cli, pendulum):
-        result = cli("refine", pendulum, "--state", "0.3,0.3", "--json", *QUICK).json
+        result = cli("refine", pendulum, *self.FROM, "--json", *QUICK).json
         before, after = result["before"], result["after"]
         assert self.local_least_squares(cli) < after["local_distance"] < before["local_distance"]
         assert {"policy_distance", "return_mean", "safe_rate"} <= set(after)

@@ -56,7 +56,7 @@ def test_refine_may_replace_its_controller_and_a_private_file_stays_private(cli,
     [
         "fit pendulum --episodes",
         "fit pendulum --episodes 2 --eval-episodes",
-        "evaluate pendulum.json --episodes",
+        "evaluate pendulum.json --horizon 200 --episodes",
     ],
 )
 def test_more_episodes_than_can_be_kept_are_refused(command, refused, pendulum):

@@ -61,10 +61,12 @@ def test_it_chooses_among_the_features_and_refine_keeps_to_them(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"goal": "safe"}, {"goal": "return"}, {"regions": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [{"goal": "safe"}, {"goal": "return", "iterations": 20}, {"regions": 2, "horizon": 40}],
+)
 def test_every_search_keeps_to_the_choice(options):
-    small = {"episodes": 32, "eval_episodes": 8, "horizon": 40, "iterations": 20}
-    fitted = distill.fit("lane_keeping", max_features=3, **small, **options)
+    fitted = distill.fit("lane_keeping", max_features=3, episodes=32, eval_episodes=8, **options)
     assert np.abs(fitted.matrix).reshape(-1, 5)[:, :-1].any(0).sum() == 3
 
 

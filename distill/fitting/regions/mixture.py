@@ -14,7 +14,7 @@ from distill.fitting.match.whitening import Samples, whiten
 from distill.fitting.regions.fused import MOST_FEATURES, FusedAdam
 from distill.laws.law import Law
 from distill.optimizers.optimizer import normal
-from distill.sim.kernels.first_contact import checked
+from distill.sim.kernels.self_test import checked
 
 _BATCH = 512
 _LEAK = 0.05  # of the slope, where an output is past a limit and its target is not

@@ -6,6 +6,7 @@ import numpy as np
 
 from distill.core.wording import number
 from distill.laws.controller import Controller, law_of
+from distill.loops.linearisation import stability
 from distill.reporting.drawing import (
     GUIDE,
     MOST_ACTIONS,
@@ -17,7 +18,6 @@ from distill.reporting.drawing import (
     grid_shape,
     shortened,
 )
-from distill.sim.linearisation import stability
 
 
 def actions(controller: Controller, theirs: np.ndarray, ours: np.ndarray) -> Panel:

@@ -14,7 +14,7 @@ from distill.fitting.match.whitening import Samples, whiten
 from distill.fitting.regions.fused import MOST_FEATURES, FusedAdam
 from distill.laws.law import Law
 from distill.optimizers.optimizer import normal
-from distill.sim.kernels.self_test import checked
+from distill.sim.kernels.self_test import self_tested
 
 _BATCH = 512
 _LEAK = 0.05  # of the slope, where an output is past a limit and its target is not
@@ -206,7 +206,7 @@ def fused_adam() -> Adam:
         return (torch.stack(moved) - params).flatten(1)
 
     reference: Adam = torch_adam
-    return checked(build, reference, trial)
+    return self_tested(build, reference, trial)
 
 
 def soft(scores: Tensor, sharpness: float) -> Tensor:

@@ -140,3 +140,27 @@ def without_returns(evaluated):
     for who in ("teacher", "student"):
         del evaluated[who]["returns"]
     return evaluated
+
+
+def random_expression(rng, depth):
+    if not depth:
+        return rng.choice(["a", "b", "c", "u", "v", f"{rng.uniform(-2, 2):.3f}"])
+    x, y = (random_expression(rng, depth - 1) for _ in range(2))
+    forms = [
+        f"({x} + {y})",
+        f"({x} - {y})",
+        f"{x} * {y}",
+        f"{x} / (2 + ({y})^2)",
+        f"sin(9 * {x})",
+        f"cos(7 * {x})",
+        f"tan(tanh({x}))",
+        f"exp(-abs({x}))",
+        f"log(1 + ({x})^4)",
+        f"sqrt(1 + abs({x}))",
+        f"min({x}, {y})",
+        f"max({x}, {y}, 0)",
+        f"(1 + abs({x}))^-1.5",
+        f"(2 + cos({x}))^-3",
+        f"2^sin({x})",
+    ]
+    return rng.choice(forms)

@@ -33,13 +33,32 @@ def constant(value):
 
 
 def test_a_step_by_hand():
-    env = PlantEnvironment(plant_of(PENDULUM), CPU)
+    env = PlantEnvironment(plant_of(PENDULUM))
     env.reset(np.array([0]), 200, np.array([[0.1, -0.2]]))
     step = env.step(torch.tensor([[99.0]], dtype=torch.float64))
     angle, rate = 0.1 - 0.002, -0.2 + 0.01 * (10 * math.sin(0.1) + 15)
     assert step.observation[0].tolist() == pytest.approx([angle, rate], abs=1e-15)
     assert step.reward.item() == pytest.approx(-(abs(angle) + abs(rate) + 0.005 * 15))
     assert not step.terminated and not step.truncated
+
+
+@pytest.mark.parametrize(
+    ("top", "after"),
+    [
+        ("dt = 0.5", math.exp(-0.5)),
+        ("format = 3\ndt = 0.5", math.exp(-0.5)),
+        ("format = 2\ndt = 0.5", math.exp(-0.5)),
+        ("format = 1\ndt = 0.5", 0.5),
+        ('format = 1\ndt = 0.5\nstepping = "continuous"', math.exp(-0.5)),
+        ('format = 3\ndt = 0.5\nstepping = "euler"', 0.5),
+        ("format = 3", -1),
+    ],
+)
+def test_stepping_is_continuous_unless_the_file_says_euler_or_format_1(top, after):
+    env = PlantEnvironment(plant_of(linear_toml([[-1]], [[1]], top=top)))
+    env.reset(np.array([0]), 1, np.array([[1.0]]))
+    step = env.step(torch.zeros(1, 1, dtype=torch.float64))
+    assert step.observation.item() == pytest.approx(after, rel=1e-14)
 
 
 @pytest.mark.parametrize("name", VRL)
@@ -55,7 +74,8 @@ def test_built_in_plants_have_the_published_figures(name, data):
     size = np.abs if spec["cost"] == "absolute" else np.square
     cost = size(after) @ spec["Q"] + size(applied) @ spec["R"]
     for vector, operations in (np.array, NUMPY), (torch.tensor, torch_operations(CPU)):
-        state, action = plant.step(vector(x), vector(u * 20), operations=operations)
+        action = plant.interface.actions.clip(vector(u * 20), operations)
+        state = plant.stepping(vector(x), action, None, operations)
         np.testing.assert_allclose(state, after, rtol=1e-12, atol=1e-13)
         np.testing.assert_allclose(plant.step_cost(state, action, operations), cost, rtol=1e-12)
     assert plant.initial.tolist() == [spec["initial_low"], spec["initial_high"]]
@@ -84,7 +104,7 @@ def test_gymnasium_version_is_valid_and_gives_the_same_episode(name):
 
 
 def test_the_box_includes_its_edge_and_leaving_ends_the_episode():
-    env = PlantEnvironment(plant_of(linear_toml([[1]], [[1]], initial=0, safe=1)), CPU)
+    env = PlantEnvironment(plant_of(linear_toml([[1]], [[1]], initial=0, safe=1)))
     run = run_episodes(env, constant(0.5), np.array([0]), 50, record=True)
     assert run.trace.states[:, 0].tolist() == [0, 0.5, 1.0]
     assert run.terminated[0] and run.final[0, 0] == 1.5
@@ -93,7 +113,7 @@ def test_the_box_includes_its_edge_and_leaving_ends_the_episode():
 @pytest.mark.parametrize("cost", ["x0^2 + u0^2", "-1 - abs(x0)", "5 + exp(x0) * cos(u0)"])
 def test_leaving_never_outscores_staying(cost):
     text = linear_toml([[0]], [[1]], safe=2, limit=3, top=f'horizon = 50\ncost = "{cost}"')
-    env, seeds = PlantEnvironment(plant_of(text), CPU), np.arange(1)
+    env, seeds = PlantEnvironment(plant_of(text)), np.arange(1)
     stays = [run_episodes(env, constant(u), seeds, 50).returns[0] for u in (0.0, 2.0, -2.0)]
     late = Driver(lambda now: 2 + (now.step[:, None] == 49).double() / 100)
     leaves = [run_episodes(env, driver, seeds, 50) for driver in (constant(2.001), late)]
@@ -102,7 +122,7 @@ def test_leaving_never_outscores_staying(cost):
 
 def test_a_reset_seed_fixes_its_episode_wherever_it_stands_in_a_batch():
     plant = plant_of(linear_toml([[0.9]], [[1]], safe=1.2, disturbance=0.4))
-    env = PlantEnvironment(plant, CPU)
+    env = PlantEnvironment(plant)
     many = run_episodes(env, constant(0.0), np.arange(100), 50)
     assert 0 < many.terminated.mean() < 1
     assert run_episodes(env, constant(0.0), np.array([63]), 50).returns[0] == many.returns[63]
@@ -196,7 +216,7 @@ def test_files_saved_on_windows(encoding, tmp_path):
         ("g * sin(angle)", "g * sin(angel)", ["states.rate.dynamics", "'angel'", "'angle'"]),
         ("[-15, 15]", "[15, -15]", ["actions.torque.limits", "above"]),
         ("[-0.35, 0.35]", "[-0.9, 0.35]", ["states.angle", "within safe"]),
-        ("format = 1", "format = 3", ["format 3"]),
+        ("format = 1", "format = 4", ["format 4"]),
         ("dt = 0.01", "dt = 0,01", ["TOML", "line"]),
         ("dt = 0.01", "dt = -1", ["dt", "greater than 0"]),
         ("g = 10.0", "angle = 1", ["'angle'", "more than one"]),

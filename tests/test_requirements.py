@@ -14,10 +14,11 @@ import distill
 from distill import DistillError, LinearController
 from distill.core.operations import NUMPY
 from distill.laws.controller import law_of
+from distill.loops.closed_loop import ClosedLoop
 from distill.plants.conditions import parse_condition
 from distill.plants.expressions import var
 from distill.plants.requirements import Window
-from distill.verification.sampling import Sampler
+from distill.verification.falsifier import falsify, rollouts_for
 from tests.helpers import (
     ARCH,
     FIXTURES,
@@ -43,6 +44,11 @@ COUNTER = """
 
 def idle(x):
     return 0 * x[:, 0]
+
+
+def trial_of(plant, controller):
+    loop = ClosedLoop(plant, law_of(controller))
+    return falsify(loop, rollouts_for(loop, torch.device("cpu")), np.random.default_rng(0))
 
 
 def tailgater(x):
@@ -158,7 +164,7 @@ def test_definitions_are_computed_once_and_keep_a_plant_linear():
     assert chained("2 * x + u", "(d + d) / 2").dynamics.slopes.tolist() == [[2, 1]]
     plant, sines = chained("sin(x)", "(d + d) / 2"), []
     counting = NUMPY | {"sin": lambda x: sines.append(x) or np.sin(x)}
-    assert plant.step(np.ones(1), np.zeros(1), operations=counting)[0] == np.sin(1)
+    assert plant.stepping(np.ones(1), np.zeros(1), None, counting)[0] == np.sin(1)
     assert len(sines) == 1 and not plant.linear
 
 
@@ -188,6 +194,28 @@ def test_a_broken_requirement_costs_once_and_the_episode_goes_on(entry, margin):
     assert (run.length_mean, run.return_mean) == (6, -6 - 100 * (margin < 0))
 
 
+@pytest.mark.parametrize(
+    ("holds", "met"),
+    [
+        ("x <= 4", True),
+        ("x < 4", False),
+        ("x >= 0", True),
+        ("x > 0", False),
+        ("not x > 4", True),
+        ("not x >= 4", False),
+        ("x < 4 or x >= 4", True),
+        ("x < 4 or x > 4", False),
+        ("x <= 4 - 1e-12", False),
+        ("x < 4 + 1e-12", True),
+    ],
+)
+def test_only_a_strict_bound_is_broken_by_reaching_it(holds, met):
+    """x counts from 0 to 4, with no rounding."""
+    text = f'{COUNTER}requirements = [{{holds = "{holds}", during = [0, 4]}}]'
+    run = distill.evaluate(write("p.toml", text), teacher=idle, episodes=1).teacher
+    assert run.safe_rate == run.requirements[0]["met"] == met
+
+
 @pytest.mark.parametrize("top", ["", 'dt = 1\nstepping = "continuous"'])
 @pytest.mark.parametrize(("last", "safe"), [(0, True), (1, False)])
 @pytest.mark.slow
@@ -202,7 +230,7 @@ def test_a_condition_sees_each_new_action(top, last, safe):
     law = controller_for(plant := plant_of(f"{top}{text}requirements = [{entry}]"), [[1, 0]])
     assert distill.evaluate(law, episodes=1).student.safe_rate == safe
     assert distill.certify(law).verdict == ("proved" if safe else "refuted")
-    assert Sampler(plant, [1.0], np.random.default_rng(0), "cpu").check(law_of(law)).passed == safe
+    assert trial_of(plant, law).passed == safe
 
 
 def test_leaving_the_box_breaks_what_is_still_open():
@@ -302,13 +330,12 @@ def test_a_large_law_is_projected_onto_its_margins():
 
 
 @pytest.mark.slow
-def test_sampling_climbs_to_a_failure_that_few_starts_show():
+def test_the_falsifier_descends_to_a_failure_that_few_starts_show():
     """One start in 650,000 lies within 0.02 of that point."""
     squares = " + ".join(f"(x{i} - 0.3)^2" for i in range(3))
     top = f'requirements = [{{holds = "{squares} >= 0.0004", during = [0, 1]}}]'
     plant = plant_of(linear_toml(np.eye(3), np.zeros((3, 1)), initial=1.4, top=top))
-    law = law_of(controller_for(plant, [[0, 0, 0, 0]]))
-    assert Sampler(plant, [1.0], np.random.default_rng(0), "cpu").check(law).failed.any()
+    assert trial_of(plant, controller_for(plant, [[0, 0, 0, 0]])).failed.any()
 
 
 @pytest.mark.slow

@@ -3,16 +3,16 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import distill
 from distill import DistillWarning
-from distill.sim.environment import environment_of
+from distill.loops.closed_loop import ClosedLoop
+from distill.sim.environment import PlantEnvironment
 from distill.sim.episodes import Driver, run_episodes
-from distill.verification.linear import prove
 from distill.verification.verdicts import Proved
+from distill.verification.verify import verify
 from tests.helpers import (
     ARCH,
     FIXTURES,
@@ -22,11 +22,10 @@ from tests.helpers import (
     linear_toml,
     lqr,
     plant_of,
+    random_expression,
     write,
 )
-from tests.test_kernels import random_expression
 
-CPU = torch.device("cpu")
 PYTHON = vars(np) | {"min": lambda *a: min(a), "max": lambda *a: max(a)}
 
 
@@ -42,7 +41,7 @@ def continuous(dt, rest="", **states):
 def episodes(plant, matrix, steps, seeds=(0,)):
     law = law_for(plant, matrix)
     driver = Driver(lambda now: law.actions.clip(law.outputs(now.frames[:, 0])))
-    return run_episodes(environment_of(plant, CPU), driver, np.array(seeds), steps, record=True)
+    return run_episodes(PlantEnvironment(plant), driver, np.array(seeds), steps, record=True)
 
 
 def assert_follows(path, actions, rates, dt):
@@ -220,7 +219,7 @@ def peak_of(plant, law, steps=60, parts=200):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_linear_proof_covers_the_time_between_samples(seed):
+def test_the_proof_of_a_linear_loop_covers_the_time_between_samples(seed):
     rng = np.random.default_rng(seed)
     A, B = rng.normal(0, 2, (2, 2)) + np.array([[-1, 5], [-5, -1]]), rng.normal(0, 2, (2, 1))
     options = {"limit": (100, 0.5)[seed % 3 == 0], "disturbance": 0.1 * (seed % 2)}
@@ -233,8 +232,12 @@ def test_the_linear_proof_covers_the_time_between_samples(seed):
     held = bounded(9).transition
     law = law_for(bounded(9), np.append(-lqr(held.A, held.B), 0)[None])
     peak = peak_of(bounded(9), law)
-    assert peak < 1.0001 or prove(bounded(peak - 1e-6), law) != Proved()
-    assert seed % 3 == 0 or prove(bounded(peak * (1.1 if seed % 2 else 1.001)), law) == Proved()
+
+    def proved(safe):
+        return isinstance(verify(ClosedLoop(bounded(safe), law), device="cpu"), Proved)
+
+    assert peak < 1.0001 or not proved(peak - 1e-6)
+    assert seed % 3 == 0 or proved(peak * (1.1 if seed % 2 else 1.001))
 
 
 def test_python_control_gets_the_exact_loop_with_its_observations():

@@ -12,6 +12,8 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --durations 25
 
 demo: .venv/has-base
 	$(BIN)/distill fit cartpole --goal safe -o controller.json
+	$(BIN)/distill certify controller.json --margin 0.05
+	$(BIN)/distill export controller.json -o controller.h
 
 quick: .venv/has-test
 	$(PYTEST) -m "not slow"

@@ -1,11 +1,14 @@
 import csv
+import html
 import importlib.util
 import json
+import runpy
 import shutil
 import subprocess
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -20,6 +23,7 @@ from distill.core.spaces import Actions, Interface
 from distill.laws.controller import with_law
 from distill.laws.law import Law
 from distill.readers.matrices import read_matrix
+from distill.reporting import pages
 from tests.helpers import FIXTURES, QUICK, controller_for, linear_toml, plant_of, write
 
 RNG = np.random.default_rng(0)
@@ -160,9 +164,9 @@ def test_no_name_becomes_a_spreadsheet_formula(delimiter):
 
 
 def test_an_export_that_would_lose_the_proof_warns():
-    plant = plant_of(linear_toml([[1.1]], [[1]], safe=1))
-    rests_on_the_edge = controller_for(plant, [[-0.7, 0.6]])
-    fragile = replace(rests_on_the_edge, safety="proved", settings={"margin": 0})
+    plant = plant_of(linear_toml([[1.1]], [[1]], safe=1 + 1e-8))
+    rests_by_the_edge = controller_for(plant, [[-0.7, 0.6]])
+    fragile = replace(rests_by_the_edge, safety="proved", settings={"margin": 0})
     assert distill.certify(fragile).verdict == "proved"
     for name, precision in (("c.h", "float"), ("c.onnx", "double")):
         with pytest.warns(DistillWarning, match="float32"):
@@ -180,13 +184,93 @@ def test_an_edited_controller_is_not_exported_as_proved(cli):
     assert "no longer holds" in ran.err and "safety: unchecked" in ran.out
 
 
-def test_an_edited_or_reordered_plant_is_noticed(cli, refused):
+def test_a_plant_whose_states_were_reordered_is_refused(cli, refused):
     text = linear_toml([[1, 0.1], [0, 1]], [[0], [1]], safe=9)
     controller_for(write("p.toml", text), [[-1, -1, 0]]).save("c.json")
-    assert not cli("certify", "c.json").err
+    assert "has changed" not in cli("certify", "c.json").err
     write("p.toml", text.replace("x0", "x2").replace("x1", "x0").replace("x2", "x1"))
-    assert "p.toml has changed" in cli("certify", "c.json").err
+    refused("certify", "c.json", naming="same order")
     refused("certify", "c.json", "--env", "p.toml", naming="same order")
+
+
+def test_a_plant_file_is_used_as_it_stands_and_its_copy_only_once_it_is_gone(cli):
+    text = linear_toml([[1.5]], [[1]], safe=2)
+    replace(controller_for(write("p.toml", text), [[-1, 0]]), safety="proved").save("c.json")
+    write("p.toml", text.replace("1.5", "2.5"))
+    ran = cli("certify", "c.json", status=1)
+    assert ran.out.startswith("Refuted") and "p.toml has changed" in ran.err
+    assert "safety: unchecked" in cli("export", "c.json").out
+    assert distill.evaluate("c.json", episodes=4).student.safe_rate == 0
+    Path("p.toml").unlink()
+    assert cli("certify", "c.json").out.startswith("Proved")
+    assert "safety: proved" in cli("export", "c.json").out
+    assert distill.evaluate("c.json", episodes=4).student.safe_rate == 1
+
+
+class TestClaim:
+    """This proof has an end, so a bare `proved` would promise too much."""
+
+    FACTS = (
+        ("verdict", "proved"),
+        ("proved until", "3 s"),
+        ("requires", "(abs(level) < 0.2) from 1 to 3 s"),
+        ("time", "for the first 3 s"),
+        ("time model", "continuous: every instant with samples 0.5 s apart"),
+        ("start", "level from -1 to 1"),
+        ("ranges", "actuator gain from 0.9 to 1.1"),
+        ("signals", "disturbance of level from -0.01 to 0.01"),
+        ("arithmetic", "real numbers: the rounding of deployed code is not covered"),
+    )
+
+    @pytest.fixture
+    def tank(self):
+        text = (FIXTURES / "plant_format3.toml").read_text().replace("safe = [-2, 2]", "")
+        law = controller_for(write("p.toml", text), [[-0.5, 0]])
+        replace(law, safety="proved", settings={"margin": 0.1}).save("tank.json")
+        return "tank.json"
+
+    @staticmethod
+    def text_of(name):
+        if name == "c.mat":
+            return loadmat(name)["claim"].item()
+        if name == "c.py":
+            facts = runpy.run_path(name)["CLAIM"]
+        elif name == "c.onnx":
+            facts = {entry.key: entry.value for entry in onnx.load(name).metadata_props}
+        else:
+            return Path(name).read_text()
+        return "\n".join(f"{key}: {value}" for key, value in facts.items())
+
+    @pytest.mark.parametrize(
+        ("name", "precision"),
+        [*((f"c.{e}", "double") for e in ("csv", "h", "py", "mat", "onnx")), ("c.h", "float")],
+    )
+    def test_every_export_that_holds_text_has_all_of_it(self, name, precision, tank):
+        distill.export(tank, name, precision=precision)
+        facts, text = dict(self.FACTS), self.text_of(name).replace('"', "")
+        if name == "c.onnx" or precision == "float":
+            facts["arithmetic"] = "float32: with the rounding of the law's inputs and sums"
+        assert [key for key, value in facts.items() if f"{key}: {value}" not in text] == []
+
+    def test_certify_the_json_export_and_the_report_give_the_same(self, tank, cli):
+        certified = cli("certify", tank, "--margin", 0.1, "--json").json
+        cli("export", tank, "-o", "c.json")
+        stored = distill.load("c.json").metrics
+        for key in ("verdict", "reason", "claim", "until", "gains"):
+            assert stored[key] == certified[key]
+        with mock.patch.object(pages, "_render", return_value=b""):
+            distill.report(tank, "r.html", episodes=2)
+        page = html.unescape(Path("r.html").read_text("utf-8"))
+        for text in (cli("certify", tank, "--margin", 0.1).out, page):
+            shown = " ".join(text.split())
+            assert [key for key, value in self.FACTS[2:] if f"{key} {value}" not in shown] == []
+
+    def test_a_stored_claim_is_replaced_where_it_no_longer_holds(self, tank, cli):
+        cli("export", tank, "-o", "c.json")
+        write("p.toml", Path("p.toml").read_text().replace("0.2", "0.001"))
+        assert "no longer holds" in cli("export", "c.json", "-o", "again.json").err
+        again = distill.load("again.json")
+        assert (again.safety, again.metrics["verdict"]) == ("unchecked", "refuted")
 
 
 @pytest.mark.parametrize("name", ["m.csv", "m.npy", "m.mat"])

@@ -133,7 +133,8 @@ class SafeBox(Requirement):
         faces = bounds[sides, states]
         clauses = tuple(
             Node("add", (Node("mul", (const(inward), var(state))), const(-inward * face)))
-            for inward, state, face in zip(1 - 2 * sides, states, faces, strict=True)
+            for inward, state, face in zip(
+(1 - 2 * sides).tolist(), states.tolist(), faces.tolist(), strict=True)
         )
         slack = _ROUNDING * np.abs(faces) / unit[states]
         return cls(names, bounds[0], bounds[1], unit, clauses, unit[states], slack)

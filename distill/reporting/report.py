@@ -106,7 +106,7 @@ def _closed_loop(
 ) -> list[Panel]:
     plant, dt, visited = task.plant, task.interface.dt, runs[0].trace
     named = dict(zip(("teacher", "controller")[-len(runs) :], runs, strict=True))
-    drawn = list(filter(None, [distribution(named, plant is not None)]))
+    drawn = list(filter(None, [distribution(named)]))
     # The controller's worst episode is always among those drawn.
     picks = {int(runs[-1].returns.argmin()), *range(min(task.sizes.plotting, len(runs[0].seeds)))}
     episodes = {who: [_course(task, run, i) for i in sorted(picks)] for who, run in named.items()}

@@ -8,10 +8,10 @@ from distill.reporting.drawing import COLOURS, GUIDE, STUDENT, Panel
 from distill.sim.episodes import Episodes
 
 
-def distribution(runs: dict[str, Episodes], on_a_plant: bool) -> Panel | None:
+def distribution(runs: dict[str, Episodes]) -> Panel | None:
     """A plant's failed episodes are left out, since their penalty would hide all the rest."""
     returns = {
-        who: np.where(run.failed & on_a_plant, np.nan, run.returns) for who, run in runs.items()
+        who: np.where(run.failed, np.nan, run.returns) for who, run in runs.items()
     }
     kept = {who: own[np.isfinite(own)] for who, own in returns.items()}
     if not len(every := np.concatenate(list(kept.values()))):

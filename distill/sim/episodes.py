@@ -70,8 +70,9 @@ class Episodes:
 
     @property
     def failed(self) -> np.ndarray:
-        """Which of a plant's episodes [B] left the safe box or broke a requirement."""
-        assert self.monitor is not None
+        """Which episodes [B] left the safe box or broke a requirement. Only a plant has those."""
+        if self.monitor is None:
+            return np.zeros(len(self.seeds), bool)
         return self.monitor.failed_at < np.inf
 
     def path(self, index: int) -> np.ndarray:

@@ -53,6 +53,7 @@ class Flowpipe:
         self._nearest = [Obligations.none(count, sets.leads) for _ in range(checks)]
         self._allowed = np.ones((count, problem.loop.law.regions), bool)  # for the coming period
         self._forks = np.zeros((count, sets.leads + SETTINGS))  # shared out among the generators
+        self._coarsening = np.full(count, 2.0)  # of the errors, that the next leap should expect
         self._leap, self._next_leap, self._pause = _SHORTEST_LEAP, _SHORTEST_LEAP, _SHORTEST_LEAP
 
     @property
@@ -65,6 +66,7 @@ class Flowpipe:
         self._substep = self._substep and self._substep.pick(rows)
         self._nearest = [nearest[rows] for nearest in self._nearest]
         self._allowed, self._forks = self._allowed[rows], self._forks[rows]
+        self._coarsening = self._coarsening[rows]
 
     def fork(self, may: np.ndarray) -> np.ndarray:
         """Copy each set that `may` [P] and lies across a jump, once for each region it may be in.
@@ -138,7 +140,8 @@ class Flowpipe:
         """It holds if the sets stay in their tube, no check fails there that did not in the `last`
         period, and the errors are hardly wider than they were."""
         problem, sets = self._problem, self.sets
-        guess = Leap.predicted(last, sets, steps, problem.loop.moving)
+        expected = last._replace(errors=last.errors * self._coarsening[:, None, None])
+        guess = Leap.predicted(expected, sets, steps, problem.loop.moving)
         tube, margin = guess.tube()
         tube = with_shadow(tube)
         throughout = [None if each is None or each.some else each for each in self._schedules]
@@ -149,6 +152,7 @@ class Flowpipe:
             return None
         found, metric = PeriodMap.of(tube, period.sets), problem.metric[:, : problem.loop.size]
         usual, effect = last.effect(metric), found.effect(metric)
+        self._coarsening = 1.5 * np.clip(effect / (usual + TINY), 1, 1 + self._resolution.leap_tolerance)
         move = length(last.matrix[:, :-1, -1] @ metric.T)
         state = length((np.abs(sets.centre) + sets.rough.radius) @ np.abs(metric).T)
         allowed = self._resolution.leap_tolerance * (

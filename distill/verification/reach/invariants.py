@@ -12,25 +12,25 @@ from typing import NamedTuple
 import numpy as np
 
 from distill.core.progress import progress
-from distill.loops.linearisation import MARGINAL, OperatingPoint, at_constants, stability
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import MARGINAL, Linearisation, OperatingPoint, at_constants, stability
 from distill.plants.requirements import Schedule, Window
 from distill.verification.reach.flowpipe import Flowpipe
 from distill.verification.reach.problem import Problem, Resolution, gramian_root, time_constant
 from distill.verification.reach.rounding import length, of_sum, up
 from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 
-# The levels that are tried: as multiples of the least that holds the initial box, and of the one
-# that is as wide as that box and the signals' effect.
-_HOLDING_THE_START, _AS_WIDE = (
-    np.array([2, 1.001]),
-    2.0 ** np.array([2, 1, 0, -1, -2, -3, -5, -7, -10]),
-)
+# Levels are tried in three groups: the likeliest, then smaller ones, for a loop that is far from
+# linear, and then those that hold the initial box, for one that saturates.
+_SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 7, 10]), np.array([1.001, 2, 5])
+_GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
+_ROOM, _AROUND_THE_SIGNALS = 0.5, 1.5  # of the level that touches a limit, and of what signals reach
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
-_MOST_CHANGE = 0.2  # of the loop within a cell, where 1 could make it unstable
+_MOST_CHANGE = 0.05  # of the loop within a cell, where 1 could make it unstable
 _FINEST = 16  # times the first resolution
 _POLES = 8
-_MOST_CELLS, _LONGEST_ENCORE = 64, 400
+_MOST_CELLS = 128
 
 
 class NoInvariant(Exception):
@@ -58,24 +58,33 @@ class Basis(NamedTuple):
     def pick(self, rows: np.ndarray) -> "Basis":
         return Basis(*(column[rows] for column in self))
 
-    def level_of(self, sets: Zonotopes, cell: np.ndarray) -> np.ndarray:
-        """The least level [P] that holds each set, in its own cell."""
+    def level_of(self, sets: Zonotopes, cell: np.ndarray, round_leads: int = 0) -> np.ndarray:
+        """The least level [P] that holds each set, in its own cell. The coordinates along so many
+        of its first generators are known to lie within the unit ball."""
         rows, gap = self.rows[cell], sets.centre - self.centre[cell]
-        generators, ball = rows @ sets.generators, rows @ sets.ball
+        start, generators = np.split(rows @ sets.generators, [round_leads], axis=2)
         spread = np.minimum(length(generators, 1).sum(1), length(np.abs(generators).sum(2)))
-        if ball.size:  # LAPACK's largest singular value is within a few units in the last place
-            largest = np.linalg.svd(np.nan_to_num(ball, posinf=0, neginf=0), compute_uv=False)[:, 0]
-            spread += largest * (1 + 1e-10) + 0 * length(ball).sum(1)
+        spread += _spectral_norm(start) + _spectral_norm(rows @ sets.ball)
         reach = (np.abs(gap) + sets.rough.radius)[..., None]
         rounding = 3 * of_sum(gap.shape[1]) * length((self.row_sizes[cell] @ reach)[..., 0])
         total = length((rows @ gap[..., None])[..., 0]) + spread + rounding
         return up(total, sum(generators.shape[1:])) * self.stretch[cell]
 
     def level_sets(self, cell: np.ndarray, level: np.ndarray) -> Zonotopes:
+        """Boxes around them, whose first generators are the axes."""
         radius = middle_and_radius(self.cells[cell, 0], self.cells[cell, 1])[1]
-        sets = Zonotopes.spanned(self.centre[cell], self.slope[cell] * radius[:, None])
-        sets = replace(sets, ball=level[:, None, None] * self.axes[cell])
+        leads = [level[:, None, None] * self.axes[cell], self.slope[cell] * radius[:, None]]
+        sets = Zonotopes.spanned(self.centre[cell], np.concatenate(leads, 2))
         return sets.plus_box(np.arange(sets.centre.shape[1]), of_sum(0) * sets.rough.radius)
+
+
+def _spectral_norm(matrices: np.ndarray) -> np.ndarray | float:
+    """LAPACK's largest singular value is within a few units in the last place."""
+    if not matrices.size:
+        return 0.0
+    finite = np.isfinite(matrices).all((1, 2))
+    largest = np.linalg.svd(np.nan_to_num(matrices, posinf=0, neginf=0), compute_uv=False)[:, 0]
+    return np.where(finite, largest * (1 + 1e-10), np.nan)
 
 
 @dataclass(frozen=True)
@@ -252,12 +261,31 @@ def _basis(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis:
         cell, centre, slope, np.eye(loop.size)[:, kept] @ axes, inverse @ offsets,
         np.abs(inverse) @ np.abs(offsets), up(np.array(1 / (1 - off))), np.array(settling), np.zeros(0),
     )  # fmt: skip
-    box = np.hstack([loop.initial[:, : loop.moving], cell])
-    start = _stacked([basis]).level_of(
-        Zonotopes.boxes(box[:1], box[1:], np.arange(loop.size)), np.zeros(1, int)
-    )
-    as_wide = _AS_WIDE / length(root).max()
-    return basis._replace(levels=np.append(_HOLDING_THE_START * start, as_wide))
+    return basis._replace(levels=_levels(loop, local, basis, 1 / length(root).max()))
+
+
+def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float) -> np.ndarray:
+    """The likeliest is well within the safe box and the actions' limits, but holds all that the
+    signals can do. The level `as_wide` is as wide as the initial box and the signals' effect."""
+    box = np.hstack([loop.initial[:, : loop.moving], basis.cells])
+    start = Zonotopes.boxes(box[:1], box[1:], np.arange(loop.size))
+    holding = _stacked([basis]).level_of(start, np.zeros(1, int)).item()
+
+    plant, sent = loop.plant, local.inputs
+    values = np.append(basis.centre[: plant.states], sent)
+    limits = np.hstack([plant.safe.bounds, [plant.interface.actions.low, plant.interface.actions.high]])
+    reach = np.abs(np.vstack([basis.axes[: plant.states], local.K @ basis.axes])).sum(1)
+    room = np.nanmin(np.abs(limits - values).min(0) / reach, initial=np.inf)
+
+    stride = math.ceil(basis.settling / 64)
+    responses, power = local.D * stride, np.linalg.matrix_power(local.M, stride)
+    for _ in range(8):  # to four time constants
+        responses, power = np.hstack([responses, power @ responses]), power @ power
+    signals = _AROUND_THE_SIGNALS * length(basis.rows @ responses, 0).sum()
+
+    likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, signals)
+    smaller = np.where(_SMALLER * likeliest > signals / 2, _SMALLER * likeliest, np.nan)
+    return np.concatenate([[likeliest], smaller, _LARGER * max(holding, as_wide, signals)])
 
 
 def _stacked(bases: list[Basis]) -> Basis:
@@ -286,37 +314,54 @@ def _follow_levels(
     problem: Problem, basis: Basis, resolution: Resolution
 ) -> tuple[np.ndarray, np.ndarray]:
     """The waits [Q, L, C], and which cells [Q] have a level that meets every check that lasts."""
-    loop, schedules, (cells, per_cell) = problem.loop, _schedules(problem), basis.levels.shape
-    cell, level = np.arange(cells).repeat(per_cell), basis.levels.ravel()
-    sets = basis.level_sets(cell, level)
+    schedules = _schedules(problem)
+    watched = np.array([schedule is not None for schedule in schedules])
+    lasting = np.array([check.schedule.periods == math.inf for check in problem.checks])
+    waits = np.full((*basis.levels.shape, len(schedules)), np.inf)
+    good = np.zeros(len(waits), bool)
+    for group in _GROUPS if watched.any() else ():
+        tried = np.zeros(basis.levels.shape, bool)
+        tried[~good, group] = basis.levels[~good, group] > 0
+        if tried.any():
+            cell, level = np.nonzero(tried)[0], basis.levels[tried]
+            waits[tried] = _waits(problem, basis, cell, level, resolution, schedules)
+        good = (waits[..., lasting if lasting.any() else watched] < np.inf).all(2).any(1)
+    return waits, good
+
+
+def _waits(
+    problem: Problem,
+    basis: Basis,
+    cell: np.ndarray,
+    level: np.ndarray,
+    resolution: Resolution,
+    schedules: list[Schedule | None],
+) -> np.ndarray:
+    """Of those levels [P], for each check [P, C]. A cell's smaller ones end when a larger one holds."""
+    loop, sets = problem.loop, basis.level_sets(cell, level)
     # Up to the first failure every state is in the safe box, so the argument may assume that.
     sets.bounds[..., : loop.plant.states] = loop.plant.safe.bounds[:, None]
     pipe, live = Flowpipe(problem, sets, resolution, schedules), np.arange(len(level))
     watched = np.array([schedule is not None for schedule in schedules])
-    lasting = np.array([check.schedule.periods == math.inf for check in problem.checks])
-    needed = lasting if lasting.any() else watched
     back, met_from = np.full(len(level), np.inf), np.zeros((len(level), len(schedules)))
     waits, settling = np.full(met_from.shape, np.inf), basis.settling[cell] + loop.size
     limit = _TO_SETTLE * settling
-    while len(live) and watched.any():
+    while len(live):
         progress("looking for an invariant set", pipe.steps, int(limit[live].max()))
         segment = pipe.advance(limit[live].max())
         lost = segment.obligations.open & np.equal(segment.obligations.what, None)  # type: ignore[call-overload]
-        growth = np.where(lost, np.nan, basis.level_of(pipe.sets, cell[live]) / level[live])
+        reached = basis.level_of(pipe.sets, cell[live], basis.axes.shape[2])
+        growth = np.where(lost, np.nan, reached / level[live])
         back[live] = np.where(growth <= 1, np.minimum(back[live], pipe.steps), back[live])
         met_from[live] = np.where(segment.least >= 0, met_from[live], pipe.steps)
         holds = watched & ~lost[:, None] & (pipe.steps >= met_from[live] + back[live, None])
         waits[live] = np.minimum(waits[live], np.where(holds, met_from[live], np.inf))
 
-        # Once a cell has one level, its larger ones get a little longer, and its smaller ones none.
-        done = (waits[:, watched] < np.inf).all(1)
-        largest = np.where(done, level, 0).reshape(cells, -1).max(1)[cell]
-        encore = pipe.steps + np.maximum(pipe.steps / 2, np.minimum(settling, _LONGEST_ENCORE))
-        limit = np.where(largest > 0, np.minimum(limit, encore), limit)
-        enough = (level <= largest) | (largest >= basis.levels[cell, 1])
+        largest = np.zeros(len(basis.levels))
+        np.maximum.at(largest, cell, np.where((waits[:, watched] < np.inf).all(1), level, 0))
+        limit = np.where(largest[cell] > 0, np.minimum(limit, 2 * pipe.steps), limit)
         late = (pipe.steps >= limit) | ((back == np.inf) & (pipe.steps >= _TO_RETURN * settling))
-        if not (on := ~(done | enough | late)[live] & (growth < _ESCAPED)).all():
+        if not (on := ((level > largest[cell]) & ~late)[live] & (growth < _ESCAPED)).all():
             live = live[on]
             pipe.keep(on)
-    waits = waits.reshape(cells, per_cell, -1)
-    return waits, (waits[..., needed] < np.inf).all(2).any(1) & watched.any()
+    return waits

@@ -16,6 +16,7 @@ from distill.verification.reach.budget import Budget
 from distill.verification.reach.checks import Check
 
 _RATE_PER_SUBSTEP = 0.4  # of the plant's fastest mode: its series then converges in a few terms
+_LEAP_TOLERANCE = 8.0
 _FEWEST_GENERATORS, _GENERATORS_PER_ROW, MOST_GENERATORS = 40, 4, 2560
 
 
@@ -55,7 +56,7 @@ class Problem:
         root = gramian_root(M.T / max(radius, 1), steps).T / scale[:n]
         metric = np.hstack([root, np.zeros((n, loop.size - n)), root @ point.local.B[:n]])
         order = max(_FEWEST_GENERATORS, _GENERATORS_PER_ROW * loop.size)
-        resolution = Resolution(order, 1.0, _first_substeps(loop))
+        resolution = Resolution(order, _LEAP_TOLERANCE, _first_substeps(loop))
         return cls(loop, budget, structure, checks, essential, point, scale, metric, resolution)
 
 

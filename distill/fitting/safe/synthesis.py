@@ -31,10 +31,11 @@ from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict, saf
 from distill.verification.verify import attempt, verify
 
 _ROUNDS = 24
-_FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 5, 0.5  # of a margin, where 1 is far from failing
+_FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 4, 0.5  # of a margin, where 1 is far from failing
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
-_SHARE = 0.25  # of the usual budget, for a proof of each candidate
+_SHARE = 0.08  # of the usual budget, for a first try at proving each candidate
+_EFFORT_IS_WORTH = 1.02  # a law that is this much closer than the next gets the whole budget
 _PROOF_IS_WORTH = 1.25  # a law with no proof must be this much closer to be preferred
 
 
@@ -90,6 +91,7 @@ class _Synthesis:
         # The closed form is exact for a linear plant. Others get it once rollouts prove too short.
         self._may_look_ahead = plant.endless and loop.moving <= MAX_STATES
         self._looks_ahead = plant.linear
+        self._verdicts: dict[Law, Verdict] = {}
         self._least: np.ndarray | None = None  # the last solution's margins on the scenarios
 
     def run(self, law: Law, start: Law) -> Found:
@@ -107,7 +109,10 @@ class _Synthesis:
                 candidate, feasible = law, False
             else:
                 candidate, feasible = self._solve(start if self._least is None else law)
-            if not feasible or (sampled and self._dearer(candidate, sampled[0])):
+            if widens and self._dearer(candidate, law, _EFFORT_IS_WORTH):
+                if isinstance(verdict := self.verified(law), Proved):
+                    return _found(law, verdict)
+            if not feasible or (sampled and self._dearer(candidate, sampled[0], _PROOF_IS_WORTH)):
                 if not sampled:
                     return _found(candidate, self.verified(candidate))
                 if (best := self._best_of(sampled)).safety != "unsafe":
@@ -213,15 +218,16 @@ class _Synthesis:
         self._candidate = rounded if near else law
         return self._candidate
 
-    def _dearer(self, law: Law, sampled: Law) -> bool:
-        """Whether even a proof would not make up for its distance."""
-        return price(Found(law, "proved"), self._imitation) > price(
-            Found(sampled, "sampled"), self._imitation
-        )
+    def _dearer(self, law: Law, other: Law, factor: float) -> bool:
+        prices = [price(Found(each, "proved"), self._imitation) for each in (law, other)]
+        return prices[0] > factor * prices[1]
 
     def verified(self, law: Law) -> Verdict:
         """As `certify` would find it."""
-        return verify(self._loop.under(law.numpy()), device=str(self.rollouts.device))
+        if law not in self._verdicts:
+            loop = self._loop.under(law.numpy())
+            self._verdicts[law] = verify(loop, device=str(self.rollouts.device))
+        return self._verdicts[law]
 
     def _best_of(self, sampled: list[Law]) -> Found:
         """With the whole budget: the one with the most slack if that is proved, or else the closest."""

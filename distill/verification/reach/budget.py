@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from distill.loops.closed_loop import ClosedLoop
 
 OVERHEAD = 128  # pieces, that a batch costs beyond its own
-_USUAL_WORK = 1e9  # substeps times their cost
+_USUAL_WORK = 4e8  # substeps times their cost
 
 
 def usual_budget(loop: ClosedLoop) -> int:

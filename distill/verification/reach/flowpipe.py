@@ -142,15 +142,15 @@ class Flowpipe:
         problem, sets = self._problem, self.sets
         expected = last._replace(errors=last.errors * self._coarsening[:, None, None])
         guess = Leap.predicted(expected, sets, steps, problem.loop.moving)
-        tube, margin = guess.tube()
-        tube = with_shadow(tube)
+        tube = guess.tube()
+        swept = with_shadow(tube.sets)
         throughout = [None if each is None or each.some else each for each in self._schedules]
         period = enclose_period(
-            problem, tube, throughout, self.steps, self._resolution, None, self._substep
+            problem, swept, throughout, self.steps, self._resolution, None, self._substep
         )
         if period.sets.lost.any():
             return None
-        found, metric = PeriodMap.of(tube, period.sets), problem.metric[:, : problem.loop.size]
+        found, metric = PeriodMap.of(swept, period.sets), problem.metric[:, : problem.loop.size]
         usual, effect = last.effect(metric), found.effect(metric)
         self._coarsening = 1.5 * np.clip(effect / (usual + TINY), 1, 1 + self._resolution.leap_tolerance)
         move = length(last.matrix[:, :-1, -1] @ metric.T)
@@ -162,7 +162,7 @@ class Flowpipe:
         if not (used := float(((effect - usual) / allowed).max())) <= 1:
             return None
         leap, least, hull = guess.under(found), self._least(period), period.hull
-        if not (leap.stray(guess.drift) <= margin).all():
+        if not leap.stays_in(tube):
             return None
         if not problem.loop.plant.continuous and (~(least >= 0) & (segment.least >= 0)).any():
             hull = leap.hull()[..., : hull.shape[2]]

@@ -25,6 +25,7 @@ from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 _SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 7, 10]), np.array([1.001, 2, 5])
 _GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
 _ROOM, _AROUND_THE_SIGNALS = 0.5, 1.5  # of the level that touches a limit, and of what signals reach
+_BY_THE_SIGNALS = 20  # how much more they shape a level set than a box as wide as their effect
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
 _MOST_CHANGE = 0.05  # of the loop within a cell, where 1 could make it unstable
@@ -236,7 +237,7 @@ def _halved(problem: Problem, cells: np.ndarray, changes: np.ndarray) -> np.ndar
 
 
 def _basis(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis:
-    """Of one cell. The axes are those of X = Σ Mᵗ Mᵗᵀ / ρ²ᵗ, in which M contracts by ρ at least."""
+    """Of one cell. The axes are those of a Gramian of M / ρ, in which M contracts by ρ at least."""
     loop, local, kept = problem.loop, point.local, np.flatnonzero(problem.essential)
     constants, size = np.arange(loop.moving, loop.size), len(kept)
     centre = np.append(local.state[: loop.moving], middle_and_radius(*cell)[0])
@@ -245,7 +246,8 @@ def _basis(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis:
     extent = np.maximum(np.abs(loop.initial - centre).max(0), settling * np.abs(local.D).sum(1))
     extent = np.maximum(extent, (1e-3 if point.at_rest else 1) * problem.scale)[kept]
     M = local.M[np.ix_(kept, kept)] * extent / extent[:, None]
-    root = gramian_root(M / ((1 + radius) / 2), 2 * settling)
+    pushes = _BY_THE_SIGNALS * math.sqrt(settling) * local.D[kept] / extent[:, None]
+    root = gramian_root(M / ((1 + radius) / 2), 2 * settling, pushes)
     axes, inverse = root * extent[:, None], np.linalg.inv(root) / extent
     error = np.abs(np.eye(size) - inverse @ axes) + 2 * of_sum(size) * np.abs(inverse) @ np.abs(
         axes
@@ -318,13 +320,16 @@ def _follow_levels(
     watched = np.array([schedule is not None for schedule in schedules])
     lasting = np.array([check.schedule.periods == math.inf for check in problem.checks])
     waits = np.full((*basis.levels.shape, len(schedules)), np.inf)
-    good = np.zeros(len(waits), bool)
+    good, invariant = np.zeros((2, len(waits)), bool)
     for group in _GROUPS if watched.any() else ():
         tried = np.zeros(basis.levels.shape, bool)
-        tried[~good, group] = basis.levels[~good, group] > 0
+        # Where signals keep an invariant set from being safe, one of another size does no better.
+        lacking = ~(good | (invariant & np.isnan(basis.levels[:, 2])))
+        tried[lacking, group] = basis.levels[lacking, group] > 0
         if tried.any():
             cell, level = np.nonzero(tried)[0], basis.levels[tried]
-            waits[tried] = _waits(problem, basis, cell, level, resolution, schedules)
+            waits[tried], returned = _waits(problem, basis, cell, level, resolution, schedules)
+            invariant[cell[returned]] = True
         good = (waits[..., lasting if lasting.any() else watched] < np.inf).all(2).any(1)
     return waits, good
 
@@ -336,8 +341,8 @@ def _waits(
     level: np.ndarray,
     resolution: Resolution,
     schedules: list[Schedule | None],
-) -> np.ndarray:
-    """Of those levels [P], for each check [P, C]. A cell's smaller ones end when a larger one holds."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of those levels [P] for each check [P, C], and whether each came back within itself."""
     loop, sets = problem.loop, basis.level_sets(cell, level)
     # Up to the first failure every state is in the safe box, so the argument may assume that.
     sets.bounds[..., : loop.plant.states] = loop.plant.safe.bounds[:, None]
@@ -364,4 +369,4 @@ def _waits(
         if not (on := ((level > largest[cell]) & ~late)[live] & (growth < _ESCAPED)).all():
             live = live[on]
             pipe.keep(on)
-    return waits
+    return waits, back < np.inf

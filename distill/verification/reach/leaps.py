@@ -5,11 +5,12 @@ as long as the sets stay in the tube, which is checked. docs/safety.md gives the
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from distill.verification.reach.rounding import EPS, length, of_sum, up
+from distill.verification.reach.rounding import EPS, TINY, length, of_sum, up
 from distill.verification.reach.zonotopes import LEAP, ORDER, Zonotopes, unbounded
 
 _INFLATION = 1.2  # of the tube that is predicted
@@ -84,6 +85,16 @@ class Axes(NamedTuple):
         )
 
 
+class Tube(NamedTuple):
+    """It holds whatever is within `margin` of z + θ · drift along a leap's axes, for θ from 0 to 1.
+    There z is any start if the starts are `kept`, and else their centre."""
+
+    sets: Zonotopes
+    drift: np.ndarray  # [P, n]
+    kept: np.ndarray  # [P]
+    margin: np.ndarray  # [P, n]
+
+
 class Leap:
     """Where a map takes some sets in each of so many steps, along the `axes` of the moving entries.
 
@@ -138,39 +149,49 @@ class Leap:
         return cls(period, sets, steps, Axes.of(spanning[:, :moving]))
 
     def under(self, period: PeriodMap) -> "Leap":
-        return Leap(period, self._sets, self._steps, self._axes)
+        leap = Leap(period, self._sets, self._steps, self._axes)
+        leap._start_box = self._start_box
+        return leap
 
-    @property
-    def drift(self) -> np.ndarray:
-        """Of the centres [P, n] before the last step, along the axes."""
-        return self._moves[:, -2]
-
-    def stray(self, drift: np.ndarray) -> np.ndarray:
-        """How far [P, n] a state can be from z₀ + θ · drift, along the axes, before the last step."""
-        sets, (count, n), steps = self._sets, drift.shape, self._steps
-        around = Axes.of(np.concatenate([sets.generators, sets.ball], 2))
-        box = around.box(sets.region.spread(around.inverse)[0])
-        spread = np.abs(self._changes[:, :-n, :-1] @ box) @ np.ones(box.shape[2])
-        rounding = (
-            of_sum(box.shape[1]) * np.abs(self._changes[..., :-1]).max(1) * np.abs(box).sum(2)
-        )
-        aside = np.abs(self._moves[:, :-1] - np.linspace(0, 1, steps)[:, None] * drift[:, None])
-        furthest = (spread.reshape(count, steps, n) + aside).max(1) + rounding.sum(1, keepdims=True)
-        return up(furthest + self._error_sum + self._rounding + EPS * np.abs(drift), box.shape[2])
-
-    def tube(self) -> tuple[Zonotopes, np.ndarray]:
-        """A set that is likely to hold all the steps, and how far [P, n] it lets a state `stray`."""
-        sets, drift, axes = self._sets, self.drift, self._axes
-        n, margin = drift.shape[1], _INFLATION * self.stray(drift) + 0.02 * np.abs(drift)
+    def tube(self) -> Tube:
+        """A set that is likely to hold all the steps: the sets themselves, swept and widened, or a
+        plain box where they change so much that this is smaller."""
+        sets, drift, axes = self._sets, self._moves[:, -2], self._axes
+        (count, n), size = drift.shape, sets.centre.shape[1]
+        swept, boxed = (self._stray(drift, np.full(count, kept)) for kept in (True, False))
+        own = sets.region.spread(self._rows[:, :n, :-1])[0]
+        kept = np.log((own / 2 + swept + TINY) / (boxed + TINY)).sum(1) < 0
+        margin = _INFLATION * np.where(kept[:, None], swept, boxed) + 0.02 * np.abs(drift)
         margin += 1e-3 * margin.max(1, keepdims=True)
+
         half, centre = axes.forward @ drift[..., None] / 2, sets.centre.copy()
         centre[:, :n] += half[..., 0]
         slip = axes.slip * np.abs(drift).sum(1, keepdims=True) + EPS * np.abs(centre[:, :n])
-        more = np.pad(
-            np.concatenate([half, axes.box(margin)], 2), ((0, 0), (0, centre.shape[1] - n), (0, 0))
-        )
-        tube = replace(sets, centre=centre, bounds=unbounded(centre)).plus(more)
-        return tube.plus_box(np.arange(n), up(2 * slip)), margin
+        rows = (kept[:, None] | (np.arange(size) >= n))[..., None]
+        tube = replace(sets, centre=centre, generators=sets.generators * rows, ball=sets.ball * rows, bounds=unbounded(centre))
+        more = np.pad(np.concatenate([half, axes.box(margin)], 2), ((0, 0), (0, size - n), (0, 0)))
+        return Tube(tube.plus(more).plus_box(np.arange(n), up(2 * slip)), drift, kept, margin)
+
+    def stays_in(self, tube: Tube) -> bool:
+        """Before the last step."""
+        return bool((self._stray(tube.drift, tube.kept) <= tube.margin).all())
+
+    @cached_property
+    def _start_box(self) -> np.ndarray:
+        """Generators [P, N, 2 N] that hold the sets, about their centres."""
+        sets = self._sets
+        around = Axes.of(np.concatenate([sets.generators, sets.ball], 2))
+        return around.box(sets.region.spread(around.inverse)[0])
+
+    def _stray(self, drift: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """How far [P, n] a state can be from the middle of a tube, along the axes."""
+        box, (count, n), steps = self._start_box, drift.shape, self._steps
+        slopes = np.where(kept[:, None, None], self._changes, self._rows)[:, :-n, :-1]
+        spread = (np.abs(slopes @ box) @ np.ones(box.shape[2])).reshape(count, steps, n)
+        rounding = np.abs(slopes) @ np.abs(box).sum(2, keepdims=True) * of_sum(box.shape[1])
+        aside = np.abs(self._moves[:, :-1] - np.linspace(0, 1, steps)[:, None] * drift[:, None])
+        furthest = (spread + rounding.reshape(spread.shape) + aside).max(1)
+        return up(furthest + self._error_sum + self._rounding + EPS * np.abs(drift), box.shape[2])
 
     def hull(self) -> np.ndarray:
         """A box [2, P, n] around the moving entries at every step."""

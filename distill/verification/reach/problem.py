@@ -65,13 +65,14 @@ def time_constant(radius: float) -> float:
     return max(-1 / math.log(max(radius, 1e-9)), 1) if radius < 1 else math.inf
 
 
-def gramian_root(M: np.ndarray, time_constant: float) -> np.ndarray:
-    """A square L with L Lᵀ = Σ Mᵗ Mᵗᵀ, over a few time constants. The identity, if that overflows.
+def gramian_root(M: np.ndarray, time_constant: float, inputs: np.ndarray | None = None) -> np.ndarray:
+    """A square L with L Lᵀ = Σ Mᵗ (I + B Bᵀ) Mᵗᵀ over a few time constants, where B is `inputs`.
 
-    It squares the Schur form, whose eigenvalues rounding cannot move, and never forms L Lᵀ.
+    It is the identity if that overflows. It squares the Schur form, whose eigenvalues rounding cannot move, and never forms L Lᵀ.
     """
     power, basis = schur(np.nan_to_num(M).clip(-1e100, 1e100))
-    root = identity = np.eye(len(M))
+    identity = np.eye(len(M))
+    root = identity if inputs is None else np.hstack([identity, basis.T @ inputs])
     for _ in range(math.ceil(math.log2(4 * min(time_constant, 1e12) + len(M)))):
         root, power = np.linalg.qr(np.vstack([root.T, (power @ root).T]), "r").T, power @ power
     root = np.linalg.qr((basis @ root).T, "r").T

@@ -176,7 +176,8 @@ def safety(controller: Controller, statement: Statement) -> str:
     """The verdict in a sentence. `claim_table` has what it covers."""
     claim = statement.claim
     if statement.verdict == "proved":
-        return f"Safety: proved {claim.span(claim.until)} from the whole initial box{claim.at_constants}."
+        span = claim.span(claim.until)
+        return f"Safety: proved {span} from the whole initial box{claim.at_constants}."
     if controller.safety == "sampled":
         advice = (
             " One law is easier to prove: try without --regions."

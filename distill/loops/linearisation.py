@@ -129,7 +129,7 @@ class OperatingPoint:
 
 @np.errstate(all="ignore")
 def operating_point(loop: ClosedLoop, resting: np.ndarray | None = None) -> OperatingPoint:
-    """At the middle of the constants' ranges. Where given, only the `resting` [N] must stand still."""
+    """At the middle of the constants' ranges. If given, only the `resting` [N] must rest."""
     solve, start = _solver(loop, resting), loop.initial.mean(0)
     if loop.law.switches:
         return _in_its_region(loop, start, solve)

@@ -23,7 +23,7 @@ _MOST_AIMS = 256
 
 
 class LinearMargins(NamedTuple):
-    """K margins near a state, as values + by_state · δx + by_input · δu, in their clauses' units."""
+    """K margins near a state: values + by_state · δx + by_input · δu, in their clauses' units."""
 
     values: np.ndarray  # [K]
     by_state: np.ndarray  # [K, N]

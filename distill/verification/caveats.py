@@ -47,7 +47,7 @@ def _unchecked_growth(loop: ClosedLoop) -> list[str]:
 
 
 def _continuous_failure(loop: ClosedLoop) -> str | None:
-    """From the worst cases of the linearised loop, with nothing else uncertain. Finding none proves nothing."""
+    """From the linearised loop's worst cases, at a gain of 1. Finding none proves nothing."""
     plant = replace(loop.plant, continuous=True, stated_substeps=_SUBSTEPS)
     loop = ClosedLoop(plant, loop.law)
     steps = (
@@ -56,12 +56,9 @@ def _continuous_failure(loop: ClosedLoop) -> str | None:
         else plant.steps_to_prove
     )
     scenarios, fails_at = worst_cases(loop, operating_point(loop), steps)
-    until = (
-        min(fails_at.min() + 1, steps)
-        if fails_at.min() < np.inf
-        else 0
-        if plant.linear
-        else plant.interface.horizon
-    )
-    found = refute(loop, scenarios, steps, int(until)) if until else None
+    predicted = fails_at.min() < np.inf
+    if plant.linear and not predicted:
+        return None
+    until = min(fails_at.min() + 1, steps) if predicted else plant.interface.horizon
+    found = refute(loop, scenarios, steps, int(until))
     return found and f"breaks {found.violation.bound} at step {found.violation.step:,}"

@@ -89,7 +89,7 @@ def _dropped(controller: Controller, fault: str) -> Checked:
 
 
 def _quickly_proved(controller: Controller, env: EnvLike | None, float32: bool) -> bool:
-    """At a gain of 1. The loss of a proof that the controller does not claim is worth a warning too."""
+    """At a gain of 1. Losing a proof that the controller does not claim is worth a warning too."""
     loop = stored_loop(controller, env)
     loop = ClosedLoop(loop.plant, replace(loop.law, in_float32=float32))
     if not loop.plant.constrained:

@@ -69,8 +69,8 @@ def safety_of(verdict: Verdict) -> Safety:
 class Statement:
     """A verdict on a `claim`.
 
-    It is proved up to the time `until`, which is None for ever, in so many `pieces`. `gains` are the
-    least and the greatest of the actuator.
+    It is proved up to the time `until`, which is None for ever, in so many `pieces`. `gains` are
+    the least and the greatest of the actuator.
     """
 
     verdict: Literal["proved", "refuted", "unknown"]
@@ -99,7 +99,8 @@ class Statement:
                 verdict.pieces,
             )
         signals = ", whatever the signals within their bounds" if claim.signals else ""
-        reason = f"no start in the initial box fails {claim.span(claim.until)}{signals}, {model}{claim.at_constants}"
+        scope = f"{claim.span(claim.until)}{signals}, {model}{claim.at_constants}"
+        reason = f"no start in the initial box fails {scope}"
         return cls("proved", reason, claim, claim.until, claim.gains, verdict.pieces)
 
 

@@ -1,4 +1,4 @@
-"""`verify`: from a closed loop to its verdict. Torch is loaded only where a proof does not come soon."""
+"""`verify`: from a closed loop to its verdict. A proof that comes soon needs no torch."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,7 +36,7 @@ def verify(
 def attempt(
     loop: ClosedLoop, budget: int, search: Callable[[Scenarios | None], Failure | Unknown]
 ) -> Verdict | Failure:
-    """Try a proof. Where that is slow or does not close, `search` from the starts that it suspects."""
+    """Try a proof. If it is slow or does not close, `search` from the starts that it suspects."""
     proof, patience, replayed = Proof(loop, budget), _PATIENCE * usual_budget(loop), 0
     searched: Failure | Unknown | None = None
     suspects = None

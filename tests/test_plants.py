@@ -51,6 +51,7 @@ def test_a_step_by_hand():
         ("format = 1\ndt = 0.5", 0.5),
         ('format = 1\ndt = 0.5\nstepping = "continuous"', math.exp(-0.5)),
         ('format = 3\ndt = 0.5\nstepping = "euler"', 0.5),
+        ('dt = 0.5\nstepping = "EULER"', 0.5),
         ("format = 3", -1),
     ],
 )
@@ -206,6 +207,13 @@ def test_intervals_are_those_worked_by_hand_and_enclose_samples(text, by_hand):
 def test_files_saved_on_windows(encoding, tmp_path):
     (tmp_path / "p.toml").write_bytes(PENDULUM.replace("\n", "\r\n").encode(encoding))
     assert load_plant(tmp_path / "p.toml").text == PENDULUM
+
+
+def test_a_file_pasted_from_a_document():
+    text = (FIXTURES / "plant_format3.toml").read_text()
+    pasted = text.replace(" - ", " \N{EN DASH} ").replace(" ", "\N{NO-BREAK SPACE}")
+    plant = plant_of(pasted)
+    assert plant.dynamics.slopes.tolist() == [[-2, 1]] and plant.interface.dt == 0.5
 
 
 @pytest.mark.parametrize(

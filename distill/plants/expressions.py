@@ -147,7 +147,8 @@ class Parser:
     def __init__(self, text: str, names: Mapping[str, Node]) -> None:
         if len(text) > MAX_LENGTH:
             raise DistillError(f"{len(text):,} characters long; the limit is {MAX_LENGTH:,}")
-        self.tokens, self.names = _TOKEN.findall(text.replace("−", "-"))[::-1], names
+        self.tokens = _TOKEN.findall(re.sub("[−–]", "-", text))[::-1]  # a minus sign, an en dash
+        self.names = names
 
     def peek(self) -> str:
         return self.tokens[-1] if self.tokens else ""

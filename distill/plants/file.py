@@ -44,7 +44,7 @@ def parse_plant(text: str, name: str, source: str, stepping: SteppingName = "con
     `stepping` applies where the text gives a dt and names none. Format 1 takes Euler steps.
     """
     with blame(f"{source} is not valid TOML"):
-        data = tomllib.loads(text)
+        data = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
     check_format(data.get("format", FORMAT), FORMAT, source)
     if isinstance(data.get("states"), dict):
         check_state_count(len(data["states"]), source)

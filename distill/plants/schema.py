@@ -33,6 +33,10 @@ def _as_text(value: Any) -> Any:
     return repr(value) if type(value) in (int, float) else value
 
 
+def _in_lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 Bounds = Annotated[list[float], AfterValidator(_ordered)]
 Expression = Annotated[str, BeforeValidator(_as_text)]
 
@@ -66,7 +70,7 @@ class PlantFile(Schema):
     format: int = FORMAT
     description: str = ""
     dt: Positive | None = None
-    stepping: SteppingName = "continuous"
+    stepping: Annotated[SteppingName, BeforeValidator(_in_lower_case)] = "continuous"
     substeps: Annotated[int, Field(ge=1, le=MAX_SUBSTEPS)] | None = None
     horizon: Horizon | None = None
     cost: Expression | None = None

@@ -13,6 +13,7 @@ from distill.sim.kernels.launching import numba_module, run_on_threads
 MOST_FEATURES = 32  # with more, the products are most of the work, and torch's are as fast
 _LANES = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
 
+_PREAMBLE = "from distill.fitting.regions import intrinsics as L"
 # A batch is held in tiles of N rows, a column after another. Its last column is the weight.
 _KERNEL = """\
 def kernel(
@@ -104,7 +105,7 @@ class FusedAdam:
             term = math.log(2) ** i / math.factorial(i)
             series = f"L.add(L.mul({series}, rest), L.fill(zero, {term!r}))"
         fixed = {"N": _LANES, "log2e": 1 / math.log(2), "series": series}
-        self.module = numba_module(_KERNEL.format(batch=batch, **fixed, **constants))
+        self.module = numba_module(_KERNEL.format(batch=batch, **fixed, **constants), _PREAMBLE)
 
     def __call__(
         self,

@@ -182,9 +182,11 @@ class _Hunt:
         )
         seeds = search_seeds(rng, _POPULATION)
         drawn = uniform(seeds, DISTURBANCE, np.arange(horizon), len(self._loop.signals))
-        first = Scenarios.of(
-            [Scenario(start, Course.of(drawn[:, i])) for i, start in enumerate(starts)]
-        )
+        if drawn.size:
+            courses = map(Course.of, drawn.swapaxes(0, 1))
+            first = Scenarios.of(list(map(Scenario, starts, courses)))
+        else:
+            first = Scenarios.steady(starts, drawn[0])
 
         def margins(scenarios: Scenarios) -> np.ndarray:
             self.proxy_rollouts += len(scenarios)

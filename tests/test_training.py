@@ -65,7 +65,8 @@ def test_ddpg_gets_within_twice_lqr_and_keeps_a_critic_in_real_units(exploration
         actor_lr=2e-3,
         exploration_noise=0.8,
         updates_per_episode=6,
-        tau=0.03,
+        critic_lr=5e-3,
+        tau=0.05,
         **NARROW,
     )
     best = distill.evaluate(plant, teacher=lambda x: -x @ lqr(A, B).T).teacher.return_mean

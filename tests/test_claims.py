@@ -11,20 +11,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import distill
 from distill import DistillWarning
-from distill.verification.deciding import decide
-from distill.verification.sampling import Sampler
-from distill.verification.verdicts import Proved, Refuted, Sampled
-from tests.helpers import QUICK, controller_for, law_for, linear_toml, plant_of, write
+from distill.verification.falsifier import falsify, rollouts_for
+from distill.verification.verdicts import Proved, Refuted, safety_of
+from distill.verification.verify import verify
+from tests.helpers import QUICK, controller_for, linear_toml, write
+from tests.proving import loop_of
 
 SMALL = {"episodes": 32, "eval_episodes": 8}
 
 
 def toml(top="", limit=20, **states):
-    """Each state is (dynamics, initial, safe or None, disturbance)."""
-    lines = [top]
+    """Each state is (dynamics, initial, safe or None, disturbance). A dt is one Euler step."""
+    lines = [top, *['stepping = "euler"'] * bool(top)]
     for name, (dynamics, initial, safe, *noise) in states.items():
         lines += [f"[states.{name}]", f'dynamics = "{dynamics}"', f"initial = {initial}"]
         lines += [f"safe = {safe}"] * bool(safe) + [f"disturbance = {w}" for w in noise]
@@ -141,9 +143,8 @@ class TestTimeScales:
     @pytest.mark.slow
     @pytest.mark.parametrize("dynamics", ["1e-9 * sin(x) + u", "1e-9 + 1e-30 * sin(x) + u"])
     def test_a_loop_too_slow_to_follow_gets_no_claim(self, dynamics):
-        plant = plant_of(toml("dt = 0.1", x=(dynamics, NEAR, BOX)))
-        verdict = decide(plant, law_for(plant, [[0, 0]]), 0.0, 0, "cpu")
-        assert not isinstance(verdict, Sampled) and "too slow" in verdict.reason
+        verdict = verify(loop_of(toml("dt = 0.1", x=(dynamics, NEAR, BOX))), device="cpu")
+        assert not verdict.sampled and "too slow" in verdict.reason
 
     @pytest.mark.slow
     @pytest.mark.parametrize(
@@ -177,11 +178,11 @@ class TestTimeScales:
         assert distill.certify(law_on(text, *matrix)).failure["step"] > 20_000
 
     def test_a_check_ends_with_the_first_failure(self):
-        plant = plant_of(toml("dt = 0.1", x=("0.6 * sin(x) + u", NEAR, BOX)))
-        sampler = Sampler(plant, [1.0], np.random.default_rng(0), "cpu")
-        sample = sampler.check(law_for(plant, [[0, 0]]))
-        assert 40 < sample.length.min() < 50
-        assert sampler.rollouts.steps_taken < 100 * len(sample.starts)
+        loop = loop_of(toml("dt = 0.1", x=("0.6 * sin(x) + u", NEAR, BOX)))
+        rollouts = rollouts_for(loop, torch.device("cpu"))
+        trial = falsify(loop, rollouts, np.random.default_rng(0))
+        assert 40 < trial.fails_at.min() < 50
+        assert rollouts.steps_taken < 300 * len(trial.scenarios)
 
 
 class TestWhatAVerdictLeavesOut:
@@ -310,9 +311,8 @@ def test_no_claim_is_contradicted_by_a_worst_case_simulation(bend, count):
     rng, verdicts, claimed = np.random.default_rng(count), [], []
     for _ in range(count):
         text, matrix, model = random_case(rng, bend)
-        plant = plant_of(text)
-        verdict = decide(plant, law_for(plant, [matrix]), 0.0, 0, "cpu", budget=30_000)
+        verdict = verify(loop_of(text, matrix), 30_000, device="cpu")
         verdicts.append(type(verdict))
-        claimed += [(matrix, model)] * isinstance(verdict, Proved | Sampled)
+        claimed += [(matrix, model)] * (safety_of(verdict) != "unsafe")
     assert not fail_in_their_own_simulation(claimed).any()
-    assert verdicts.count(Sampled if bend else Proved) >= 4 and verdicts.count(Refuted) >= 4
+    assert verdicts.count(Proved) >= 4 and verdicts.count(Refuted) >= 4

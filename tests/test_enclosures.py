@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
+from distill.core.duals import Dual, dual_operations
 from distill.core.operations import UNARY
+from distill.loops.closed_loop import ClosedLoop
 from distill.plants.expressions import parse, var
-from distill.verification.reach.cover import Pieces
-from distill.verification.reach.derivatives import Moving, with_rates
-from distill.verification.reach.flowpipe import Flowpipe, first_substeps
 from distill.verification.reach.forms import FORMS, Region
-from distill.verification.reach.zonotopes import Zonotopes
-from tests.helpers import law_for, plant_of
-from tests.test_kernels import random_expression
+from distill.verification.reach.zonotopes import Zonotopes, unbounded
+from tests.helpers import law_for, plant_of, random_expression
+from tests.proving import excess, flowpipe, loop_of
 from tests.test_stepping import PYTHON, continuous
 
 mpmath.mp.dps = 60
@@ -39,6 +38,11 @@ OPERATIONS = [
 ]
 
 
+def region_of(centre, leads):
+    nothing = leads[..., :0]
+    return Region(centre, leads, nothing, nothing, 0 * centre, unbounded(centre))
+
+
 def regions(rng, count):
     """From points to wide sets, near zero and far from it. Each is a parallelotope of two leads."""
     centre = rng.normal(size=(count, 5)) * 10.0 ** rng.choice(
@@ -47,9 +51,7 @@ def regions(rng, count):
     sizes = np.abs(centre[..., None]) * 10.0 ** rng.choice(
         [-99, -15, -8, -2, -1, -0.5, 0.3], (count, 1, 1)
     )
-    return Region(
-        centre, sizes * rng.normal(size=(count, 5, 2)), np.zeros((count, 5, 0)), 0 * centre
-    )
+    return region_of(centre, sizes * rng.normal(size=(count, 5, 2)))
 
 
 def assert_encloses(form, region, exact, rng):
@@ -90,9 +92,7 @@ def test_so_do_random_expressions(seed):
 
 def test_an_enclosure_shrinks_with_the_square_of_its_region():
     def error(radius):
-        region = Region(
-            np.full((1, 5), 0.4), radius * np.eye(5)[None], np.zeros((1, 5, 0)), np.zeros((1, 5))
-        )
+        region = region_of(np.full((1, 5), 0.4), radius * np.eye(5)[None])
         node = parse("sin(a) * exp(b) / sqrt(c) + atan2(u, v)^3", NAMES)
         with np.errstate(all="ignore"):
             return node.compute(FORMS["entries"](region.variables()), FORMS).error.item()
@@ -104,12 +104,7 @@ def test_an_enclosure_shrinks_with_the_square_of_its_region():
 def test_rates_of_change_enclose_the_derivative(text):
     """Along (c, u), which the region gives as the rates of a and b."""
     rng, node = np.random.default_rng(1), parse(text, NAMES)
-    region = Region(
-        rng.normal(0.2, 0.5, (12, 5)),
-        rng.normal(0, 0.05, (12, 5, 2)),
-        np.zeros((12, 5, 0)),
-        np.zeros((12, 5)),
-    )
+    region = region_of(rng.normal(0.2, 0.5, (12, 5)), rng.normal(0, 0.05, (12, 5, 2)))
 
     def exact(z):
         along = (node.compute([z[0] + t * z[2], z[1] + t * z[3]], EXACT) for t in (1e-20, -1e-20))
@@ -117,7 +112,7 @@ def test_rates_of_change_enclose_the_derivative(text):
 
     with np.errstate(all="ignore"):
         a, b, c, u, _ = FORMS["entries"](region.variables())
-        value, rate = node.compute([Moving(a, c), Moving(b, u)], with_rates(FORMS))
+        value, rate = node.compute([Dual(a, c), Dual(b, u)], dual_operations(FORMS))[:2]
         rate = replace(rate, error=rate.error + 0 * value.error)  # only where there is a value
         assert assert_encloses(rate, region, exact, rng) > 0.2
 
@@ -129,15 +124,14 @@ def test_order_reduction_loses_no_point():
         * rng.uniform(0, 1, 120) ** 4
         * np.array([1e-6, 1, 1e4])[:, None]
     )
-    sets = Zonotopes(np.zeros((6, 3)), generators, np.zeros((6, 120, 3)))
-    reduced = sets.with_rows(0, sets.region.variables())
-    directions = rng.normal(size=(500, 3)) / [1e-6, 1, 1e4]
-    before, after = (np.abs(directions @ own.generators).sum(2) for own in (sets, reduced))
-    assert (
-        reduced.generators.shape[2] < 60
-        and (before <= after).all()
-        and (after < 1.2 * before).all()
-    )
+    sets = Zonotopes.spanned(np.zeros((6, 3)), generators[..., :0]).plus(generators)
+    metric = np.diag([1e6, 1, 1e-4])
+    reduced, directions = sets.reduced(20, metric), rng.normal(size=(500, 3)) @ metric
+    before = np.abs(directions @ generators).sum(2)
+    after = np.abs(directions @ reduced.generators).sum(2)
+    after += np.linalg.norm(directions @ reduced.ball, axis=2)
+    assert reduced.generators.shape[2] + reduced.ball.shape[2] < 30
+    assert (before <= after).all() and (after < 1.2 * before).all()
 
 
 def random_loop(seed):
@@ -150,7 +144,7 @@ def random_loop(seed):
     top = [
         'dt = 0.2\nstepping = "continuous"',
         'dt = 0.2\nstepping = "continuous"',
-        "dt = 0.2",
+        'dt = 0.2\nstepping = "euler"',
         "",
     ][seed % 4]
     texts = texts if top else [f"0.4 * ({text})" for text in texts]
@@ -197,32 +191,31 @@ def simulated(plant, law, rates, start, gain, pushes):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@np.errstate(all="ignore")
 def test_every_trajectory_lies_inside_the_flowpipe(seed):
     text, matrix, rates = random_loop(seed)
     plant, rng, steps = plant_of(text), np.random.default_rng(seed), 12
-    law, gains = law_for(plant, matrix), [[0.95, 1.05]] if seed % 8 != 1 else [[1.0, 1.0]]
-    sets = Pieces.of(plant, np.array(gains)).zonotopes(np.arange(4))
-    pipe = Flowpipe(plant, law, sets, 2 * first_substeps(plant, law) if plant.continuous else 1)
+    law, margin = law_for(plant, matrix), 0.05 * (seed % 8 != 1)
+    pipe = flowpipe(ClosedLoop(plant, law, margin), substeps=4 if plant.continuous else 1)
     hulls, samples = zip(
         *((pipe.advance().hull[:, 0], pipe.sets) for _ in range(steps)), strict=True
     )
     hulls, directions = np.array(hulls), rng.normal(size=(60, 3))
     assert np.ptp(hulls[:4], axis=1).max() < 3  # or else it would say nothing
-    for start in plant.corners(8, rng)[rng.integers(0, 8 if seed % 8 != 1 else 1, 5)]:
+    for start in np.choose(rng.integers(0, 2, (5, 3)), plant.initial):
         pushes = 0.02 * np.sign(rng.normal(rng.choice([-3, 0, 3]), 1, steps))
-        path = simulated(plant, law, rates, start, rng.choice(gains[0]), pushes)
+        path = simulated(plant, law, rates, start, 1 + rng.choice([-margin, margin]), pushes)
         assert not ((path < hulls[:, :1] - 1e-9) | (path > hulls[:, 1:] + 1e-9)).any()
         for x, own in zip(path[:, -1], samples, strict=True):
-            reach = np.abs(directions @ own.generators[0, :3]).sum(1)
-            assert not (np.abs(directions @ (x - own.centre[0, :3])) > reach + 1e-9).any()
+            assert not excess(own, x, directions) > 1e-9
 
 
+@np.errstate(all="ignore")
 def test_the_integrators_own_error_is_enclosed_and_falls_with_the_square_of_the_substep():
     """From one point, so that there is no other error: x(1) is tan(1)."""
-    plant, widths = plant_of(continuous(1, x=("1 + x^2", 0, 0))), []
+    loop, widths = loop_of(continuous(1, x=("1 + x^2", 0, 0))), []
     for substeps in (32, 128):
-        sets = Pieces.of(plant, np.ones((1, 2))).zonotopes(np.arange(2))
-        pipe = Flowpipe(plant, law_for(plant, [[0, 0]]), sets, substeps)
+        pipe = flowpipe(loop, substeps=substeps)
         pipe.advance()
         widths.append(pipe.sets.region.radius[0, 0])
         assert abs(pipe.sets.centre[0, 0] - np.tan(1)) <= widths[-1]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import distill
 from tests.helpers import THIRD_PARTY
 
 
@@ -39,6 +40,5 @@ def test_third_party_controllers_meet_the_judge_on_both_goals(name, data, cli, j
     # The first fit has guessed this reading, and checked the guess.
     ran = cli(*fit, "--goal", "safe", "--activation", "relu", "--squash", "tanh")
     assert (verdict := judge("safe"))["met"], verdict
-    if name != "biology":
-        assert "proved for all time" in ran.out and "Comes to rest" in ran.out
-        assert cli("certify", "controller.json", "--json").json["verdict"] == "proved"
+    assert "proved for all time" in ran.out and "Comes to rest" in ran.out
+    assert distill.load("controller.json").metrics["gains"] == [0.95, 1.05]

@@ -1,5 +1,6 @@
 """Verdicts on plants that only reachability can prove."""
 
+import itertools
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,6 @@ import pytest
 
 import distill
 from distill import DistillWarning
-from distill.verification.deciding import try_proof
 from distill.verification.verdicts import Proved, Refuted
 from tests.helpers import (
     FIXTURES,
@@ -21,20 +21,11 @@ from tests.helpers import (
     python,
     write,
 )
+from tests.proving import requiring, verdict_of
 from tests.test_enclosures import random_loop, simulated
 from tests.test_stepping import continuous
 
 PENDULUM = (FIXTURES / "plant_format1.toml").read_text()
-
-
-def requiring(text, holds, window=""):
-    return f'{text}\n[[requirements]]\nholds = "{holds}"\n{window}\n'
-
-
-def verdict_of(text, *matrix, margin=0.0, budget=100_000):
-    plant = plant_of(text)
-    law = law_for(plant, matrix or [np.zeros(plant.interface.states + 1)])
-    return try_proof(plant, law, margin, budget)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -45,7 +36,7 @@ def test_a_bound_just_inside_the_simulated_worst_case_is_never_proved(seed):
     law, last = law_for(plant, matrix), 6 * (plant.interface.dt or 1)
     paths = [
         simulated(plant, law, rates, start, gain, [push] * 6)[1:]
-        for start in plant.corners(8, None)
+        for start in map(np.array, itertools.product(*plant.initial.T))
         for gain, push in ((0.95, 0.02), (1.05, -0.02), (0.95, -0.02), (1.05, 0.02))
     ]
     worst = max((path[..., 0] * path[..., 1] + path[..., 2]).max() for path in paths).item()
@@ -58,10 +49,10 @@ def test_a_bound_just_inside_the_simulated_worst_case_is_never_proved(seed):
         for room in (-1e-6, 0.1)
     )
     assert not isinstance(tight, Proved)
-    assert isinstance(loose, Proved) or (isinstance(loose, Refuted) and loose.step == 1)
+    assert isinstance(loose, Proved) or (isinstance(loose, Refuted) and loose.violation.step == 1)
 
 
-@pytest.mark.parametrize("top", ["", "dt = 1", 'dt = 1\nstepping = "continuous"'])
+@pytest.mark.parametrize("top", ["", "dt = 1", 'dt = 1\nstepping = "euler"'])
 @pytest.mark.parametrize(("gain", "peak"), [("x * (x + 1)", 12), ("cos(x / 2)", 1)])
 def test_the_remainder_of_the_linearisation_counts(top, gain, peak):
     """A product's tangent passes below its peak, and so does a cosine's chord."""
@@ -130,7 +121,7 @@ def test_a_start_on_the_edge_is_proved_by_its_derivatives(push, proved):
 
 def test_a_state_goes_with_the_action_that_is_chosen_for_it():
     text = 'states.x = {dynamics = "x + u", initial = [1, 1]}\nactions.u.limits = [-99, 99]'
-    assert verdict_of(requiring(text, "u <= 5", "during = [0, 3]"), [1, 0]).step == 3
+    assert verdict_of(requiring(text, "u <= 5", "during = [0, 3]"), [1, 0]).violation.step == 3
     assert isinstance(verdict_of(requiring(text, "u >= x", "during = [0, 5]"), [1, 0]), Proved)
 
 
@@ -141,7 +132,7 @@ def test_the_last_observation_must_have_a_value_too():
         observations.root = "sqrt(x)"
     """
     assert isinstance(verdict_of(requiring(text, "x <= 5", "during = [0, 2]")), Proved)
-    assert verdict_of(requiring(text, "x <= 5", "during = [0, 3]")).bound == "root is finite"
+    assert verdict_of(requiring(text, "x <= 5", "during = [0, 3]")).violation.bound == "root is finite"
 
 
 def test_a_nonlinear_plant_is_proved_for_ever_without_torch():
@@ -173,7 +164,7 @@ def test_a_second_equilibrium_is_not_taken_for_the_first():
 
 def test_a_state_that_runs_free_does_not_block_a_proof():
     text = continuous(0.2, x=("cos(a)", 0, 1), a=("u + sin(a)", -0.3, 0.3, "safe = [-1, 1]"))
-    assert verdict_of(text, [0, -3, 0]).until is None
+    assert isinstance(verdict_of(text, [0, -3, 0]), Proved)
     assert "overflows" in verdict_of(text.replace("cos(a)", "cos(a) + x"), [0, -3, 0]).reason
 
 
@@ -220,11 +211,10 @@ def test_the_gains_between_count_on_a_linear_plant():
     assert found.verdict == "proved" and found.gains == [0.4, 1.6]
 
 
-def test_where_only_three_gains_are_proved_it_says_so():
+def test_a_loop_that_takes_a_million_steps_to_settle_is_proved_over_the_interval():
     slow = controller_for(plant_of(linear_toml([[1]], [[1]], safe=2)), [[-1e-5, 0]])
     result = distill.certify(slow, margin=0.05)
-    assert (result.verdict, result.until, result.gains) == ("proved", None, [1, 0.95, 1.05])
-    assert "not those between" in result.reason
+    assert (result.verdict, result.until, result.gains) == ("proved", None, [0.95, 1.05])
 
 
 def test_a_float32_export_proves_it_again():
@@ -236,7 +226,7 @@ def test_a_float32_export_proves_it_again():
         controller_for(plant_of(text), [[0, 0.3]]), safety="proved", settings={"margin": 0}
     )
     distill.export(law, "double.h")
-    assert "proved until: 1 s" in Path("double.h").read_text()
+    assert "for the first 1 s" in Path("double.h").read_text()
     with pytest.warns(DistillWarning, match="float32"):
         distill.export(law, "float.h", precision="float")
     assert (

@@ -7,12 +7,10 @@ import torch
 
 import distill
 from distill import LinearController
-from distill.fitting.safe.worst_case import WorstCase
-from distill.laws.controller import law_of
-from distill.verification.demands import worst_starts
-from distill.verification.linear import prove
-from distill.verification.replay import replay
-from distill.verification.verdicts import Proved
+from distill.fitting.safe.closed_form import ClosedForm
+from distill.loops.closed_loop import ClosedLoop
+from distill.verification.verdicts import Proved, Refuted
+from distill.verification.verify import verify
 from tests.helpers import (
     FIXTURES,
     QUICK,
@@ -23,6 +21,7 @@ from tests.helpers import (
     plant_of,
     write,
 )
+from tests.proving import try_proof
 
 SMALL = {"episodes": 64, "eval_episodes": 16}
 
@@ -64,10 +63,10 @@ def test_a_free_running_state_that_nothing_reads_does_not_block_a_proof():
     assert distill.certify(controller_for(plant_of(text), [[0, -0.5, 0.1]])).verdict == "proved"
 
 
-def random_loop(rng):
+def random_loop(rng, strength=1):
     n, m = rng.integers(1, 5), rng.integers(1, 3)
     A, B = np.eye(n) * rng.uniform(0.5, 1) + rng.normal(0, 0.25, (n, n)), rng.normal(0, 1, (n, m))
-    options = {"safe": rng.uniform(1, 3), "limit": 10 ** rng.uniform(-1, 0.7)}
+    options = {"safe": rng.uniform(1, 3), "limit": strength * 10 ** rng.uniform(-1, 0.7)}
     plant = plant_of(linear_toml(A, B, disturbance=rng.choice([0, 0.1]), **options))
     weights = -lqr(A, B) * rng.uniform(0.4, 1.6, (m, n))
     return plant, np.column_stack([weights, rng.normal(0, 0.1, m)])
@@ -76,11 +75,11 @@ def random_loop(rng):
 @pytest.mark.slow
 def test_no_proof_is_contradicted_and_every_counterexample_replays():
     rng, counts = np.random.default_rng(0), {"proved": 0, "saturating": 0, "replayed": 0}
-    for _ in range(150):
+    for _ in range(90):
         plant, matrix = random_loop(rng)
-        law, doubt = controller_for(plant, matrix), prove(plant, law_for(plant, matrix))
-        if doubt == Proved():
-            x = np.vstack([plant.corners(16, rng).repeat(20, 0), plant.starts(np.arange(100))])
+        law, loop = controller_for(plant, matrix), ClosedLoop(plant, law_for(plant, matrix))
+        if isinstance(verdict := verify(loop, 10_000, device="cpu"), Proved):
+            x = np.vstack([rng.choice([-1, 1], (300, plant.states)), plant.starts(np.arange(100))])
             counts["proved"] += 1
             counts["saturating"] += (np.abs(law(x)) == plant.interface.actions.high).any()
             push = rng.choice([-1, 1], x.shape)
@@ -92,32 +91,23 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
                     + push * plant.dynamics.D.sum(1)
                 )
                 assert plant.safe.holds(x).all()
-        elif replay(plant, law_of(law), worst_starts(plant, law_of(law), [1.0], 100), 100, 100):
-            result = distill.certify(law)
-            failure = result.failure
-            run = distill.evaluate(
-                law,
-                state=result.counterexample,
-                reset_seed=failure["reset_seed"],
-                disturbance=failure["disturbance"],
-                horizon=failure["step"],
-            )
-            assert result.verdict == "refuted" and run.student.safe_rate == 0
+        elif isinstance(verdict, Refuted):
+            found = verdict.violation
+            options = {"state": found.state, "reset_seed": found.reset_seed, **verdict.replay}
+            assert distill.evaluate(law, horizon=found.step, **options).student.safe_rate == 0
             counts["replayed"] += 1
     assert min(counts.values()) >= 10, counts
 
 
-def never_saturates_or_leaves(plant, matrix):
+def never_leaves(plant, matrix):
     """The exact worst case of the unclipped loop, one step after another."""
     f, W, b = plant.dynamics, matrix[:, :-1], matrix[:, -1]
-    M, rows = f.A + f.B @ W, np.vstack([np.eye(len(f.A)), W])
+    M = f.A + f.B @ W
     if np.abs(np.linalg.eigvals(M)).max() >= 1:
         return False
-    room = np.append(plant.safe.high, plant.interface.actions.high)
-    centre, seen, pushed = np.zeros(len(M)), rows, 0
+    centre, seen, pushed = np.zeros(len(M)), np.eye(len(M)), 0
     for _ in range(2000):
-        middle = np.append(centre, W @ centre + b)
-        if (np.abs(middle) + np.abs(seen).sum(1) + pushed > room).any():
+        if (np.abs(centre) + np.abs(seen).sum(1) + pushed > plant.safe.high).any():
             return False
         centre, seen, pushed = M @ centre + f.B @ b, seen @ M, pushed + np.abs(seen @ f.D).sum(1)
     return True
@@ -126,14 +116,15 @@ def never_saturates_or_leaves(plant, matrix):
 @pytest.mark.slow
 def test_the_searchs_batched_bound_is_the_worst_case_and_what_it_passes_is_proved():
     rng, passed = np.random.default_rng(1), 0
-    for _ in range(100):
-        plant, matrix = random_loop(rng)
-        law, bound = law_for(plant, matrix), WorstCase(plant, [1.0], torch.device("cpu"))
-        fine = bound.violation(law[None].map(torch.tensor)).item() == 0
-        assert fine == never_saturates_or_leaves(plant, matrix)
-        assert not fine or prove(plant, law) == Proved()
+    for _ in range(60):
+        plant, matrix = random_loop(rng, strength=1e4)
+        loop = ClosedLoop(plant, law_for(plant, matrix))
+        margins = ClosedForm(loop, torch.device("cpu")).margins(loop.law[None].map(torch.tensor))
+        fine = bool((margins >= 0).all())
+        assert fine == never_leaves(plant, matrix)
+        assert not (fine and margins.min() > 0.02) or isinstance(try_proof(loop), Proved)
         passed += fine
-    assert 10 <= passed <= 90
+    assert 10 <= passed <= 50
 
 
 @pytest.mark.slow

@@ -12,15 +12,13 @@ import pytest
 import distill
 from distill.laws.controller import law_of
 from distill.laws.law import Law
-from distill.verification.deciding import try_proof
-from distill.verification.reach.cover import Pieces
-from distill.verification.reach.flowpipe import Flowpipe, first_substeps
-from distill.verification.reach.forms import FORMS, Region
-from distill.verification.reach.switching import Contest
+from distill.loops.closed_loop import ClosedLoop
+from distill.verification.reach.forms import FORMS
+from distill.verification.reach.guards import GuardIntersection
 from distill.verification.verdicts import Proved, Refuted, Unknown
 from tests.helpers import by_regions, linear_toml, plant_of, scheduled_for
-from tests.test_enclosures import assert_encloses, random_loop, regions, simulated
-from tests.test_reachability import requiring
+from tests.proving import excess, flowpipe, requiring, try_proof
+from tests.test_enclosures import assert_encloses, random_loop, region_of, regions, simulated
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -32,19 +30,23 @@ def test_the_enclosure_holds_the_exact_output_of_the_region_in_force(seed):
         rows = FORMS["affine"](
             *np.split(blocks.reshape(-1, 6), [5], 1)[:1], blocks[..., -1].ravel(), sets.variables()
         )
-        contest = Contest.of(rows, np.ones((120, len(blocks)), bool))
-        form = contest.enclosure()
-    assert 5 < (contest.possible.sum(1) > 1).sum() < 100
+        guards = GuardIntersection.of(rows, np.ones((120, len(blocks)), bool))
+        form = guards.enclosure()
+    assert 5 < (guards.possible.sum(1) > 1).sum() < 100
     assert assert_encloses(form, sets, lambda x: by_regions(blocks.tolist(), x)[1][0], rng) == 1
 
 
 def test_a_score_within_rounding_of_the_best_is_possible_too():
-    point = Region(np.array([[0.1]]), np.zeros((1, 1, 1)), np.zeros((1, 1, 0)), np.zeros((1, 1)))
+    point = region_of(np.array([[0.1]]), np.zeros((1, 1, 1)))
     for gap, both in ((1e-16, True), (1e-12, False)):
         rows = FORMS["affine"](
             np.array([[3.0], [0], [0], [0]]), np.array([gap, 1, 0.3, 2]), point.variables()
         )
-        assert Contest.of(rows, np.ones((1, 2), bool)).possible.all() == both
+        assert GuardIntersection.of(rows, np.ones((1, 2), bool)).possible.all() == both
+
+
+def corners(plant):
+    return np.array(list(itertools.product(*plant.initial.T)))
 
 
 def switching_loop(seed):
@@ -60,17 +62,17 @@ def switching_loop(seed):
 
 @pytest.mark.parametrize("forking", [False, True])
 @pytest.mark.parametrize("seed", [0, 2, 3, 4, 5, 6, 7, 11])
+@np.errstate(all="ignore")
 def test_every_trajectory_lies_inside_one_of_the_sets(seed, forking):
     text, law, rates = switching_loop(seed)
     plant, rng, steps = plant_of(text), np.random.default_rng(seed), 6
-    sets = Pieces.of(plant, np.array([[0.95, 1.05]])).zonotopes(np.arange(4))
-    pipe, periods = Flowpipe(plant, law, sets, first_substeps(plant, law)), []
+    pipe, periods = flowpipe(ClosedLoop(plant, law, 0.05)), []
     for _ in range(steps):
         pipe.fork(np.full(len(pipe.sets), forking))
         periods.append((pipe.advance().hull, pipe.sets))
     assert np.ptp(periods[1][0], axis=0).max() < 3  # or else it would say nothing
     assert len(pipe.sets) > 1 if forking and seed % 2 else forking or len(pipe.sets) == 1
-    starts, directions = plant.corners(8, rng), rng.normal(size=(60, 3))
+    starts, directions = corners(plant), rng.normal(size=(60, 3))
     assert len(set(law.region(plant.observe(starts)))) > 1
     for start in [*starts, *rng.uniform(*plant.initial, (4, 3))]:
         path = simulated(
@@ -78,8 +80,7 @@ def test_every_trajectory_lies_inside_one_of_the_sets(seed, forking):
         )
         for x, ((low, high), own) in zip(path, periods, strict=True):
             outside = ((x[:, None] < low - 1e-9) | (x[:, None] > high + 1e-9)).any((0, 2))
-            reach = np.abs(directions @ own.generators[:, :3]).sum(2)
-            outside |= (np.abs((x[-1] - own.centre[:, :3]) @ directions.T) > reach + 1e-9).any(1)
+            outside |= excess(own, x[-1], directions) > 1e-9
             assert not outside.all()
 
 
@@ -89,7 +90,7 @@ def test_a_bound_just_inside_the_simulated_worst_case_is_never_proved(seed):
     text, law, rates = switching_loop(seed)
     plant, rng = plant_of(text), np.random.default_rng(seed)
     starts, last = (
-        [*plant.corners(8, None), *rng.uniform(*plant.initial, (8, 3))],
+        [*corners(plant), *rng.uniform(*plant.initial, (8, 3))],
         4 * (plant.interface.dt or 1),
     )
     ends = [
@@ -97,17 +98,11 @@ def test_a_bound_just_inside_the_simulated_worst_case_is_never_proved(seed):
         for start, gain, push in itertools.product(starts, (0.95, 1.05), (-0.02, 0.02))
     ]
     worst = max(a * b + c for a, b, c in ends).item()
-    tight, loose = (
-        try_proof(
-            plant_of(
-                requiring(text, f"a * b + c <= {worst + room!r}", f"during = [{last}, {last}]")
-            ),
-            law,
-            0.05,
-            60_000,
-        )
+    bounded = (
+        requiring(text, f"a * b + c <= {worst + room!r}", f"during = [{last}, {last}]")
         for room in (-1e-6, 0.3)
     )
+    tight, loose = (try_proof(ClosedLoop(plant_of(each), law, 0.05), 60_000) for each in bounded)
     assert not isinstance(tight, Proved) and isinstance(loose, Proved)
 
 
@@ -134,8 +129,8 @@ def test_two_stable_laws_that_are_unstable_together_are_not_proved():
     plant = plant_of(linear_toml(np.zeros((2, 2)), np.eye(2), initial=1e-3, safe=1e3, limit=1e9))
     blocks = [[[-1, 1, 0], [0, 2, 0], [0, 0, 0]], [[0, 0, 0], [0, 0, 0], [2, 0, 0]]]
     whole = scheduled_for(plant, blocks)
-    assert all(isinstance(try_proof(plant, law_of(own), 0), Proved) for own in whole.laws)
-    assert isinstance(try_proof(plant, law_of(whole), 0), Refuted | Unknown)
+    assert all(isinstance(try_proof(ClosedLoop(plant, law_of(own))), Proved) for own in whole.laws)
+    assert isinstance(try_proof(ClosedLoop(plant, law_of(whole))), Refuted | Unknown)
     with pytest.warns(distill.DistillWarning, match="on a boundary"):
         assert distill.certify(whole).verdict == "refuted"
 

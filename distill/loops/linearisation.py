@@ -97,8 +97,9 @@ def natural_scale(loop: ClosedLoop) -> np.ndarray:
     local = linearise(loop, loop.initial.mean(0)[None], unsaturated(NUMPY_DUALS))[0]
     slopes = np.abs(local.M)
     driven = np.nan_to_num(np.abs(local.following - local.state)) + np.abs(local.D).sum(1)
+    forgetting = np.maximum(1 - slopes.diagonal(), 1 / plant.interface.horizon)
     for _ in range(int((scale == 0).sum())):
-        scale = np.where(scale > 0, scale, slopes @ scale + driven)
+        scale = np.where(scale > 0, scale, (slopes @ scale + driven) / forgetting)
     felt = np.where((slopes > 0) & (scale[:, None] > 0), scale[:, None] / slopes, np.inf).min(0)
     scale = np.where(scale > 0, scale, felt)
     return np.where(np.isfinite(scale), scale, 1)

@@ -32,6 +32,7 @@ from distill.verification.verify import attempt, verify
 
 _ROUNDS = 24
 _FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 4, 0.5  # of a margin, where 1 is far from failing
+_FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
 _SHARE = 0.08  # of the usual budget, for a first try at proving each candidate
@@ -91,6 +92,7 @@ class _Synthesis:
         # The closed form is exact for a linear plant. Others get it once rollouts prove too short.
         self._may_look_ahead = plant.endless and loop.moving <= MAX_STATES
         self._looks_ahead = plant.linear
+        self._failures = 0
         self._verdicts: dict[Law, Verdict] = {}
         self._least: np.ndarray | None = None  # the last solution's margins on the scenarios
 
@@ -159,7 +161,10 @@ class _Synthesis:
                 else math.inf
             )
             unseen = bool(found.failed.any() and (found.margins >= 0).all())
-        if unseen:  # it fails between the kernel's substeps
+        failed = isinstance(found, Refuted) or found.failed.any()
+        self._failures += bool(failed and late <= self._steps)
+        # It fails between the kernel's substeps, or keeps failing between the scenarios.
+        if unseen or (failed and self._failures > _FAILURES_TO_LEARN):
             self._slack = min(2 * self._slack, _MOST_SLACK)
         self._scenarios = (self._scenarios + new).distinct() if self._scenarios else new
         if late > self._steps:

@@ -178,7 +178,7 @@ def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
     named = zip(loop.constants, constants, strict=True)
     where = "".join(f" at {each.name} {value:.6g}" for each, value in named)
     if not point.at_rest:
-        return NoInvariant(f"the loop has no equilibrium to come to rest at{where}", constants)
+        return NoInvariant(f"the loop has no equilibrium{where}", constants)
     if not loop.plant.may_rest(x, local.inputs):
         return NoInvariant(f"the loop's equilibrium is not safe{where}", constants)
     if (kind := stability(radius := _radius(problem, point))) != "stable":

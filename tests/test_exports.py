@@ -9,7 +9,9 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import onnx
 import onnxruntime
@@ -252,7 +254,7 @@ class TestClaim:
             facts["arithmetic"] = "float32: with the rounding of the law's inputs and sums"
         assert [key for key, value in facts.items() if f"{key}: {value}" not in text] == []
 
-    def test_certify_the_json_export_and_the_report_give_the_same(self, tank, cli):
+    def test_certify_the_json_export_and_the_reports_give_the_same(self, tank, cli):
         certified = cli("certify", tank, "--margin", 0.1, "--json").json
         cli("export", tank, "-o", "c.json")
         stored = distill.load("c.json").metrics
@@ -261,7 +263,10 @@ class TestClaim:
         with mock.patch.object(pages, "_render", return_value=b""):
             distill.report(tank, "r.html", episodes=2)
         page = html.unescape(Path("r.html").read_text("utf-8"))
-        for text in (cli("certify", tank, "--margin", 0.1).out, page):
+        with matplotlib.rc_context({"svg.fonttype": "none"}):
+            distill.report(tank, "r.svg", episodes=2)
+        image = " ".join(ElementTree.parse("r.svg").getroot().itertext())
+        for text in (cli("certify", tank, "--margin", 0.1).out, page, image):
             shown = " ".join(text.split())
             assert [key for key, value in self.FACTS[2:] if f"{key} {value}" not in shown] == []
 

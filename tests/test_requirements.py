@@ -362,12 +362,23 @@ def test_a_goal_that_is_missed_is_refuted_at_its_deadline():
 @pytest.mark.parametrize("name", sorted(set(ARCH) - {"airplane", "balancing", "unicycle"}))
 @pytest.mark.slow
 def test_the_competitions_problems_meet_the_judge_and_are_proved(name, data):
-    """The three that take longest are judged in benchmarks/requirements.py, with the rest."""
+    """The two that take longest are judged in benchmarks/requirements.py, with the rest."""
     (judge, offset), path = arch_judge(data, name), data / f"arch/{name}.toml"
     options = {"action_offset": offset, "episodes": 512, "eval_episodes": 8, "output": "c.json"}
     fitted = distill.fit(path, path.with_suffix(".onnx"), goal="safe", **options)
     assert fitted.safety == "proved" and fitted.metrics["gains"] == [0.95, 1.05]
     verdict = judge["judge"](data / f"arch/{name}.toml", judge["read_law"](Path("c.json")), 0)
+    assert verdict["met"], verdict
+
+
+@pytest.mark.slow
+def test_the_airplanes_law_meets_the_judge_and_certify_does_not_refute_it(data):
+    (judge, offset), path = arch_judge(data, "airplane"), data / "arch/airplane.toml"
+    options = {"action_offset": offset, "episodes": 512, "eval_episodes": 8, "output": "c.json"}
+    fitted = distill.fit(path, path.with_suffix(".onnx"), goal="safe", **options)
+    assert fitted.safety in ("proved", "sampled")
+    assert distill.certify("c.json", margin=0.05).verdict == fitted.metrics["verdict"]
+    verdict = judge["judge"](path, judge["read_law"](Path("c.json")), 0)
     assert verdict["met"], verdict
 
 

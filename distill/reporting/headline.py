@@ -30,6 +30,7 @@ class Headline:
     cards: dict[str, str]  # figures, by their names
     law: list[str]
     details: list[str]
+    claim: list[str]  # what the verdict on safety covers, where there is one
 
 
 def headline(controller: Controller, name: str, figures: Figures, plant: Plant | None) -> Headline:
@@ -45,11 +46,6 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
         reason = "A good fit to a log does not show that the loop is stable. Give an environment."
         findings = [_Finding("caution", "Never run in closed loop", reason)]
     findings.sort(key=lambda finding: _WORST_FIRST.index(finding.tone))
-    claim = (
-        ["", "The verdict on safety is about:", *summaries.claim_table(figures.statement.claim)]
-        if figures.statement
-        else []
-    )
     return Headline(
         f"{'Scheduled' if law_of(controller).switches else 'Linear'} controller for {name}",
         findings[0].tone,
@@ -57,8 +53,15 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
         [finding.reason for finding in findings],
         _cards(run, figures.distance),
         control_law(controller),
-        [*summaries.overview(figures), *summaries.switching(figures.switching), *claim],
+        [*summaries.overview(figures), *summaries.switching(figures.switching)],
+        _claim(figures.statement),
     )
+
+
+def _claim(statement: Statement | None) -> list[str]:
+    if statement is None:
+        return []
+    return ["The verdict on safety is about:", *summaries.claim_table(statement.claim)]
 
 
 def _safety(

@@ -72,7 +72,7 @@ def to_html(head: Headline, panels: Sequence[Panel]) -> str:
         picture = base64.b64encode(_render(figure, "png")).decode()
         image = f'<img alt="{text(panel.title)}" src="data:image/png;base64,{picture}">'
         sections.append(f"<h2>{text(panel.title)}</h2>\n<p>{text(panel.caption)}</p>\n{image}")
-    if details := "\n".join(head.details).strip("\n"):
+    if details := "\n".join([*head.details, "", *head.claim]).strip("\n"):
         sections.append(f"<h2>All figures</h2>\n<pre>{text(details)}</pre>")
     ink, paper = _TONES[head.tone]
     return _PAGE.format(
@@ -96,6 +96,8 @@ def to_image(head: Headline, panels: Sequence[Panel], kind: str) -> bytes:
     law = head.law[:_LAW_LINES] + ["... `distill export` has it all."] * (
         len(head.law) > _LAW_LINES
     )
+    if head.claim:
+        law += ["", *head.claim]
     top = 1.1 + _LINE * max(len(reasons), len(law))
     for across in count(2):
         columns = _columns(panels, across)

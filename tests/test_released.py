@@ -80,7 +80,7 @@ class TestStoredFiles:
         assert run.student.return_mean == pytest.approx(stored["student"]["return_mean"], rel=1e-9)
         assert run.policy_distance == pytest.approx(stored["policy_distance"], rel=1e-5)
         ran = cli("export", path)
-        assert "safety: proved" in ran.out and "actuator gain\" from 0.95 to 1.05" in ran.out
+        assert "safety: proved" in ran.out and 'actuator gain" from 0.95 to 1.05' in ran.out
         assert "Euler steps of 0.01 s" in ran.out and "Warning" not in ran.err
 
     @pytest.mark.parametrize("file_is_gone", [False, True])

@@ -134,7 +134,8 @@ class SafeBox(Requirement):
         clauses = tuple(
             Node("add", (Node("mul", (const(inward), var(state))), const(-inward * face)))
             for inward, state, face in zip(
-(1 - 2 * sides).tolist(), states.tolist(), faces.tolist(), strict=True)
+                (1 - 2 * sides).tolist(), states.tolist(), faces.tolist(), strict=True
+            )
         )
         slack = _ROUNDING * np.abs(faces) / unit[states]
         return cls(names, bounds[0], bounds[1], unit, clauses, unit[states], slack)

@@ -10,9 +10,7 @@ from distill.sim.episodes import Episodes
 
 def distribution(runs: dict[str, Episodes]) -> Panel | None:
     """A plant's failed episodes are left out, since their penalty would hide all the rest."""
-    returns = {
-        who: np.where(run.failed, np.nan, run.returns) for who, run in runs.items()
-    }
+    returns = {who: np.where(run.failed, np.nan, run.returns) for who, run in runs.items()}
     kept = {who: own[np.isfinite(own)] for who, own in returns.items()}
     if not len(every := np.concatenate(list(kept.values()))):
         return None

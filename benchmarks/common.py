@@ -8,6 +8,9 @@ import numpy as np
 
 from distill.core.bundled import ENVS, plant_names
 from distill.core.config import Config
+from distill.laws.law import Law
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import linearise
 from distill.task.opening import open_task
 from distill.task.setup import Setup
 from distill.task.sources import resolve_env
@@ -38,6 +41,17 @@ def teachers():
 
 def task_for(env, teacher, horizon=None, device="cpu"):
     return open_task(resolve_env(env), teacher, Setup(device=device), Config(), horizon)
+
+
+def open_loop(plant):
+    """The plant under a law that does nothing."""
+    return ClosedLoop(plant, Law.zero(plant.interface.states, plant.interface.actions))
+
+
+def jacobians(plant):
+    """A and B of one period, at the origin."""
+    local = linearise(open_loop(plant), np.zeros((1, plant.states)))
+    return local.A[0], local.B[0]
 
 
 def mean_return(env_id, act):

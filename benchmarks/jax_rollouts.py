@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from distill.sim.kernels.codegen import closed_loop, indent
+from distill.sim.kernels.codegen import generate, indent
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -25,7 +25,7 @@ DIALECT = {
 }
 PER_STATE = """
 def rollouts(matrices, starts):
-    shape, gain = (len(matrices), len(starts)), 1.0
+    shape = len(matrices), len(starts)
     full = lambda *values: tuple(jnp.broadcast_to(jnp.float32(v), shape) for v in values)
     {weights}, = matrices.reshape(len(matrices), -1).T[..., None]
     {states}, = starts.T
@@ -39,22 +39,22 @@ def rollouts(matrices, starts):
 """
 
 
-def per_state(plant, steps, pack="tuple"):
+def per_state(loop, steps, pack="tuple"):
     """One array per state, from the very same straight-line code as our kernel.
 
     `pack` is how a continuous plant's are carried from substep to substep.
     """
-    loop = closed_loop(plant, DIALECT, "float32")
+    code, continuous = generate(loop, "cost", DIALECT, "float32"), loop.plant.continuous
     source = PER_STATE.format(
-        weights=", ".join(loop.parameters),
-        states=", ".join(loop.states),
-        carried=loop.step[-1].partition(" = ")[0],
-        before=indent(loop.before, 1),
-        step=indent(with_jax_loop(loop.step, pack) if plant.continuous else loop.step, 2),
+        weights=", ".join(code.parameters),
+        states=", ".join(code.inputs),
+        carried=code.step[-1].partition(" = ")[0],
+        before=indent(code.before, 1),
+        step=indent(with_jax_loop(code.step, pack) if continuous else code.step, 2),
         steps=steps,
-        figures=", ".join(loop.figures),
+        figures=", ".join(code.results),
     )
-    scope = {"jax": jax, "jnp": jnp, **loop.constants}
+    scope = {"jax": jax, "jnp": jnp, **code.constants}
     exec(source, scope)
     return scope["rollouts"]
 
@@ -101,13 +101,13 @@ def by_matrices(plant, steps):
     return rollouts
 
 
-def versions(plant, steps, device, matrices, starts):
+def versions(loop, steps, device, matrices, starts):
     """Functions that run and wait, by name. It raises RuntimeError where JAX lacks the device."""
     own = [jax.device_put(np.float32(a), jax.devices(device)[0]) for a in (matrices, starts)]
-    ways = {"JAX per state": per_state(plant, steps)}
-    if plant.continuous:
-        ways["JAX stacked"] = per_state(plant, steps, "jnp.stack")
+    ways = {"JAX per state": per_state(loop, steps)}
+    if loop.plant.continuous:
+        ways["JAX stacked"] = per_state(loop, steps, "jnp.stack")
     else:
-        ways["JAX matrices"] = by_matrices(plant, steps)
+        ways["JAX matrices"] = by_matrices(loop.plant, steps)
     compiled = {name: jax.jit(way) for name, way in ways.items()}
     return {name: lambda run=run: run(*own).block_until_ready() for name, run in compiled.items()}

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from scipy.linalg import solve_discrete_are
 
-from benchmarks.common import best_time
+from benchmarks.common import best_time, jacobians, open_loop
 from distill.laws.law import Law
+from distill.loops.scenarios import Draws
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.kernels.rollouts import Rollouts, select_kernel
-from distill.sim.linearisation import jacobians, tangent_plant
-from distill.sim.starts import Starts
 from distill.task.sources import resolve_env
 
 LINEAR = ("cartpole", "oscillator", "car_platoon_8")
@@ -43,7 +42,7 @@ def population(plant, candidates):
     if not plant.continuous:
         return noise
     n, m = plant.states, plant.interface.actions.size
-    A, B = jacobians(tangent_plant(plant, np.zeros(n), np.zeros(m)))
+    A, B = jacobians(plant)
     P = solve_discrete_are(0.99 * A, B, np.eye(n), np.eye(m))  # discounted: no action moves yaw
     gain = np.linalg.solve(np.eye(m) + B.T @ P @ B, B.T @ P @ A)
     return np.pad(-gain, ((0, 0), (0, 1))) * (1 + noise)
@@ -53,22 +52,23 @@ def compare(name, device, candidates, starts):
     """Plant steps per second of our kernel, and of the fastest JAX version (NaN without JAX)."""
     plant, seeds = resolve_env(name), np.arange(starts)
     steps = plant.interface.horizon if plant.continuous else 200
-    matrices, own = population(plant, candidates), Starts(plant.starts(seeds), seeds, seeds * 0 + 1)
+    loop, draws = open_loop(plant), Draws(plant.starts(seeds), seeds)
+    matrices = population(plant, candidates)
     laws = Law.of(torch.tensor(matrices, device=device).float(), plant.interface.actions)
-    inputs = Rollouts(plant, device, torch.float32).inputs(own, steps)
+    inputs = Rollouts(loop, device, torch.float32, "cost").inputs(draws, steps)
 
     def finished(kernel):
         results = kernel(laws, *inputs)
         return (results, torch.cuda.synchronize())[0] if results.is_cuda else results
 
     began = time.perf_counter()
-    kernel = select_kernel(plant, device, torch.float32)
+    kernel = select_kernel(loop, device, torch.float32, "cost")
     totals = finished(kernel).double().mean((1, 2)).cpu().numpy()
     compiling, rates = time.perf_counter() - began, {}
     versions = {
         "fused": partial(finished, kernel),
-        **peers(plant, steps, device.type, matrices, own.states),
-        "torch step": partial(finished, TorchKernel(plant, torch.float32)),
+        **peers(loop, steps, device.type, matrices, draws.starts),
+        "torch step": partial(finished, TorchKernel(loop, torch.float32, "cost")),
     }
     for label, function in versions.items():
         results = function()

@@ -9,6 +9,8 @@ fixed order, so the result does not depend on the threads.
 """
 
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -21,6 +23,7 @@ from distill.sim.kernels.launching import launch, numba_module, run_on_threads, 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 BLOCK = 512  # states
 MOST_FEATURES = 128  # with more, the product is all of the work, and torch's is the faster
+_FEW_FEATURES = 8  # up to which unrolled multiply-adds beat a matrix product, on either device
 
 
 class TorchErrors:
@@ -46,13 +49,13 @@ class TorchErrors:
         return torch.stack(chunks.map(part, table.shape[1])).double().square().sum(0)
 
 
-# Candidates, and two registers of states, that are worked on together.
-_TILE, _LANES = 6, 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
 _CPU_SLICES = 64
 _NUMBA = """\
-def kernel(rows, table, sums, candidates, m, r, slices, first, last):
+def kernel(rows, table, sums, candidates, m, features, slices, first, last):
+    r = {r}
     count = len(table) // (r + 3 * m)
-    block = np.empty((r + 3 * m) * {block}, np.float32)
+    spare = np.empty((r + 3 * m) * {block} + 16, np.float32)
+    block = spare[-np.intp(spare.ctypes.data) % 64 // 4 :]  # it starts on a cache line
     blocks = count // {block}
     for job in range(first, last):
         for index in range(blocks * job // slices, blocks * (job + 1) // slices):
@@ -65,8 +68,8 @@ def kernel(rows, table, sums, candidates, m, r, slices, first, last):
             for candidate in range(0, candidates, {tile}):
 {clear}
                 for j in range(m):
-                    own = (candidate * m + j) * r
-                    for at in range(0, len(block), (r + 3 * m) * {lanes}):
+                    law = (candidate * m + j) * r
+                    for at in range(0, (r + 3 * m) * {block}, (r + 3 * m) * {lanes}):
                         residual = L.load(block, at + (r + j) * {lanes}, {lanes})
 {start}
                         for k in range(r):
@@ -83,7 +86,7 @@ _FOR_EACH_CANDIDATE = {
     "multiply": (
         7,
         "error{i} = L.add(error{i}, "
-        "L.mul(L.fill(zero, rows[np.uint64(own + {i} * m * r + k)]), feature))",
+        "L.mul(L.fill(zero, rows[np.uint64(law + {i} * m * r + k)]), feature))",
     ),
     "square": (
         6,
@@ -94,20 +97,33 @@ _FOR_EACH_CANDIDATE = {
 }
 
 
-class NumbaErrors:
-    def __init__(self) -> None:
-        lines = {
-            name: indent([line.format(i=i) for i in range(_TILE)], depth)
-            for name, (depth, line) in _FOR_EACH_CANDIDATE.items()
-        }
-        self.module = numba_module(_NUMBA.format(block=BLOCK, lanes=_LANES, tile=_TILE, **lines))
+@cache
+def _cpu_kernel(features: int | None) -> tuple[ModuleType, int]:
+    """The module for so many features, or for any number, and the candidates in its tile.
 
-    def __call__(self, rows: Tensor, table: Tensor) -> Tensor:
-        whole = pad(rows, (0, 0, 0, 0, 0, -len(rows) % _TILE))
-        slices = min(table.shape[1] // BLOCK, _CPU_SLICES)
-        sums = rows.new_zeros(slices, len(whole), dtype=torch.float64)
-        run_on_threads(self.module, slices, whole, table, sums, *whole.shape, slices)
-        return sums.sum(0)[: len(rows)]
+    A few features are unrolled, and a vector of each stays in a register for the whole tile. With
+    more, the tile is that of a matrix product: 12 registers of errors, which AVX2's 16 can hold.
+    """
+    from distill.sim.kernels.lanes import vector_registers  # Numba is slow to import
+
+    tile, registers = (8, 1) if features else (6, 2)
+    lanes = registers * vector_registers().size // torch.float32.itemsize
+    lines = {
+        name: indent([line.format(i=i) for i in range(tile)], depth)
+        for name, (depth, line) in _FOR_EACH_CANDIDATE.items()
+    }
+    source = _NUMBA.format(r=features or "features", block=BLOCK, lanes=lanes, tile=tile, **lines)
+    return numba_module(source), tile
+
+
+def numba_errors(rows: Tensor, table: Tensor) -> Tensor:
+    features = rows.shape[2]
+    module, tile = _cpu_kernel(features if features <= _FEW_FEATURES else None)
+    whole = pad(rows, (0, 0, 0, 0, 0, -len(rows) % tile))
+    slices = min(table.shape[1] // BLOCK, _CPU_SLICES)
+    sums = rows.new_zeros(slices, len(whole), dtype=torch.float64)
+    run_on_threads(module, slices, whole, table, sums, *whole.shape, slices)
+    return sums.sum(0)[: len(rows)]
 
 
 # Three products on the tensor cores are as exact as one in float32.
@@ -121,7 +137,8 @@ def kernel(
     candidate = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     job = (tl.program_id(0) // tiles).to(tl.int64)
     j, piece, live = job % m, job // m, candidate < candidates
-    own, blocks = rows + (candidate * m + j) * R, count // STATES
+    law = rows + (candidate * m + j) * R
+    blocks = count // STATES
     total = tl.zeros([TILE, STATES], tl.float32)
     for index in range(blocks * piece // slices, blocks * (piece + 1) // slices):
         column = table + index * STATES + tl.arange(0, STATES)[None, :]
@@ -129,19 +146,18 @@ def kernel(
         if DEPTH:
             for first in range(0, R, DEPTH):
                 k = (first + tl.arange(0, DEPTH)).to(tl.int64)
-                weights = tl.load(own[:, None] + k[None, :], live[:, None] & (k[None, :] < R), 0)
+                weights = tl.load(law[:, None] + k[None, :], live[:, None] & (k[None, :] < R), 0)
                 features = tl.load(column + k[:, None] * count, k[:, None] < R, 0)
                 error = tl.dot(weights, features, error, input_precision="tf32x3")
         else:
             for i in tl.static_range(R):
-                weight = tl.load(own + i, live, 0)[:, None]
+                weight = tl.load(law + i, live, 0)[:, None]
                 error += weight * tl.load(column + i * count.to(tl.int64))
         error = tl.maximum(error, tl.load(column + (R + m + j) * count))
         error = tl.minimum(error, tl.load(column + (R + 2 * m + j) * count))
         total += error * error
     tl.store(sums + job * candidates + candidate, tl.sum(total, 1), live)
 """
-_FEW_FEATURES = 8  # up to which plain multiply-adds beat the tensor cores
 _GPU_SLICE = 8192  # states at most, which keeps a float32 sum exact enough
 _GPU_PROGRAMS = 2048  # that fill a large card
 
@@ -168,4 +184,4 @@ class TritonErrors:
 
 
 def fused_errors(device: torch.device) -> Kernel:
-    return NumbaErrors() if device.type == "cpu" else TritonErrors()
+    return numba_errors if device.type == "cpu" else TritonErrors()

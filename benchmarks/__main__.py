@@ -8,9 +8,12 @@ import json
 import math
 import sys
 
+from benchmarks.common import vector_instructions
+
 PARTS = ("match", "objective", "rollouts", "commands", "requirements", "workers", "falsification")
 
 ratios, on_gpu = {}, "--gpu" in sys.argv  # as `make gpu` runs a part
+print(vector_instructions(), flush=True)
 for part in sys.argv[1 + on_gpu :] or PARTS:
     if part not in PARTS:
         sys.exit(f"The parts are {', '.join(PARTS)}.")

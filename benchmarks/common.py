@@ -5,12 +5,14 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from distill.core.bundled import ENVS, plant_names
 from distill.core.config import Config
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.linearisation import linearise
+from distill.sim.kernels.lanes import vector_registers
 from distill.task.opening import open_task
 from distill.task.setup import Setup
 from distill.task.sources import resolve_env
@@ -22,6 +24,13 @@ RESULTS = Path(__file__).parent / "results"
 def third_party():
     """The third-party DDPG controllers, by plant."""
     return {path.stem: path for path in sorted((DATA / "ddpg").glob("*.safetensors"))}
+
+
+def vector_instructions():
+    return (
+        f"Vector instructions: {vector_registers().instructions} in the fused kernels, "
+        f"{torch.backends.cpu.get_cpu_capability()} in torch. Threads: {torch.get_num_threads()}."
+    )
 
 
 def best_time(function, repeats=5):

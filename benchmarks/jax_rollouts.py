@@ -103,11 +103,11 @@ def by_matrices(plant, steps):
 
 def versions(loop, steps, device, matrices, starts):
     """Functions that run and wait, by name. It raises RuntimeError where JAX lacks the device."""
-    own = [jax.device_put(np.float32(a), jax.devices(device)[0]) for a in (matrices, starts)]
+    arrays = [jax.device_put(np.float32(a), jax.devices(device)[0]) for a in (matrices, starts)]
     ways = {"JAX per state": per_state(loop, steps)}
     if loop.plant.continuous:
         ways["JAX stacked"] = per_state(loop, steps, "jnp.stack")
     else:
         ways["JAX matrices"] = by_matrices(loop.plant, steps)
     compiled = {name: jax.jit(way) for name, way in ways.items()}
-    return {name: lambda run=run: run(*own).block_until_ready() for name, run in compiled.items()}
+    return {name: lambda run=run: run(*arrays).block_until_ready() for name, run in compiled.items()}

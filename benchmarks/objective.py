@@ -15,7 +15,7 @@ def compare(n, m, device, candidates, count):
     rng, actions = np.random.default_rng(0), Actions.box(-np.ones(m), np.ones(m))
     states = rng.normal(size=(count, n))
     targets = actions.clip(states @ rng.normal(0, n**-0.5, (n, m)))
-    samples = Samples(*(torch.tensor(own, device=device) for own in (states, targets)))
+    samples = Samples(*(torch.tensor(part, device=device) for part in (states, targets)))
     imitation = Imitation([samples], actions, np.ones(n + 1, bool))
     around = imitation.coordinates(imitation.least_squares(imitation.zero()))
     params = samples.states.new_tensor(rng.normal(0, 0.1, (candidates, around.size)))

@@ -53,7 +53,7 @@ def of_export(env_id, teacher, regions, seed):
 
 
 def cell(returns):
-    return f"{statistics.median(returns):,.0f} ({'; '.join(f'{own:,.0f}' for own in returns)})"
+    return f"{statistics.median(returns):,.0f} ({'; '.join(f'{each:,.0f}' for each in returns)})"
 
 
 if __name__ == "__main__":

@@ -7,21 +7,30 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
+import torch
 
 from benchmarks.commands import measure
-from benchmarks.common import DATA
+from benchmarks.common import DATA, open_loop
+from distill.core.settings import DEFAULT_GAIN_TOLERANCE
+from distill.loops.scenarios import Scenarios
 from distill.plants.file import load_plant
-from distill.verification.sampling import Sampler
+from distill.verification.falsifier import rollouts_for
 
-SEED = 23
+SEED, MARGIN = 23, 0.05
+
+
+def compile_kernel(plant):
+    loop = replace(open_loop(load_plant(plant)), gain_tolerance=DEFAULT_GAIN_TOLERANCE)
+    corners = Scenarios.steady(loop.initial, loop.calm(loop.initial))
+    rollouts_for(loop, torch.device("cpu")).once(loop.law[None], corners, 1)
 
 
 def fit(plant, offset, output):
     """Seconds and GiB, with its kernel compiled beforehand."""
-    Sampler(load_plant(plant), [1.0], np.random.default_rng(0), "cpu")
+    compile_kernel(plant)
     command = "-m", "distill", "fit", plant, "--teacher", plant.with_suffix(".onnx"), "-o", output
     flags = f"--action-offset={offset}", "--goal", "safe", "--seed", SEED, "--device", "cpu"
     return measure(*command, *flags, "--quiet")
@@ -29,7 +38,7 @@ def fit(plant, offset, output):
 
 def certify(controller):
     began = time.perf_counter()
-    command = sys.executable, "-m", "distill", "certify", controller, "--margin", "0.05", "--json"
+    command = sys.executable, "-m", "distill", "certify", controller, f"--margin={MARGIN}", "--json"
     printed = subprocess.run([*command, "--quiet"], stdout=subprocess.PIPE).stdout
     return time.perf_counter() - began, json.loads(printed)
 
@@ -58,7 +67,7 @@ def run():
                     proving,
                     score["met"],
                     proved,
-                    proved and len(found["gains"]) == 2,
+                    proved and found["gains"] == [1 - MARGIN, 1 + MARGIN],
                 )
             )
             print(

@@ -6,21 +6,22 @@ python -m benchmarks.teachers
 import numpy as np
 from scipy.linalg import solve_discrete_are
 
-from benchmarks.common import task_for, third_party
+from benchmarks.common import jacobians, task_for, third_party
 from distill.core.bundled import ENVS, plant_names
+from distill.core.duals import NUMPY_DUALS, jacobian, seeded
 from distill.plants.file import builtin_plant
-from distill.sim.linearisation import jacobians, tangent_plant
 
 
 def lqr_gain(plant):
     """LQR, linearised at the origin, with each variable weighted by the cost of one unit of it."""
     n, m = plant.states, plant.interface.actions.size
-    A, B = jacobians(tangent := tangent_plant(plant, np.zeros(n), np.zeros(m)))
+    A, B = jacobians(plant)
     weights = np.array([plant.cost.compute(unit) for unit in np.eye(n + m)])
     Q, R = np.diag(weights[:n]), np.diag(weights[n:])
     P = solve_discrete_are(A, B, Q, R)
     gain = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)
-    return gain @ np.linalg.pinv(tangent.observations.slopes) if plant.observations else gain
+    (C,) = jacobian(plant.observe(seeded(np.zeros((1, n)), n), NUMPY_DUALS), n)
+    return gain @ np.linalg.pinv(C)
 
 
 def policies(name):

@@ -69,7 +69,7 @@ class PretendGpu(TorchFunctionMode):
             assert _names_cuda(kwargs["generator"].device) == goes, "the generator's device"
         if was and name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
-        apart = any(own.ndim and not _there(own) for own in tensors)
+        apart = any(tensor.ndim and not _there(tensor) for tensor in tensors)
         if was and apart and name != "to" and not (name in INDEXING and _there(args[0])):
             raise RuntimeError(f"{name}: expected all tensors to be on the same device")
         moves = name in ("to", "cpu", "as_tensor") and goes != _there(args[0])
@@ -109,10 +109,10 @@ class Kernel(CpuKernel):
 
     compiles_in_time = True
 
-    def __call__(self, laws, starts, gains, noise, steps):
-        assert all(map(_there, (laws.parameters, starts, gains, noise.keys)))
+    def __call__(self, laws, starts, signals, steps):
+        assert all(map(_there, (laws.parameters, starts, signals.keys, signals.courses)))
         with torch._C.DisableTorchFunction():
-            results = super().__call__(laws, starts, gains, noise, steps)
+            results = super().__call__(laws, starts, signals, steps)
         results.on_the_gpu = True
         return results
 

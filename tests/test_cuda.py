@@ -43,7 +43,7 @@ def test_a_fit_repeats_and_agrees_with_the_cpu(name):
 @pytest.mark.parametrize(("name", "goal"), [("biology", "safe"), ("lane_keeping", "return")])
 def test_a_search_in_closed_loop_does_as_well_as_on_the_cpu(name, goal):
     cpu, cuda = (distill.fit(name, goal=goal, device=d, episodes=64) for d in ("cpu", "cuda"))
-    ours, theirs = (own.metrics["student"]["return_mean"] for own in (cuda, cpu))
+    ours, theirs = (fit.metrics["student"]["return_mean"] for fit in (cuda, cpu))
     assert cuda.safety == cpu.safety and ours >= theirs - 0.05 * abs(theirs)
 
 
@@ -69,7 +69,7 @@ def test_the_demos_fit_waits_for_the_gpu_at_most_300_times():
     ],
 )
 def test_the_rollout_kernel_agrees_with_torch(plant, dtype):
-    agree(plant, CudaKernel, dtype, CUDA, steps=10, chosen=dtype == torch.float64)
+    agree(plant, CudaKernel, dtype, CUDA, steps=10)
 
 
 @needs_triton

@@ -144,7 +144,7 @@ def test_auto_moves_a_large_search_to_the_gpu_and_its_result_back(goal, monkeypa
     assert law.metrics["device"] == "cuda:0" and refined.safety == law.safety != "unsafe"
 
 
-def test_ended_episodes_stand_still_until_they_are_looked_at():
+def test_ended_episodes_are_stepped_no_further():
     """x doubles, so these leave at steps 41, 2 and 34, and the last overflows at once."""
     plant, seen = plant_of(linear_toml([[2]], [[0]], safe=1)), []
     starts = np.array([[2.0**-40], [0.5], [0], [2.0**-33], [1e308]])
@@ -153,7 +153,7 @@ def test_ended_episodes_stand_still_until_they_are_looked_at():
         seen.append(now.frames)
         return now.frames[:, 0]
 
-    env = PlantEnvironment(plant, torch.device("cpu"))
+    env = PlantEnvironment(plant)
     run = run_episodes(env, Driver(outputs), np.arange(5), 70, states=starts, record=True)
     assert run.lengths.tolist() == [41, 2, 70, 34, 1] and env.steps_taken == 148
     assert run.terminated.tolist() == [True, True, False, True, True]

@@ -6,7 +6,7 @@ import torch
 
 from distill.core.spaces import Actions
 from distill.fitting.match.imitation import Imitation
-from distill.fitting.match.kernels import NumbaErrors, TorchErrors
+from distill.fitting.match.kernels import TorchErrors, numba_errors
 from distill.fitting.match.objectives import ClippedObjective
 from distill.fitting.match.whitening import Samples
 
@@ -42,13 +42,13 @@ def gives_the_loss(kernel, *shape, device="cpu"):
 
 @pytest.mark.parametrize("shape", [*SHAPES, (3, 2, 5, 70_000)])
 def test_numba_and_torch_give_the_loss_of_the_actions_as_applied(shape):
-    gives_the_loss(NumbaErrors(), *shape)
+    gives_the_loss(numba_errors, *shape)
     gives_the_loss(TorchErrors(torch.device("cpu"), chunk=3000), *shape)
 
 
 def test_the_fused_result_does_not_depend_on_the_threads(monkeypatch):
     objective, params, _ = problem(4, 2, 11, 50_000)
-    objective.kernel = NumbaErrors()
+    objective.kernel = numba_errors
     alone = objective(params)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert torch.equal(objective(params), alone)
@@ -56,7 +56,7 @@ def test_the_fused_result_does_not_depend_on_the_threads(monkeypatch):
 
 def test_a_candidate_that_is_not_finite_has_no_loss():
     objective, params, _ = problem(4, 2, 3, 100)
-    objective.kernel, params[0, 1], params[1, 2] = NumbaErrors(), torch.nan, torch.inf
+    objective.kernel, params[0, 1], params[1, 2] = numba_errors, torch.nan, torch.inf
     assert objective(params).isnan().tolist() == [True, True, False]
 
 
@@ -66,5 +66,5 @@ def test_the_fused_kernel_is_taken_up_only_after_enough_work():
     assert isinstance(objective.kernel, TorchErrors)
     for _ in range(40):
         last = objective(params)
-    assert isinstance(objective.kernel, NumbaErrors)
+    assert objective.kernel is numba_errors
     np.testing.assert_allclose(last, first, rtol=1e-5)

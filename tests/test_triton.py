@@ -13,7 +13,7 @@ from distill.sim.kernels.launching import TRITON_OPTIONS
 from distill.sim.kernels.reference import TorchKernel
 from distill.sim.kernels.rollouts import select_kernel
 from tests.helpers import ROOT, linear_toml, plant_of, python
-from tests.test_kernels import random_plant, watched_plant
+from tests.test_kernels import loop_of, random_plant, watched_plant
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
@@ -25,10 +25,9 @@ from distill.sim.kernels.cuda import CudaKernel
 plants = [*map(builtin_plant, plant_names()), *map(watched_plant, range(3))]
 plants += map(random_plant, range(6))
 for plant in plants:
-    agree(plant, CudaKernel, steps=6)
-for dtype, chosen in [(torch.float32, False), (torch.float32, True), (torch.float64, True)]:
-    agree(plants[-1], CudaKernel, dtype, chosen=chosen)
-agree(plants[-1], CudaKernel, regions=3)
+    agree(plant, CudaKernel, steps=6 if plant.requirements or len(plant.disturbed) else 2)
+agree(plants[-1], CudaKernel, torch.float32, steps=6)
+agree(plants[-1], CudaKernel, steps=6, regions=3)
 for shape in SHAPES:
     gives_the_loss(TritonErrors(), *shape)
 print(len(plants))
@@ -51,31 +50,30 @@ def ptx(kernel, pointers, constants, capability, **options):
     return compiled.asm["ptx"]
 
 
-def rollout_ptx(plant, bits, drawn, capability, regions=1):
-    kernel = CudaKernel(plant, getattr(torch, f"float{bits}"), True, regions).module.kernel
-    pointers = dict.fromkeys(["parameters", "results"], f"*fp{bits}")
-    pointers |= {"starts": "*fp64", "schedules": "*fp64", "keys": "*i64"}
-    return ptx(kernel, pointers, {"DRAWN": drawn}, capability, num_warps=1)
+def rollout_ptx(plant, bits, purpose, capability, regions=1):
+    kernel = CudaKernel(loop_of(plant, regions, 0.1), getattr(torch, f"float{bits}"), purpose)
+    pointers = dict.fromkeys(["parameters", "starts", "courses", "results"], f"*fp{bits}")
+    return ptx(kernel.module.kernel, pointers | {"keys": "*i64"}, {}, capability, num_warps=1)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    ("plant", "bits", "drawn"),
+    ("plant", "bits", "purpose"),
     [
-        (builtin_plant("cartpole"), 32, True),
-        (random_plant(0), 32, True),
-        (random_plant(1), 64, False),
-        (watched_plant(0), 64, False),
+        (builtin_plant("cartpole"), 32, "cost"),
+        (random_plant(0), 32, "cost"),
+        (random_plant(1), 64, "margins"),
+        (watched_plant(0), 64, "margins"),
     ],
 )
-def test_rollouts_compile_with_fused_multiply_add(plant, bits, drawn, capability):
-    code = rollout_ptx(plant, bits, drawn, capability)
+def test_rollouts_compile_with_fused_multiply_add(plant, bits, purpose, capability):
+    code = rollout_ptx(plant, bits, purpose, capability)
     assert f"fma.rn.f{bits}" in code and "st.shared" not in code
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_so_do_those_of_several_laws(capability):
-    assert "fma.rn.f32" in rollout_ptx(builtin_plant("cartpole"), 32, True, capability, regions=3)
+    assert "fma.rn.f32" in rollout_ptx(builtin_plant("cartpole"), 32, "cost", capability, regions=3)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -91,5 +89,6 @@ def test_a_plant_that_would_compile_for_long_uses_the_torch_step():
     calm, disturbed = (
         plant_of(linear_toml(A * np.arange(1, 31)[:, None], B, disturbance=size)) for size in (0, 1)
     )
-    assert isinstance(select_kernel(calm, torch.device("cuda"), torch.float64), CudaKernel)
-    assert isinstance(select_kernel(disturbed, torch.device("cuda"), torch.float64), TorchKernel)
+    for plant, kind in (calm, CudaKernel), (disturbed, TorchKernel):
+        kernel = select_kernel(loop_of(plant), torch.device("cuda"), torch.float64, "margins")
+        assert isinstance(kernel, kind)

@@ -38,12 +38,15 @@ def kernel(parameters, starts, signals, results, steps, hold, count, first, last
 
 
 def lanes_for(loop: ClosedLoop, dtype: torch.dtype) -> int:
-    """A small plant's step is one short chain of dependent operations, and several registers' worth
-    of starts fill its stalls. A large plant has no registers to spare."""
+    """The starts that are stepped together.
+
+    A small loop's step is a chain of dependent operations, and a second register's worth of starts
+    fills its stalls. A loop whose states and actions take most of the registers would only spill.
+    """
     from distill.sim.kernels.lanes import vector_registers  # Numba is slow to import
 
-    registers, width = vector_registers(), loop.size + loop.law.actions.size
-    return (2 if width <= 8 else 1) * registers.size // dtype.itemsize
+    registers, live = vector_registers(), loop.size + loop.law.actions.size
+    return (2 if live <= 0.75 * registers.count else 1) * registers.size // dtype.itemsize
 
 
 class CpuKernel:

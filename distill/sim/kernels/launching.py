@@ -50,7 +50,7 @@ def run_on_threads(module: ModuleType, jobs: int, *arguments: Tensor | int) -> N
     threads = torch.get_num_threads()
     cuts = np.linspace(0, jobs, min(jobs, threads) + 1).astype(int).tolist()
     running = [
-        _pool(threads).submit(module.kernel, *flat, *own) for own in itertools.pairwise(cuts)
+        _pool(threads).submit(module.kernel, *flat, *span) for span in itertools.pairwise(cuts)
     ]
     for job in running:
         job.result()
@@ -70,6 +70,7 @@ def triton_module(functions: str) -> ModuleType:
 
 def launch(module: ModuleType, programs: int, *arguments: Any, **options: Any) -> None:
     """On the device of the first argument. Only Triton's interpreter takes the CPU."""
-    first, own = arguments[0], [a.contiguous() if isinstance(a, Tensor) else a for a in arguments]
+    first = arguments[0]
+    packed = [a.contiguous() if isinstance(a, Tensor) else a for a in arguments]
     with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-        module.kernel[(programs,)](*own, **options, **TRITON_OPTIONS)
+        module.kernel[(programs,)](*packed, **options, **TRITON_OPTIONS)

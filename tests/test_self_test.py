@@ -11,19 +11,19 @@ from benchmarks.gpu import table
 from distill import DistillError, DistillWarning
 from distill.core.devices import Chunks
 from distill.fitting.match import kernels
+from distill.loops.scenarios import Draws, Scenarios
 from distill.plants.file import builtin_plant
-from distill.sim.kernels import first_contact, rollouts
+from distill.sim.kernels import rollouts, self_test
 from distill.sim.kernels.cpu import CpuKernel
 from distill.sim.kernels.reference import TorchKernel
-from distill.sim.starts import Starts
 from tests.helpers import law_for, linear_toml, plant_of
-from tests.test_kernels import CPU, random_plant, watched_plant
+from tests.test_kernels import CPU, PURPOSES, loop_of, random_plant, watched_plant
 from tests.test_objective import problem
 
 
 @pytest.fixture(autouse=True)
 def _nothing_said_yet():
-    first_contact.warn_once.cache_clear()
+    self_test.warn_once.cache_clear()
 
 
 def no_compiler(*_):
@@ -38,12 +38,14 @@ def spoiled(change):
     return Spoiled
 
 
-def outcome(plant, dtype=torch.float64, kernel=None):
-    seeds, shape = np.arange(50), (4, plant.interface.actions.size, plant.interface.states + 1)
+def outcome(plant, dtype=torch.float64, purpose="cost", kernel=None):
+    loop = loop_of(plant)
     states = np.resize(plant.corners(50, np.random.default_rng(0)), (50, plant.states))
-    laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, shape))
-    own = rollouts.Rollouts(plant, CPU, dtype, kernel, finals=True)
-    return own.once(laws, Starts(states, seeds, np.ones(50)), 10), own.kernel
+    steady = Scenarios.steady(states, np.ones((50, len(loop.signals))))
+    starts = Draws(states, np.arange(50)) if purpose == "cost" else steady
+    laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, (4, *loop.law.matrix.shape)))
+    runner = rollouts.Rollouts(loop, CPU, dtype, purpose, kernel)
+    return runner.once(laws, starts, 10), runner.kernel
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def outcome(plant, dtype=torch.float64, kernel=None):
 )
 def test_rollouts_warn_once_and_go_on_with_torch(kernel, said, monkeypatch):
     plant = builtin_plant("lane_keeping")
-    expected, _ = outcome(plant, kernel=TorchKernel(plant, torch.float64, finals=True))
+    expected, _ = outcome(plant, kernel=TorchKernel(loop_of(plant), torch.float64, "cost"))
     monkeypatch.setattr(rollouts, "CpuKernel", kernel)
     with pytest.warns(DistillWarning, match=said) as caught:
         results = [outcome(plant)[0] for _ in range(2)]
@@ -80,20 +82,22 @@ def test_rollouts_warn_once_and_go_on_with_torch(kernel, said, monkeypatch):
 )
 def test_a_right_kernel_is_kept(plant, dtype):
     """With tiny figures, overflow, starts on the edge and requirements."""
-    assert isinstance(outcome(plant, dtype)[1], CpuKernel)
+    for purpose in PURPOSES:
+        assert isinstance(outcome(plant, dtype, purpose)[1], CpuKernel)
 
 
 @pytest.mark.parametrize(
     ("kernel", "said"),
-    [(no_compiler, "cannot be built"), (lambda: lambda rows, _: rows.sum((1, 2)), "disagrees")],
+    [(no_compiler, "cannot be built"), (lambda rows, _: rows.sum((1, 2)), "disagrees")],
 )
 def test_the_objective_warns_and_goes_on_with_torch(kernel, said, monkeypatch):
-    monkeypatch.setattr(kernels, "NumbaErrors", kernel)
-    objective, params, expected = problem(4, 1, 1000, 15_000)
+    monkeypatch.setattr(kernels, "numba_errors", kernel)
+    objective, params, expected = problem(4, 1, 100, 1500)
     with pytest.warns(DistillWarning, match=said) as caught:
-        losses = [objective(params) for _ in range(40)]
+        for _ in range(2):
+            objective.fuse(torch.ones(3, 1, 5))
     assert len(caught) == 1
-    np.testing.assert_allclose(losses[-1], expected, rtol=1e-5)
+    np.testing.assert_allclose(objective(params), expected, rtol=1e-5)
 
 
 def test_a_fit_goes_on_without_its_kernel(monkeypatch):
@@ -108,9 +112,9 @@ def test_a_fit_goes_on_without_its_kernel(monkeypatch):
 
 def test_chunks_shrink_until_they_fit_and_else_the_error_says_what_to_do():
     def work(rows, room=7):
-        if len(own := range(100)[rows]) > room:
+        if len(part := range(100)[rows]) > room:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return list(own)
+        return list(part)
 
     chunks = Chunks(1000)
     assert np.concatenate(chunks.map(work, 100)).tolist() == list(range(100)) and chunks.size == 6

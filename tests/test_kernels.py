@@ -309,4 +309,4 @@ def test_a_long_run_holds_each_chosen_disturbance_as_its_replay_does():
     course = Course(np.array([0, 1002]), np.array([[0.0], [1.0]]))
     loop, scenarios = loop_of(plant), Scenarios.of([Scenario(np.zeros(1), course)])
     outcome = Rollouts(loop, CPU, torch.float64, "margins").once(loop.law[None], scenarios, 70_000)
-    assert outcome.length == refute(loop, scenarios, 70_000).violation.step == 1004 + 102
+    assert outcome.lasted == refute(loop, scenarios, 70_000).violation.step == 1004 + 102

@@ -32,8 +32,8 @@ def kernel(parameters, starts, signals, results, steps, hold, count, first, last
     for job in range(first, last):
         candidate = job // vectors
         at = (job - candidate * vectors) * {lanes}
-        law, figures = parameters[candidate * {size} :], results[candidate * {outputs} * count + at :]
-        rollout(law, starts[at:], signals[at:], figures, steps, hold, count)
+        offsets = candidate * {size}, at, at, candidate * {outputs} * count + at
+        rollout(parameters, starts, signals, results, offsets, steps, hold, count)
 """
 
 

@@ -174,15 +174,19 @@ class _Variables(dict[str, Any]):
 def rollout(listing: str, count: int) -> Any:
     """An intrinsic that runs a generated listing on `count` neighbouring starts.
 
+    It takes four flat arrays, and the offset into each, which compiles faster than a slice.
+
     Numba would take seconds to infer the types of so many lines. So the listing is run once, at
     compile time, with functions that write LLVM's instructions, and a `range` that writes a loop.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        *arrays, steps, hold, stride = args
+        *arrays, offsets, steps, hold, stride = args
         parameters, starts, signals, results = (
-            context.make_array(kind)(context, builder, array).data
-            for kind, array in zip(signature.args, arrays, strict=False)
+            builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+            for kind, array, offset in zip(
+                signature.args, arrays, cgutils.unpack_tuple(builder, offsets), strict=False
+            )
         )
         vector, whole = ir.VectorType(parameters.type.pointee, count), steps.type
 
@@ -217,11 +221,12 @@ def rollout(listing: str, count: int) -> Any:
         starts: Any,
         signals: Any,
         results: Any,
+        offsets: Any,
         steps: Any,
         hold: Any,
         stride: Any,
     ) -> Any:
-        return types.void(parameters, starts, signals, results, *[types.intp] * 3), generate
+        return types.void(parameters, starts, signals, results, offsets, *[types.intp] * 3), generate
 
     return intrinsic(signature)
 

@@ -110,4 +110,6 @@ def versions(loop, steps, device, matrices, starts):
     else:
         ways["JAX matrices"] = by_matrices(loop.plant, steps)
     compiled = {name: jax.jit(way) for name, way in ways.items()}
-    return {name: lambda run=run: run(*arrays).block_until_ready() for name, run in compiled.items()}
+    return {
+        name: lambda run=run: run(*arrays).block_until_ready() for name, run in compiled.items()
+    }

@@ -65,6 +65,7 @@ def everything(device):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:A fused kernel")
 def test_no_tensor_is_made_on_the_default_device():
     """With `meta` as the default, a tensor made without naming its device has no values."""
     expected = everything("cpu")

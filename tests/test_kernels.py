@@ -88,13 +88,20 @@ def scenarios_for(loop, count):
 
 
 def agree(
-    plant, make_kernel, dtype=torch.float64, device=CPU, steps=20, regions=1, purposes=PURPOSES
+    plant,
+    make_kernel,
+    dtype=torch.float64,
+    device=CPU,
+    steps=20,
+    regions=1,
+    purposes=PURPOSES,
+    count=37,
 ):
     """A count of starts that is no multiple of any vector width, each with its own gain."""
     loop, tolerance = loop_of(plant, regions, 0.1), 1e-9 if dtype == torch.float64 else 2e-3
     laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, (2, *loop.law.matrix.shape)))
     for purpose in purposes:
-        starts = (draws_for if purpose == "cost" else scenarios_for)(loop, 37)
+        starts = (draws_for if purpose == "cost" else scenarios_for)(loop, count)
         kernels = (make(loop, dtype, purpose) for make in (make_kernel, TorchKernel))
         ours, reference = outcomes = [
             Rollouts(loop, device, dtype, purpose, kernel).once(laws, starts, steps)
@@ -142,7 +149,8 @@ def test_rollouts_judge_requirements_as_episodes_do(seed):
     outcome = rollouts.once(law[None], draws_for(loop, 200), 8)
     assert 0.1 < episodes.failed.mean() < 0.9
     # Episodes also look between the substeps, so they may see a few failures more, or sooner.
-    times = episodes.monitor.broken_at + [0, 0, seed == 2, 0]  # an action's step is the next
+    late = np.array([0, 0, seed == 2, 0])  # an action's step is the next
+    times = episodes.monitor.broken_at + late
     lasted = outcome.lasted[0].numpy().clip(min=1) - np.ceil(times.min(1)).clip(1, 8)
     missed = episodes.failed.astype(int) - outcome.failed[0].numpy()
     assert lasted.min() == missed.min() == 0 and np.count_nonzero(lasted + missed) <= 3
@@ -225,7 +233,9 @@ def test_a_state_that_stops_being_finite_has_left(dynamics):
     )
     loop = loop_of(plant)
     for purpose, starts in zip(PURPOSES, (draws_for(loop, 1), scenarios_for(loop, 1)), strict=True):
-        assert Rollouts(loop, CPU, torch.float64, purpose).once(loop.law[None], starts, 5).left.all()
+        assert (
+            Rollouts(loop, CPU, torch.float64, purpose).once(loop.law[None], starts, 5).left.all()
+        )
 
 
 def test_names_never_reach_generated_code():

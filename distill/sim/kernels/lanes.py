@@ -226,7 +226,9 @@ def rollout(listing: str, count: int) -> Any:
         hold: Any,
         stride: Any,
     ) -> Any:
-        return types.void(parameters, starts, signals, results, offsets, *[types.intp] * 3), generate
+        return types.void(
+            parameters, starts, signals, results, offsets, *[types.intp] * 3
+        ), generate
 
     return intrinsic(signature)
 

@@ -42,7 +42,7 @@ def random_plant(seed):
 
 
 def watched_plant(seed):
-    """With every key of a plant file. Odd seeds have linear equations, and seed 2 takes Euler steps."""
+    """With every key. Odd seeds have linear equations, and seed 2 takes Euler steps."""
     rng = np.random.default_rng(seed)
     a, b, c = (random_expression(rng, 2) if seed % 2 == 0 else "b - 2 * a + u" for _ in range(3))
     return plant_of(f"""

@@ -54,8 +54,8 @@ _NUMBA = """\
 def kernel(rows, table, sums, candidates, m, features, slices, first, last):
     r = {r}
     count = len(table) // (r + 3 * m)
-    spare = np.empty((r + 3 * m) * {block} + 16, np.float32)
-    block = spare[-np.intp(spare.ctypes.data) % 64 // 4 :]  # it starts on a cache line
+    spare = np.empty((r + 3 * m) * {block} + L.CACHE_LINE, np.float32)
+    block = spare[-np.intp(spare.ctypes.data) % L.CACHE_LINE // spare.itemsize :]
     blocks = count // {block}
     for job in range(first, last):
         for index in range(blocks * job // slices, blocks * (job + 1) // slices):

@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic, models, register_model
 
+CACHE_LINE = 64  # bytes
 _INT = ir.IntType(32)
 
 
@@ -57,7 +58,14 @@ def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     return types.void(array, types.intp, lanes), generate
 
 
+def _align_stack(builder: Any) -> None:
+    """Left to itself, LLVM spills vectors wherever they fall, and so across cache lines."""
+    builder.function.attributes.add("noinline")  # inlined, it would have its caller's stack
+    builder.function.attributes.alignstack = CACHE_LINE
+
+
 def _splat(builder: Any, vector: Any, value: Any) -> Any:
+    _align_stack(builder)  # every kernel splats its coefficients, and spills most of them
     empty = ir.Constant(vector, ir.Undefined)
     first = builder.insert_element(empty, value, _INT(0))
     return builder.shuffle_vector(

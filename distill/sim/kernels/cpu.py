@@ -46,7 +46,7 @@ def lanes_for(loop: ClosedLoop, dtype: torch.dtype) -> int:
     from distill.sim.kernels.lanes import vector_registers  # Numba is slow to import
 
     registers, live = vector_registers(), loop.size + loop.law.actions.size
-    return (2 if live <= 0.75 * registers.count else 1) * registers.size // dtype.itemsize
+    return (2 if live <= 0.75 * registers.number else 1) * registers.size // dtype.itemsize
 
 
 class CpuKernel:

@@ -244,7 +244,7 @@ def rollout(listing: str, count: int) -> Any:
 class Registers(NamedTuple):
     instructions: str
     size: int  # in bytes
-    count: int
+    number: int
 
 
 def vector_registers() -> Registers:

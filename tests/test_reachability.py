@@ -132,7 +132,9 @@ def test_the_last_observation_must_have_a_value_too():
         observations.root = "sqrt(x)"
     """
     assert isinstance(verdict_of(requiring(text, "x <= 5", "during = [0, 2]")), Proved)
-    assert verdict_of(requiring(text, "x <= 5", "during = [0, 3]")).violation.bound == "root is finite"
+    assert (
+        verdict_of(requiring(text, "x <= 5", "during = [0, 3]")).violation.bound == "root is finite"
+    )
 
 
 def test_a_nonlinear_plant_is_proved_for_ever_without_torch():

@@ -1,7 +1,7 @@
-"""The long run of a population's linearised loops, in closed form. It guides a search, and proves nothing.
+"""The long run of many linearised loops, in closed form. It guides a search, and proves nothing.
 
-Rollouts cannot see a loop that drifts out after a million steps. This takes the worst case on a grid
-of times that thins out: every step at first, and then a few to the octave.
+Rollouts cannot see a loop that drifts out after a million steps. This takes the worst case on a
+grid of times that thins out: every step at first, and then a few to the octave.
 """
 
 import numpy as np
@@ -94,11 +94,14 @@ class ClosedForm:
         self._chunks = Chunks((1 << 19 if device.type == "cpu" else 1 << 26) // grid)
 
     def margins(self, laws: Law) -> Tensor:
-        """[P, Q, K + 1], at each of the extreme constants: the least of each margin, and the decay."""
+        """[P, Q, K + 1], at the extreme constants: the least of each margin, and the decay."""
         return torch.cat(self._chunks.map(lambda part: self._margins(laws[part]), len(laws)))
 
     def _margins(self, laws: Law) -> Tensor:
-        n, inputs = self._n, self._loop.under(laws).sample(*self._seeds, self._table).inputs
+        n, inputs = (
+            self._n,
+            self._loop.under(laws).sample(*self._seeds, operations=self._table).inputs,
+        )
         change = inputs.value[:, :: self._width] - self._inputs
         feedback = jacobian(inputs, self._width) @ self._columns + change[..., None] * self._one
         closed, rows = self._open + self._B @ feedback, self._rows + self._by_input @ feedback
@@ -112,7 +115,7 @@ class ClosedForm:
         decay = 1e-9 - self._brisk * _log_radius(power[..., :n, :n])
 
         def measured(part: Tensor) -> list[Tensor]:
-            """Each row's least value from the box, and what one step's signals take off later ones."""
+            """Each row's least value from the box, and what a step's signals take off it."""
             least = part @ self._centre - part.abs() @ self._radius
             return (
                 [least, (part.flatten(2, 3) @ signals).abs_().sum(-1).view_as(least)]
@@ -128,7 +131,7 @@ class ClosedForm:
             later = (earlier.flatten(2, 3) @ power).view(earlier.shape)
             seen.append(measured(later))
             earlier = torch.cat([earlier[:, :, ::2], later[:, :, ::2]], 2)
-            # Once the stable ones have died out nothing changes. A GPU would lose more by being asked.
+            # Once the stable ones have died out nothing changes. Asking a GPU would cost more.
             if power.device.type == "cpu" and not power[decay > 0][..., :n, :n].any():
                 break
             power = hardshrink(power @ power, 1e-12)  # before it becomes denormal, and slow

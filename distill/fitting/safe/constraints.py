@@ -16,7 +16,7 @@ _FAR = 1e6  # a margin beyond this says no more
 
 
 class Constraints:
-    """Each scenario is run for so many `steps`. All margins are at least zero for a law that meets them."""
+    """Each scenario is run for so many `steps`. A law meets them if no margin is negative."""
 
     def __init__(
         self, rollouts: Rollouts, scenarios: Scenarios, steps: int, long_run: ClosedForm | None
@@ -35,7 +35,7 @@ class Constraints:
         return len(self.scenarios) * self.steps * self.rollouts.loop.plant.loop_size
 
     def margins(self, laws: Law, rows: np.ndarray | None = None) -> Tensor:
-        """[P, S, K], of those `rows` or of all. The long run's come last, in rows and columns of their own."""
+        """[P, S, K], of those `rows` or of all. The long run's rows and columns come last."""
         count = len(self.scenarios)
         if rows is None:
             margins = self._run(laws).margins

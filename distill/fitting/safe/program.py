@@ -32,7 +32,7 @@ NEGLIGIBLE = 1e-4  # a distance, as a share of the mean square of the teacher's 
 
 @dataclass(frozen=True)
 class Program:
-    """Each margin should be at least `slack`. For one clause's, it gives at most twice the distance."""
+    """Each margin should be at least `slack`. To get that for one, the distance may double."""
 
     plant: Plant
     imitation: Imitation
@@ -72,7 +72,7 @@ class Program:
         return around, with_ridge
 
     def _rank(self, laws: Law, distance: Tensor) -> Tensor:
-        """Below 1 for the laws that meet the constraints, by their distance. The rest come after."""
+        """Below 1 for the laws that meet the constraints, by distance. The rest come after."""
         violation, least = self.constraints.standing(laws)
         lacking = (1 - least / self.slack).clamp(0, 1).sum(1)
         priced = distance + lacking * (distance + NEGLIGIBLE)

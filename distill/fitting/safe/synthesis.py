@@ -54,7 +54,7 @@ def closest_safe(
     closest: Law,
     known: Law | None,
 ) -> Found:
-    """`closest` ignores safety. The result is no worse than a `known` law, from which it searches."""
+    """`closest` ignores safety. The result is no worse than a `known` law, where it starts."""
     work = plant_work(settings, plant, 4 * _ADDED * plant.interface.horizon)
     there = imitation.on(context.place(work))
     synthesis = _Synthesis(
@@ -111,9 +111,9 @@ class _Synthesis:
                 candidate, feasible = law, False
             else:
                 candidate, feasible = self._solve(start if self._least is None else law)
-            if widens and self._dearer(candidate, law, _EFFORT_IS_WORTH):
-                if isinstance(verdict := self.verified(law), Proved):
-                    return _found(law, verdict)
+            worth_the_effort = widens and self._dearer(candidate, law, _EFFORT_IS_WORTH)
+            if worth_the_effort and isinstance(verdict := self.verified(law), Proved):
+                return _found(law, verdict)
             if not feasible or (sampled and self._dearer(candidate, sampled[0], _PROOF_IS_WORTH)):
                 if not sampled:
                     return _found(candidate, self.verified(candidate))
@@ -187,7 +187,7 @@ class _Synthesis:
         return True
 
     def _solve(self, start: Law) -> tuple[Law, bool]:
-        """States that the teacher barely excites keep its slope, unless nothing is safe that way."""
+        """States that the teacher barely excites keep its slope, unless no such law is safe."""
         imitation, plant = self._imitation, self._loop.plant
         assert self._scenarios is not None
         long_run = None
@@ -217,7 +217,7 @@ class _Synthesis:
         return law, feasible
 
     def _rounded(self, law: Law) -> Law:
-        """With coefficients that float32 holds, so that an export keeps its proof, if that is as close."""
+        """To coefficients that an export in float32 keeps, if that is as close."""
         imitation, rounded = self._imitation, self._imitation.rounded(law).beside(law.parameters)
         near = imitation.loss(rounded) <= 1.001 * imitation.loss(law) + 1e-12 * imitation.unit**2
         self._candidate = rounded if near else law
@@ -235,7 +235,7 @@ class _Synthesis:
         return self._verdicts[law]
 
     def _best_of(self, sampled: list[Law]) -> Found:
-        """With the whole budget: the one with the most slack if that is proved, or else the closest."""
+        """The one with the most slack if the whole budget proves it, or else the closest."""
         for law in dict.fromkeys([sampled[-1], sampled[0]]):
             if isinstance(verdict := self.verified(law), Proved):
                 break

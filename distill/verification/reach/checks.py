@@ -106,7 +106,7 @@ class Check:
         return np.minimum(value.range[0], np.fmax(straight, curved))
 
     def _derivatives(self, region: Region) -> tuple[Form, Form]:
-        """The margins' first and second, in time. The second is right only where it is not jerky."""
+        """The margins' first and second, in time. The second is wrong where it is jerky."""
         loop, (x, u) = self.loop, states_and_inputs(region.variables(), self.loop)
         signals = region.unknowns(len(loop.signals))
         moving, held = Dual(x, loop.equations(x, u, signals, FORMS)), _held(u)

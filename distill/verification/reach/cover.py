@@ -158,7 +158,10 @@ class Cover:
         return np.asarray(gains * finer)
 
     def _refined(self, pieces: Pieces, gains: np.ndarray) -> Pieces:
-        """Halve each piece along its best axis, unless a finer resolution gains more. Fill a small batch."""
+        """Halve each piece along its best axis, unless a finer resolution gains more.
+
+        A small batch takes no longer than a larger one, so its pieces are halved again.
+        """
         gains = gains / gains.sum(1, keepdims=True)
         settings, gains = gains[:, -SETTINGS:].mean(0), gains[:, :-SETTINGS]
         finer = settings >= max(gains.max(1, initial=0).mean(), settings.max() / 2)

@@ -119,7 +119,7 @@ class Flowpipe:
         return segment
 
     def _leap_length(self, until: float) -> int:
-        """After the coming period, through periods that are all checked alike. 0 if it is too short."""
+        """After the coming period, through periods that are checked alike. 0 if too short."""
         first, (count, size, width) = self.steps + 1, self.sets.generators.shape
         most = min(
             self._leap,
@@ -152,7 +152,9 @@ class Flowpipe:
             return None
         found, metric = PeriodMap.of(swept, period.sets), problem.metric[:, : problem.loop.size]
         usual, effect = last.effect(metric), found.effect(metric)
-        self._coarsening = 1.5 * np.clip(effect / (usual + TINY), 1, 1 + self._resolution.leap_tolerance)
+        self._coarsening = 1.5 * np.clip(
+            effect / (usual + TINY), 1, 1 + self._resolution.leap_tolerance
+        )
         move = length(last.matrix[:, :-1, -1] @ metric.T)
         state = length((np.abs(sets.centre) + sets.rough.radius) @ np.abs(metric).T)
         allowed = self._resolution.leap_tolerance * (

@@ -319,7 +319,7 @@ def _affine_bounds(weights: np.ndarray, bias: np.ndarray, bounds: np.ndarray) ->
 
 
 def _affine_in_float32(weights: np.ndarray, bias: np.ndarray, v: Form) -> Form:
-    """With the rounding of `v`, and of a sum of its products in any order. Overflow has no value."""
+    """With the rounding of `v`, and of its products' sum in any order. Overflow has no value."""
     exact, limits = _affine(weights, bias, v), np.finfo(np.float32)
     inputs, sizes = np.abs(v.range).max(0), np.abs(weights)
     terms = inputs @ sizes.T + np.abs(bias)

@@ -7,85 +7,34 @@ steps, and so meets that check from K steps on.
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from distill.core.progress import progress
-from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import MARGINAL, Linearisation, OperatingPoint, at_constants, stability
+from distill.loops.linearisation import (
+    MARGINAL,
+    OperatingPoint,
+    at_constants,
+    stability,
+)
 from distill.plants.requirements import Schedule, Window
 from distill.verification.reach.flowpipe import Flowpipe
-from distill.verification.reach.problem import Problem, Resolution, gramian_root, time_constant
-from distill.verification.reach.rounding import length, of_sum, up
-from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
+from distill.verification.reach.level_sets import (
+    GROUPS,
+    Basis,
+    NoInvariant,
+    basis_at,
+    essential_radius,
+    stacked,
+)
+from distill.verification.reach.problem import Problem, Resolution
 
-# Levels are tried in three groups: the likeliest, then smaller ones, for a loop that is far from
-# linear, and then those that hold the initial box, for one that saturates.
-_SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 7, 10]), np.array([1.001, 2, 5])
-_GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
-_ROOM, _AROUND_THE_SIGNALS = 0.5, 1.5  # of the level that touches a limit, and of what signals reach
-_BY_THE_SIGNALS = 20  # how much more they shape a level set than a box as wide as their effect
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
 _MOST_CHANGE = 0.05  # of the loop within a cell, where 1 could make it unstable
 _FINEST = 16  # times the first resolution
 _POLES = 8
 _MOST_CELLS = 128
-
-
-class NoInvariant(Exception):
-    """Its text says why. `constants` [c] are those at which it fails, where that is known."""
-
-    def __init__(self, reason: str, constants: np.ndarray | None = None) -> None:
-        super().__init__(reason)
-        self.constants = constants
-
-
-class Basis(NamedTuple):
-    """For Q cells of the constants p. The level set r is centre + slope · δp + r · axes ζ, with
-    |ζ|₂ ≤ 1, on the k essential entries of the state. It says nothing of the others."""
-
-    cells: np.ndarray  # [Q, 2, c]
-    centre: np.ndarray  # [Q, N], with the middle of the cell
-    slope: np.ndarray  # [Q, N, c], of the equilibrium in the constants
-    axes: np.ndarray  # [Q, N, k]
-    rows: np.ndarray  # [Q, k, N], which give r ζ from z − centre, but for rounding
-    row_sizes: np.ndarray  # [Q, k, N], the magnitudes of the terms that those were summed from
-    stretch: np.ndarray  # [Q], which makes up for the error in inverting the axes
-    settling: np.ndarray  # [Q], the time constant of the slowest mode, in steps
-    levels: np.ndarray  # [Q, L]
-
-    def pick(self, rows: np.ndarray) -> "Basis":
-        return Basis(*(column[rows] for column in self))
-
-    def level_of(self, sets: Zonotopes, cell: np.ndarray, round_leads: int = 0) -> np.ndarray:
-        """The least level [P] that holds each set, in its own cell. The coordinates along so many
-        of its first generators are known to lie within the unit ball."""
-        rows, gap = self.rows[cell], sets.centre - self.centre[cell]
-        start, generators = np.split(rows @ sets.generators, [round_leads], axis=2)
-        spread = np.minimum(length(generators, 1).sum(1), length(np.abs(generators).sum(2)))
-        spread += _spectral_norm(start) + _spectral_norm(rows @ sets.ball)
-        reach = (np.abs(gap) + sets.rough.radius)[..., None]
-        rounding = 3 * of_sum(gap.shape[1]) * length((self.row_sizes[cell] @ reach)[..., 0])
-        total = length((rows @ gap[..., None])[..., 0]) + spread + rounding
-        return up(total, sum(generators.shape[1:])) * self.stretch[cell]
-
-    def level_sets(self, cell: np.ndarray, level: np.ndarray) -> Zonotopes:
-        """Boxes around them, whose first generators are the axes."""
-        radius = middle_and_radius(self.cells[cell, 0], self.cells[cell, 1])[1]
-        leads = [level[:, None, None] * self.axes[cell], self.slope[cell] * radius[:, None]]
-        sets = Zonotopes.spanned(self.centre[cell], np.concatenate(leads, 2))
-        return sets.plus_box(np.arange(sets.centre.shape[1]), of_sum(0) * sets.rough.radius)
-
-
-def _spectral_norm(matrices: np.ndarray) -> np.ndarray | float:
-    """LAPACK's largest singular value is within a few units in the last place."""
-    if not matrices.size:
-        return 0.0
-    finite = np.isfinite(matrices).all((1, 2))
-    largest = np.linalg.svd(np.nan_to_num(matrices, posinf=0, neginf=0), compute_uv=False)[:, 0]
-    return np.where(finite, largest * (1 + 1e-10), np.nan)
 
 
 @dataclass(frozen=True)
@@ -113,7 +62,7 @@ class Invariants:
 
 
 def find_invariants(problem: Problem) -> Invariants:
-    """Cover the constants' ranges with cells, each of which has a level that meets all that lasts."""
+    """Cover the constants' ranges with cells, each with a level that meets all that lasts."""
     loop, point = problem.loop, problem.point
     free = np.flatnonzero(~problem.essential[: loop.moving])
     if np.abs(np.linalg.eigvals(point.local.M[np.ix_(free, free)])).max(initial=0) > 1 + MARGINAL:
@@ -131,7 +80,7 @@ def find_invariants(problem: Problem) -> Invariants:
                 [cells[~uneven], _halved(problem, cells[uneven], changes[uneven])]
             )
             continue
-        basis = _stacked([_basis(problem, *each) for each in zip(points, cells, strict=True)])
+        basis = stacked([basis_at(problem, *each) for each in zip(points, cells, strict=True)])
         waits, good = _follow_levels(problem, basis, resolution)
         found.append((basis.pick(good), waits[good]))
         if good.all():
@@ -155,20 +104,18 @@ def find_invariants(problem: Problem) -> Invariants:
 
 
 def _whatever_the_inputs(problem: Problem, cells: np.ndarray, fault: NoInvariant) -> Invariants:
-    """A loop that does not come to rest may still stay within a set, if the plant alone is stable."""
+    """A loop that never rests may still stay within a set, if the plant alone is stable."""
     local = problem.point.local
     opened = replace(problem.point, local=replace(local, K=0 * local.K))
-    if stability(_radius(problem, opened)) == "stable" and np.isfinite(local.following).all():
-        basis = _stacked([_basis(problem, opened, cells[0])])
+    if (
+        stability(essential_radius(problem, opened)) == "stable"
+        and np.isfinite(local.following).all()
+    ):
+        basis = stacked([basis_at(problem, opened, cells[0])])
         waits, good = _follow_levels(problem, basis, problem.resolution)
         if good.all():
             return Invariants(basis, waits)
     raise fault
-
-
-def _radius(problem: Problem, point: OperatingPoint) -> float:
-    kept = np.flatnonzero(problem.essential)
-    return float(np.abs(np.linalg.eigvals(point.local.M[np.ix_(kept, kept)])).max())
 
 
 def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
@@ -181,7 +128,7 @@ def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
         return NoInvariant(f"the loop has no equilibrium{where}", constants)
     if not loop.plant.may_rest(x, local.inputs):
         return NoInvariant(f"the loop's equilibrium is not safe{where}", constants)
-    if (kind := stability(radius := _radius(problem, point))) != "stable":
+    if (kind := stability(radius := essential_radius(problem, point))) != "stable":
         return NoInvariant(
             f"the loop's equilibrium is {kind}{where} (spectral radius {radius:.9g})", constants
         )
@@ -236,66 +183,8 @@ def _halved(problem: Problem, cells: np.ndarray, changes: np.ndarray) -> np.ndar
     return halves.reshape(-1, *cells.shape[1:])
 
 
-def _basis(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis:
-    """Of one cell. The axes are those of a Gramian of M / ρ, in which M contracts by ρ at least."""
-    loop, local, kept = problem.loop, point.local, np.flatnonzero(problem.essential)
-    constants, size = np.arange(loop.moving, loop.size), len(kept)
-    centre = np.append(local.state[: loop.moving], middle_and_radius(*cell)[0])
-    radius = _radius(problem, point)
-    settling = time_constant(radius)
-    extent = np.maximum(np.abs(loop.initial - centre).max(0), settling * np.abs(local.D).sum(1))
-    extent = np.maximum(extent, (1e-3 if point.at_rest else 1) * problem.scale)[kept]
-    M = local.M[np.ix_(kept, kept)] * extent / extent[:, None]
-    pushes = _BY_THE_SIGNALS * math.sqrt(settling) * local.D[kept] / extent[:, None]
-    root = gramian_root(M / ((1 + radius) / 2), 2 * settling, pushes)
-    axes, inverse = root * extent[:, None], np.linalg.inv(root) / extent
-    error = np.abs(np.eye(size) - inverse @ axes) + 2 * of_sum(size) * np.abs(inverse) @ np.abs(
-        axes
-    )
-    if not (off := float(length(error.ravel()))) < 0.01:
-        raise NoInvariant("the loop is too badly conditioned at its equilibrium")
-
-    slope, offsets = np.eye(loop.size)[:, constants], np.eye(loop.size)[kept]
-    pull = local.M[np.ix_(kept, constants)] / extent[:, None]
-    slope[kept] = np.linalg.solve(np.eye(size) - M, pull) * extent[:, None]
-    offsets[:, constants] = -slope[kept]
-    basis = Basis(
-        cell, centre, slope, np.eye(loop.size)[:, kept] @ axes, inverse @ offsets,
-        np.abs(inverse) @ np.abs(offsets), up(np.array(1 / (1 - off))), np.array(settling), np.zeros(0),
-    )  # fmt: skip
-    return basis._replace(levels=_levels(loop, local, basis, 1 / length(root).max()))
-
-
-def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float) -> np.ndarray:
-    """The likeliest is well within the safe box and the actions' limits, but holds all that the
-    signals can do. The level `as_wide` is as wide as the initial box and the signals' effect."""
-    box = np.hstack([loop.initial[:, : loop.moving], basis.cells])
-    start = Zonotopes.boxes(box[:1], box[1:], np.arange(loop.size))
-    holding = _stacked([basis]).level_of(start, np.zeros(1, int)).item()
-
-    plant, sent = loop.plant, local.inputs
-    values = np.append(basis.centre[: plant.states], sent)
-    limits = np.hstack([plant.safe.bounds, [plant.interface.actions.low, plant.interface.actions.high]])
-    reach = np.abs(np.vstack([basis.axes[: plant.states], local.K @ basis.axes])).sum(1)
-    room = np.nanmin(np.abs(limits - values).min(0) / reach, initial=np.inf)
-
-    stride = math.ceil(basis.settling / 64)
-    responses, power = local.D * stride, np.linalg.matrix_power(local.M, stride)
-    for _ in range(8):  # to four time constants
-        responses, power = np.hstack([responses, power @ responses]), power @ power
-    signals = _AROUND_THE_SIGNALS * length(basis.rows @ responses, 0).sum()
-
-    likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, signals)
-    smaller = np.where(_SMALLER * likeliest > signals / 2, _SMALLER * likeliest, np.nan)
-    return np.concatenate([[likeliest], smaller, _LARGER * max(holding, as_wide, signals)])
-
-
-def _stacked(bases: list[Basis]) -> Basis:
-    return Basis(*map(np.array, zip(*bases, strict=True)))
-
-
 def _schedules(problem: Problem) -> list[Schedule | None]:
-    """For all time, of each check that holds at the equilibrium and reads no entry that runs free."""
+    """For all time, of each check that holds at rest and reads no entry that runs free."""
     loop, local, schedules = problem.loop, problem.point.local, list[Schedule | None]()
     for check in problem.checks:
         each, x = check.requirement, loop.split(local.state)[0]
@@ -319,9 +208,10 @@ def _follow_levels(
     schedules = _schedules(problem)
     watched = np.array([schedule is not None for schedule in schedules])
     lasting = np.array([check.schedule.periods == math.inf for check in problem.checks])
+    needed = lasting if lasting.any() else watched
     waits = np.full((*basis.levels.shape, len(schedules)), np.inf)
     good, invariant = np.zeros((2, len(waits)), bool)
-    for group in _GROUPS if watched.any() else ():
+    for group in GROUPS if watched.any() else ():
         tried = np.zeros(basis.levels.shape, bool)
         # Where signals keep an invariant set from being safe, one of another size does no better.
         lacking = ~(good | (invariant & np.isnan(basis.levels[:, 2])))
@@ -330,7 +220,7 @@ def _follow_levels(
             cell, level = np.nonzero(tried)[0], basis.levels[tried]
             waits[tried], returned = _waits(problem, basis, cell, level, resolution, schedules)
             invariant[cell[returned]] = True
-        good = (waits[..., lasting if lasting.any() else watched] < np.inf).all(2).any(1)
+        good = np.asarray((waits[..., needed].max(2) < np.inf).any(1))
     return waits, good
 
 

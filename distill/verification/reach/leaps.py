@@ -168,7 +168,13 @@ class Leap:
         centre[:, :n] += half[..., 0]
         slip = axes.slip * np.abs(drift).sum(1, keepdims=True) + EPS * np.abs(centre[:, :n])
         rows = (kept[:, None] | (np.arange(size) >= n))[..., None]
-        tube = replace(sets, centre=centre, generators=sets.generators * rows, ball=sets.ball * rows, bounds=unbounded(centre))
+        tube = replace(
+            sets,
+            centre=centre,
+            generators=sets.generators * rows,
+            ball=sets.ball * rows,
+            bounds=unbounded(centre),
+        )
         more = np.pad(np.concatenate([half, axes.box(margin)], 2), ((0, 0), (0, size - n), (0, 0)))
         return Tube(tube.plus(more).plus_box(np.arange(n), up(2 * slip)), drift, kept, margin)
 

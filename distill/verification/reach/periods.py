@@ -108,7 +108,7 @@ def enclose_period(
 def _within_substep(
     part: tuple[float, float], substep: int, count: int
 ) -> tuple[float, float] | None:
-    """The shares of a substep that lie in a part of its period. The last instant alone is a sample."""
+    """The shares of a substep that lie in a part of its period, but for the next sample."""
     first, last = (count * share - substep for share in part)
     overlaps = 0 <= first < 1 if first == last else first < 1 and last > 0
     return (max(first, 0), min(last, 1)) if overlaps else None

@@ -65,17 +65,20 @@ def time_constant(radius: float) -> float:
     return max(-1 / math.log(max(radius, 1e-9)), 1) if radius < 1 else math.inf
 
 
-def gramian_root(M: np.ndarray, time_constant: float, inputs: np.ndarray | None = None) -> np.ndarray:
+def gramian_root(
+    M: np.ndarray, time_constant: float, inputs: np.ndarray | None = None
+) -> np.ndarray:
     """A square L with L Lᵀ = Σ Mᵗ (I + B Bᵀ) Mᵗᵀ over a few time constants, where B is `inputs`.
 
-    It is the identity if that overflows. It squares the Schur form, whose eigenvalues rounding cannot move, and never forms L Lᵀ.
+    It is the identity if that overflows. It squares the Schur form, whose eigenvalues rounding
+    cannot move, and never forms L Lᵀ.
     """
     power, basis = schur(np.nan_to_num(M).clip(-1e100, 1e100))
     identity = np.eye(len(M))
     root = identity if inputs is None else np.hstack([identity, basis.T @ inputs])
     for _ in range(math.ceil(math.log2(4 * min(time_constant, 1e12) + len(M)))):
-        root, power = np.linalg.qr(np.vstack([root.T, (power @ root).T]), "r").T, power @ power
-    root = np.linalg.qr((basis @ root).T, "r").T
+        root, power = np.linalg.qr(np.vstack([root.T, (power @ root).T])).R.T, power @ power
+    root = np.linalg.qr((basis @ root).T).R.T
     return root if np.abs(root).max() < 1e50 else identity
 
 
@@ -84,8 +87,8 @@ def _first_substeps(loop: ClosedLoop) -> int:
     if not (plant.continuous and plant.interface.dt):
         return 1
     n, calm = plant.states, loop.calm(start)
-    held = (seeded(values, n, n) for values in (loop.sample(start, calm).inputs, calm))
-    rates = loop.equations(seeded(start[:, :n], n), *held, NUMPY_DUALS)
+    inputs, signals = (seeded(values, n, n) for values in (loop.sample(start, calm).inputs, calm))
+    rates = loop.equations(seeded(start[:, :n], n), inputs, signals, NUMPY_DUALS)
     fastest = np.abs(
         np.linalg.eigvals(np.abs(np.nan_to_num(jacobian(rates, n)[0], posinf=0, neginf=0)))
     ).max()

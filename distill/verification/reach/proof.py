@@ -9,7 +9,8 @@ import numpy as np
 from distill.loops.closed_loop import ClosedLoop
 from distill.verification.reach.budget import Budget, OutOfBudget, usual_budget
 from distill.verification.reach.cover import Cover, Outline, Stop, Suspects
-from distill.verification.reach.invariants import NoInvariant, find_invariants
+from distill.verification.reach.invariants import find_invariants
+from distill.verification.reach.level_sets import NoInvariant
 from distill.verification.reach.problem import Problem
 from distill.verification.verdicts import when
 
@@ -65,7 +66,7 @@ class Proof:
             yield suspects
         self.covered, self.pieces = cover.stop.covered if cover.stop else steps, cover.closed
         if not self.doomed:
-            self.obstacle = cover.stop and self._in_words(cover.stop, steps)
+            self.obstacle = self._in_words(cover.stop, steps) if cover.stop else None
 
     def _in_words(self, stop: Stop, steps: int) -> str:
         plant = self._loop.plant

@@ -28,7 +28,7 @@ def length(vectors: np.ndarray, axis: int = -1) -> np.ndarray:
 
 
 def hull(values: np.ndarray, exact: Any = False) -> np.ndarray:
-    """Bounds [2, ...] on the true values behind some computed ones [k, ...], unless those are `exact`.
+    """Bounds [2, ...] on the true values behind computed ones [k, ...] that are not `exact`.
 
     Rounding never changes a sign, so a square stays fit for a root.
     """
@@ -45,6 +45,6 @@ def widened(bounds: np.ndarray, by: np.ndarray) -> np.ndarray:
 
 
 def interval_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Of bounds [2, P, k]. It is exact where a term or the sum is zero, so a state may touch a bound."""
+    """Of bounds [2, P, k]. Exact where a term or the sum is zero, so a state may touch a bound."""
     total = a + b
     return widened(total, np.where((a == 0) | (b == 0), 0, EPS * np.abs(total)))

@@ -1,4 +1,4 @@
-"""A batch of sets, each a zonotope plus an ellipsoid, whose generators remember what they came from.
+"""A batch of sets, each a zonotope plus an ellipsoid, whose generators remember their causes.
 
 Order reduction moves the least important generators into the ellipsoid, by the outer sum of
 Kurzhanski and Vályi, "Ellipsoidal calculus for estimation and control" (1997). A box in its place
@@ -84,7 +84,8 @@ class Zonotopes:
     def first(self, rows: int) -> "Zonotopes":
         return Zonotopes(
             self.centre[:, :rows], self.generators[:, :rows], self.ball[:, :rows],
-            self.bounds[..., :rows], self.sensitivity, self.leads, self.shadow and self.shadow.first(rows),
+            self.bounds[..., :rows], self.sensitivity, self.leads,
+            self.shadow and self.shadow.first(rows),
         )  # fmt: skip
 
     def extended(self, zeros: int, free: int) -> "Zonotopes":
@@ -112,7 +113,8 @@ class Zonotopes:
         old, shape = self.sensitivity, (len(self), generators.shape[2], self.sensitivity.shape[2])
         return Zonotopes(
             self.centre, np.concatenate([self.generators, generators], 2), self.ball, self.bounds,
-            np.concatenate([old[:, :-1], np.broadcast_to(sensitivity, shape), old[:, -1:]], 1), self.leads, self.shadow,
+            np.concatenate([old[:, :-1], np.broadcast_to(sensitivity, shape), old[:, -1:]], 1),
+            self.leads, self.shadow,
         )  # fmt: skip
 
     def plus_box(

@@ -35,7 +35,8 @@ _FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 4, 0.5  # of a margin, where 1 is 
 _FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
-_SHARE = 0.08  # of the usual budget, for a first try at proving each candidate
+# A first try at a proof gets a share of the usual budget that grows with the law's least margin.
+_LEAST_SHARE, _SHARE_PER_MARGIN = 0.08, 6
 _EFFORT_IS_WORTH = 1.02  # a law that is this much closer than the next gets the whole budget
 _PROOF_IS_WORTH = 1.25  # a law with no proof must be this much closer to be preferred
 
@@ -140,7 +141,8 @@ class _Synthesis:
             trial = falsify(loop, self.rollouts, rng, suspects)
             return Unknown("", sampled=True) if trial.passed else trial
 
-        found = attempt(loop, int(_SHARE * usual_budget(loop)), search)
+        share = np.clip(_SHARE_PER_MARGIN * trial.margins.min(), _LEAST_SHARE, 1)
+        found = attempt(loop, int(share * usual_budget(loop)), search)
         if isinstance(found, Refuted | Trial):
             self._add(found)
         return found

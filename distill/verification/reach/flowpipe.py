@@ -161,10 +161,12 @@ class Flowpipe:
             usual + _OF_THE_MOVE * move + _OF_THE_STATE * state
         )
         problem.budget.spend(len(sets) * steps / _STEPS_FOR_ONE, 1)
-        if not (used := float(((effect - usual) / allowed).max())) <= 1:
+        if not (effect - usual <= allowed).all():
             return None
         leap, least, hull = guess.under(found), self._least(period), period.hull
-        if not leap.stays_in(tube):
+        rounding = leap.slip @ length(metric[:, : problem.loop.moving], 0) / steps
+        used = float(((effect - usual + rounding) / allowed).max())
+        if not (used <= 1 and leap.stays_in(tube)):
             return None
         if not problem.loop.plant.continuous and (~(least >= 0) & (segment.least >= 0)).any():
             hull = leap.hull()[..., : hull.shape[2]]

@@ -309,13 +309,19 @@ def _affine(weights: np.ndarray, bias: np.ndarray, v: Form, extra: Extra = ()) -
 
 
 def _affine_bounds(weights: np.ndarray, bias: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """An end is exact where all of its terms are zero, or its row only picks an entry."""
+    """An end is exact where all of its terms are zero, or its row adds two entries that fit."""
     signed = np.concatenate([np.maximum(weights, 0), np.minimum(weights, 0)], 1).T
     ends, sizes = np.concatenate([bounds, bounds[::-1]], 2), np.abs(signed)
+    totals = ends @ signed + bias
     rounding = of_sum(2 * len(signed)) * (np.abs(ends) @ sizes + np.abs(bias))
     rounding += TINY * (np.sign(np.abs(ends)) @ np.sign(sizes))
-    picks = (np.count_nonzero(weights, 1) == 1) & (sizes.sum(0) == 1) & (bias == 0)
-    return widened(ends @ signed + bias, rounding * ~picks)
+    plain = (sizes.sum(0) <= 2) & (sizes == (sizes > 0)).all(0) & (bias == 0)
+    if plain.any():
+        # A rounded sum less its larger term is exact (Dekker), so this tells whether it rounded.
+        first = signed * (sizes.cumsum(0) == 1)
+        a, b = ends @ first, ends @ (signed - first)
+        rounding *= ~(plain & (totals - a == b) & (totals - b == a))
+    return widened(totals, rounding)
 
 
 def _affine_in_float32(weights: np.ndarray, bias: np.ndarray, v: Form) -> Form:

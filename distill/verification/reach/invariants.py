@@ -213,7 +213,7 @@ def _follow_levels(
     good, invariant = np.zeros((2, len(waits)), bool)
     for group in GROUPS if watched.any() else ():
         tried = np.zeros(basis.levels.shape, bool)
-        # Where signals keep an invariant set from being safe, one of another size does no better.
+        # Where signals keep an invariant set from being safe, another size does no better.
         lacking = ~(good | (invariant & np.isnan(basis.levels[:, 2])))
         tried[lacking, group] = basis.levels[lacking, group] > 0
         if tried.any():

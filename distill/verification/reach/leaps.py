@@ -211,10 +211,11 @@ class Leap:
             )
         radius[:, 1:] += np.abs(forward @ self._responses).sum(3).cumsum(1)
         centres = sets.centre[:, None, :n] + self._moves @ axes.forward.swapaxes(1, 2)
-        radius = up(radius + self._slip()[:, None], self._responses[0].size) + EPS * np.abs(centres)
+        radius = up(radius + self.slip[:, None], self._responses[0].size) + EPS * np.abs(centres)
         return np.array([(centres - radius).min(1), (centres + radius).max(1)])
 
-    def _slip(self) -> np.ndarray:
+    @cached_property
+    def slip(self) -> np.ndarray:
         """All [P, n] that rounding adds to a state, on its way along the axes and back."""
         sets, axes, (count, n) = self._sets, self._axes, self._rounding.shape
         start = np.abs(sets.centre - self._period.centre) + sets.rough.radius
@@ -265,4 +266,5 @@ class Leap:
             lifted(self._axes.box(up(differences, self._responses[0].size))),
             np.eye(sensitivity.shape[2])[ORDER],
         )
-        return after.plus_box(np.arange(n), self._slip() + of_sum(0) * np.abs(centre[:, :n]))
+        slip = self.slip + of_sum(0) * np.abs(centre[:, :n])
+        return after.plus_box(np.arange(n), slip, np.eye(sensitivity.shape[2])[LEAP])

@@ -27,6 +27,7 @@ _RIDGE = 1e-4
 _LARGE = 32  # coefficients, beyond which ranking alone is slow
 _MOST_SQP_STEPS, _POLISH_WORK, _POLISH_SIGMA = 60, 1e10, 1e-3
 _STEADIER_TRIES = 3
+_HOPELESS = 10.0  # a shortfall in a margin
 NEGLIGIBLE = 1e-4  # a distance, as a share of the mean square of the teacher's actions
 
 
@@ -48,6 +49,8 @@ class Program:
         size, most = start.regions * start.actions.size * int(self.free.sum()), None
         if size > _LARGE and not chosen:  # a user's choice of optimiser is kept to
             start = self._by_sqp(self._best_start(start))
+            if not self._meets(start):  # ranking gets past a kink at which slopes are stuck
+                start = self._by_sqp(self._by_ranks(start, sigma, _POLISH_WORK))
             if self._meets(start):
                 sigma, most = _POLISH_SIGMA, _POLISH_WORK
         law = self._by_ranks(start, sigma, most)
@@ -103,7 +106,7 @@ class Program:
 
     def _best_start(self, law: Law) -> Law:
         """The margins of an unstable loop have no useful slopes."""
-        if not self.free.all() or self._meets(law):
+        if not self.free.all() or self._meets(law, -_HOPELESS):
             return law
         nearby = [
             law,

@@ -44,7 +44,7 @@ def sqp_steps(
     def merit(points: Tensor, reached: Tensor) -> Tensor:
         return distance(points) + price * (slack - reached.amin(1)).clamp(min=0).sum(1)
 
-    while idle < _PATIENCE:
+    while idle < _PATIENCE * (1 if known.min() >= 0 else 2):
         nearest = np.union1d(binding, danger.flatten().argsort(stable=True)[:most].cpu().numpy())
         # Scenarios that tie in one clause must not crowd out the others.
         each = danger.argsort(dim=0, stable=True)[: most // clauses_each + 1].cpu().numpy()

@@ -31,7 +31,7 @@ from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict, saf
 from distill.verification.verify import attempt, verify
 
 _ROUNDS = 24
-_FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 4, 0.5  # of a margin, where 1 is far from failing
+_FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 4, 0.8  # of a margin, where 1 is far from failing
 _FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient

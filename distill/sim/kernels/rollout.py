@@ -87,7 +87,8 @@ class Rollout:
         clauses = self._watch(clauses, x, inputs, clock, "sample")
 
         def counted(total: Any, more: Any, unless_below_zero: Any) -> Any:
-            return if_ge(unless_below_zero, self._zero, add(total, more), total)
+            # Choosing zero is a mask, which is cheaper than a choice between two sums.
+            return add(total, if_ge(unless_below_zero, self._zero, more, self._zero))
 
         # A sum stops being finite when one of its terms does. The cost stands for what it reads.
         cost, terms = old.cost, table["entries"](x)

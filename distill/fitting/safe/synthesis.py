@@ -32,9 +32,11 @@ from distill.verification.verify import attempt, verify
 
 _ROUNDS = 24
 _FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 4, 0.5  # of a margin, where 1 is far from failing
+_FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
-_SHARE = 0.08  # of the usual budget, for a first try at proving each candidate
+# A first try at a proof gets a share of the usual budget that grows with the law's least margin.
+_LEAST_SHARE, _SHARE_PER_MARGIN = 0.08, 6
 _EFFORT_IS_WORTH = 1.02  # a law that is this much closer than the next gets the whole budget
 _PROOF_IS_WORTH = 1.25  # a law with no proof must be this much closer to be preferred
 
@@ -53,7 +55,7 @@ def closest_safe(
     closest: Law,
     known: Law | None,
 ) -> Found:
-    """`closest` ignores safety. The result is no worse than a `known` law, from which it searches."""
+    """`closest` ignores safety. The result is no worse than a `known` law, where it starts."""
     work = plant_work(settings, plant, 4 * _ADDED * plant.interface.horizon)
     there = imitation.on(context.place(work))
     synthesis = _Synthesis(
@@ -91,6 +93,7 @@ class _Synthesis:
         # The closed form is exact for a linear plant. Others get it once rollouts prove too short.
         self._may_look_ahead = plant.endless and loop.moving <= MAX_STATES
         self._looks_ahead = plant.linear
+        self._failures = 0
         self._verdicts: dict[Law, Verdict] = {}
         self._least: np.ndarray | None = None  # the last solution's margins on the scenarios
 
@@ -109,9 +112,9 @@ class _Synthesis:
                 candidate, feasible = law, False
             else:
                 candidate, feasible = self._solve(start if self._least is None else law)
-            if widens and self._dearer(candidate, law, _EFFORT_IS_WORTH):
-                if isinstance(verdict := self.verified(law), Proved):
-                    return _found(law, verdict)
+            worth_the_effort = widens and self._dearer(candidate, law, _EFFORT_IS_WORTH)
+            if worth_the_effort and isinstance(verdict := self.verified(law), Proved):
+                return _found(law, verdict)
             if not feasible or (sampled and self._dearer(candidate, sampled[0], _PROOF_IS_WORTH)):
                 if not sampled:
                     return _found(candidate, self.verified(candidate))
@@ -138,7 +141,8 @@ class _Synthesis:
             trial = falsify(loop, self.rollouts, rng, suspects)
             return Unknown("", sampled=True) if trial.passed else trial
 
-        found = attempt(loop, int(_SHARE * usual_budget(loop)), search)
+        share = np.clip(_SHARE_PER_MARGIN * trial.margins.min(), _LEAST_SHARE, 1)
+        found = attempt(loop, int(share * usual_budget(loop)), search)
         if isinstance(found, Refuted | Trial):
             self._add(found)
         return found
@@ -159,7 +163,10 @@ class _Synthesis:
                 else math.inf
             )
             unseen = bool(found.failed.any() and (found.margins >= 0).all())
-        if unseen:  # it fails between the kernel's substeps
+        failed = isinstance(found, Refuted) or found.failed.any()
+        self._failures += bool(failed and late <= self._steps)
+        # It fails between the kernel's substeps, or keeps failing between the scenarios.
+        if unseen or (failed and self._failures > _FAILURES_TO_LEARN):
             self._slack = min(2 * self._slack, _MOST_SLACK)
         self._scenarios = (self._scenarios + new).distinct() if self._scenarios else new
         if late > self._steps:
@@ -182,7 +189,7 @@ class _Synthesis:
         return True
 
     def _solve(self, start: Law) -> tuple[Law, bool]:
-        """States that the teacher barely excites keep its slope, unless nothing is safe that way."""
+        """States that the teacher barely excites keep its slope, unless no such law is safe."""
         imitation, plant = self._imitation, self._loop.plant
         assert self._scenarios is not None
         long_run = None
@@ -212,7 +219,7 @@ class _Synthesis:
         return law, feasible
 
     def _rounded(self, law: Law) -> Law:
-        """With coefficients that float32 holds, so that an export keeps its proof, if that is as close."""
+        """To coefficients that an export in float32 keeps, if that is as close."""
         imitation, rounded = self._imitation, self._imitation.rounded(law).beside(law.parameters)
         near = imitation.loss(rounded) <= 1.001 * imitation.loss(law) + 1e-12 * imitation.unit**2
         self._candidate = rounded if near else law
@@ -230,7 +237,7 @@ class _Synthesis:
         return self._verdicts[law]
 
     def _best_of(self, sampled: list[Law]) -> Found:
-        """With the whole budget: the one with the most slack if that is proved, or else the closest."""
+        """The one with the most slack if the whole budget proves it, or else the closest."""
         for law in dict.fromkeys([sampled[-1], sampled[0]]):
             if isinstance(verdict := self.verified(law), Proved):
                 break

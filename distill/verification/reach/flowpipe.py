@@ -119,7 +119,7 @@ class Flowpipe:
         return segment
 
     def _leap_length(self, until: float) -> int:
-        """After the coming period, through periods that are all checked alike. 0 if it is too short."""
+        """After the coming period, through periods that are checked alike. 0 if too short."""
         first, (count, size, width) = self.steps + 1, self.sets.generators.shape
         most = min(
             self._leap,
@@ -152,17 +152,21 @@ class Flowpipe:
             return None
         found, metric = PeriodMap.of(swept, period.sets), problem.metric[:, : problem.loop.size]
         usual, effect = last.effect(metric), found.effect(metric)
-        self._coarsening = 1.5 * np.clip(effect / (usual + TINY), 1, 1 + self._resolution.leap_tolerance)
+        self._coarsening = 1.5 * np.clip(
+            effect / (usual + TINY), 1, 1 + self._resolution.leap_tolerance
+        )
         move = length(last.matrix[:, :-1, -1] @ metric.T)
         state = length((np.abs(sets.centre) + sets.rough.radius) @ np.abs(metric).T)
         allowed = self._resolution.leap_tolerance * (
             usual + _OF_THE_MOVE * move + _OF_THE_STATE * state
         )
         problem.budget.spend(len(sets) * steps / _STEPS_FOR_ONE, 1)
-        if not (used := float(((effect - usual) / allowed).max())) <= 1:
+        if not (effect - usual <= allowed).all():
             return None
         leap, least, hull = guess.under(found), self._least(period), period.hull
-        if not leap.stays_in(tube):
+        rounding = leap.slip @ length(metric[:, : problem.loop.moving], 0) / steps
+        used = float(((effect - usual + rounding) / allowed).max())
+        if not (used <= 1 and leap.stays_in(tube)):
             return None
         if not problem.loop.plant.continuous and (~(least >= 0) & (segment.least >= 0)).any():
             hull = leap.hull()[..., : hull.shape[2]]

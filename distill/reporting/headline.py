@@ -61,7 +61,8 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
 def _claim(statement: Statement | None) -> list[str]:
     if statement is None:
         return []
-    return ["The verdict on safety is about:", *summaries.claim_table(statement.claim)]
+    table = "\n".join(summaries.claim_table(statement.claim))
+    return ["The verdict on safety is about:", *table.splitlines()]
 
 
 def _safety(

@@ -96,9 +96,7 @@ def to_image(head: Headline, panels: Sequence[Panel], kind: str) -> bytes:
     law = head.law[:_LAW_LINES] + ["... `distill export` has it all."] * (
         len(head.law) > _LAW_LINES
     )
-    if head.claim:
-        law += ["", *head.claim]
-    top = 1.1 + _LINE * max(len(reasons), len(law))
+    top = 1.1 + _LINE * max(len(reasons) + len(head.claim), len(law))
     for across in count(2):
         columns = _columns(panels, across)
         tallest = max(sum(map(_height, column)) for column in columns)
@@ -141,6 +139,7 @@ def _header(figure: Figure, head: Headline, reasons: list[str], law: list[str]) 
     box = {"facecolor": paper, "edgecolor": "none", "pad": 4}
     put(0.2, 0.55, [head.verdict], size=12, weight="bold", color=ink, bbox=box)
     put(0.15, 0.92, reasons, size=10)
+    put(0.15, 1.0 + _LINE * len(reasons), head.claim, family="monospace", size=9)
     left = _COLUMN + 0.15
     for name, value in head.cards.items():
         put(left, 0.15, [name], color=GUIDE)

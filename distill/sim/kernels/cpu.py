@@ -32,18 +32,21 @@ def kernel(parameters, starts, signals, results, steps, hold, count, first, last
     for job in range(first, last):
         candidate = job // vectors
         at = (job - candidate * vectors) * {lanes}
-        law, figures = parameters[candidate * {size} :], results[candidate * {outputs} * count + at :]
-        rollout(law, starts[at:], signals[at:], figures, steps, hold, count)
+        offsets = candidate * {size}, at, at, candidate * {outputs} * count + at
+        rollout(parameters, starts, signals, results, offsets, steps, hold, count)
 """
 
 
 def lanes_for(loop: ClosedLoop, dtype: torch.dtype) -> int:
-    """A small plant's step is one short chain of dependent operations, and several registers' worth
-    of starts fill its stalls. A large plant has no registers to spare."""
+    """The starts that are stepped together.
+
+    A small loop's step is a chain of dependent operations, and a second register's worth of starts
+    fills its stalls. A loop whose states and actions take most of the registers would only spill.
+    """
     from distill.sim.kernels.lanes import vector_registers  # Numba is slow to import
 
-    registers, width = vector_registers(), loop.size + loop.law.actions.size
-    return (2 if width <= 8 else 1) * registers.size // dtype.itemsize
+    registers, live = vector_registers(), loop.size + loop.law.actions.size
+    return (2 if live <= 0.75 * registers.number else 1) * registers.size // dtype.itemsize
 
 
 class CpuKernel:

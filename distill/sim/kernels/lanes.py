@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, codegen, config, types
 from numba.extending import intrinsic, models, register_model
 
+CACHE_LINE = 64  # bytes
 _INT = ir.IntType(32)
 
 
@@ -57,7 +58,14 @@ def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     return types.void(array, types.intp, lanes), generate
 
 
+def _align_stack(builder: Any) -> None:
+    """Left to itself, LLVM spills vectors wherever they fall, and so across cache lines."""
+    builder.function.attributes.add("noinline")  # inlined, it would have its caller's stack
+    builder.function.attributes.alignstack = CACHE_LINE
+
+
 def _splat(builder: Any, vector: Any, value: Any) -> Any:
+    _align_stack(builder)  # every kernel splats its coefficients, and spills most of them
     empty = ir.Constant(vector, ir.Undefined)
     first = builder.insert_element(empty, value, _INT(0))
     return builder.shuffle_vector(
@@ -174,15 +182,19 @@ class _Variables(dict[str, Any]):
 def rollout(listing: str, count: int) -> Any:
     """An intrinsic that runs a generated listing on `count` neighbouring starts.
 
+    It takes four flat arrays, and the offset into each, which compiles faster than a slice.
+
     Numba would take seconds to infer the types of so many lines. So the listing is run once, at
     compile time, with functions that write LLVM's instructions, and a `range` that writes a loop.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        *arrays, steps, hold, stride = args
+        *arrays, offsets, steps, hold, stride = args
         parameters, starts, signals, results = (
-            context.make_array(kind)(context, builder, array).data
-            for kind, array in zip(signature.args, arrays, strict=False)
+            builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+            for kind, array, offset in zip(
+                signature.args, arrays, cgutils.unpack_tuple(builder, offsets), strict=False
+            )
         )
         vector, whole = ir.VectorType(parameters.type.pointee, count), steps.type
 
@@ -217,11 +229,14 @@ def rollout(listing: str, count: int) -> Any:
         starts: Any,
         signals: Any,
         results: Any,
+        offsets: Any,
         steps: Any,
         hold: Any,
         stride: Any,
     ) -> Any:
-        return types.void(parameters, starts, signals, results, *[types.intp] * 3), generate
+        return types.void(
+            parameters, starts, signals, results, offsets, *[types.intp] * 3
+        ), generate
 
     return intrinsic(signature)
 
@@ -229,7 +244,7 @@ def rollout(listing: str, count: int) -> Any:
 class Registers(NamedTuple):
     instructions: str
     size: int  # in bytes
-    count: int
+    number: int
 
 
 def vector_registers() -> Registers:

@@ -326,11 +326,7 @@ def test_a_large_law_is_projected_onto_its_margins():
         episodes=2000,
     )
     np.testing.assert_allclose(fitted.weights, -0.5 / 0.95 * np.eye(6), atol=0.02)
-    early, last = (
-        [point["distance"] for point in points if point["stage"] == "safe" and "distance" in point]
-        for points in (fitted.history[:100], fitted.history[-1:])
-    )
-    assert fitted.safety == "proved" and early[-1] == pytest.approx(last[0], rel=1e-3)
+    assert fitted.safety == "proved" and len(fitted.history) < 100
 
 
 @pytest.mark.slow

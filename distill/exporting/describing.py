@@ -42,7 +42,7 @@ def claim_facts(checked: Checked, quote: Callable[[str], str] = str) -> dict[str
     """The verdict and all that it covers. It is empty where safety was not checked."""
     if (statement := checked.statement) is None:
         return {}
-    found = {"verdict": statement.verdict}
+    found: dict[str, str] = {"verdict": statement.verdict}
     if statement.verdict == "proved" and statement.until is not None:
         found["proved until"] = f"{statement.until:g} {'s' if statement.claim.dt else 'steps'}"
     return found | statement.claim.facts(quote)

@@ -61,4 +61,4 @@ def _continuous_failure(loop: ClosedLoop) -> str | None:
         return None
     until = min(fails_at.min() + 1, steps) if predicted else plant.interface.horizon
     found = refute(loop, scenarios, steps, int(until))
-    return found and f"breaks {found.violation.bound} at step {found.violation.step:,}"
+    return f"breaks {found.violation.bound} at step {found.violation.step:,}" if found else None

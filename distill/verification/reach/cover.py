@@ -230,8 +230,7 @@ class Cover:
 
     def _suspects(self, pieces: Pieces, obligations: Obligations) -> Suspects:
         """The worst corner and the middle of the pieces that splitting would help least."""
-        doubtful = obligations.shortfall / (obligations.gains.sum(1) + 1e-300)
-        rows = np.argsort(-doubtful, kind="stable")[:_SUSPECTS]
+        rows = np.argsort(-obligations.doubt, kind="stable")[:_SUSPECTS]
         low, high = pieces.low[rows], pieces.high[rows]
         side, middle = np.zeros_like(low), (low + high) / 2
         side[:, self._axes] = obligations.corner[rows]

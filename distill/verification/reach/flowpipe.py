@@ -232,8 +232,10 @@ class Flowpipe:
             self._nearest[index],
         )
         deadline = check.requirement.window.last
-        if (better := ((bound.low > best) | ~nearest.open) & (best < 0)).any():
-            nearest[better] = Obligations.of_bound(deadline, check, bound, sets)[better]
+        if (best < 0).any():  # the sample to work on is the one that the least refining would mend
+            here = Obligations.of_bound(deadline, check, bound, sets)
+            better = ((here.doubt < nearest.doubt) | ~nearest.open) & (best < 0)
+            nearest[better] = here[better]
         np.fmax(best, bound.low, out=best)
         if time == deadline:
             missed = (best < 0) & ~found.open

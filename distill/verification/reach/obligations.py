@@ -28,6 +28,11 @@ class Obligations:
         return cls(np.full(count, np.inf), np.full(count, None), gains, corner, np.zeros(count))
 
     @property
+    def doubt(self) -> np.ndarray:
+        """The shortfall [P], as a multiple of all that a finer proof may gain."""
+        return np.asarray(self.shortfall / (self.gains.sum(1) + 1e-300))
+
+    @property
     def open(self) -> np.ndarray:
         return self.time < np.inf
 

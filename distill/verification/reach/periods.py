@@ -68,7 +68,7 @@ def enclose_period(
 ) -> Period:
     """From that `step` to the next. Each check goes by its entry of `schedules`, if it has one."""
     loop, checks, count = problem.loop, problem.checks, resolution.substeps
-    problem.budget.spend(len(sets) * resolution.order / problem.resolution.order, count)
+    problem.budget.spend(len(sets) * (2 + resolution.order / problem.resolution.order) / 3, count)
     n, width = loop.plant.states, loop.size + loop.plant.interface.actions.size
     due = [(index, schedule) for index, schedule in enumerate(schedules) if schedule]
     sets, states = sampled(problem, sets, allowed)[0], np.arange(n)

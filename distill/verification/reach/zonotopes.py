@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from distill.verification.reach.forms import Form, Region
-from distill.verification.reach.rounding import HUGE, length, of_sum, up
+from distill.verification.reach.rounding import HUGE, TINY, length, of_sum, up
 
 # The last columns of a sensitivity. Those before them are the generators of the starting set.
 ORDER, LEAP, SUBSTEP = -3, -2, -1
@@ -141,18 +141,22 @@ class Zonotopes:
     def reduced(self, order: int, metric: np.ndarray) -> "Zonotopes":
         """Once it has twice `order` error generators, a set that holds it and keeps only so many.
 
-        `metric` [·, N] measures how much each matters. For any weights pᵢ with the sum S, the sets
-        Lᵢ ζᵢ add up to no more than the ellipsoid whose columns are all the √(S / pᵢ) Lᵢ.
+        Each matters by its later effect, which `metric` [·, N] measures, and by its share in each
+        row. For any weights pᵢ with the sum S, the sets Lᵢ ζᵢ add up to no more than the ellipsoid
+        whose columns are all the √(S / pᵢ) Lᵢ.
         """
         shadow, width = self.shadow and self.shadow.reduced(order, metric), self.centre.shape[1]
         if self.errors.shape[2] < 2 * order + width:
             return self if shadow is self.shadow else replace(self, shadow=shadow)
-        metric, batch = metric[:, :width], np.arange(len(self))[:, None]
-        weights = np.nan_to_num(length(metric @ self.errors, 1), posinf=HUGE)
+        columns, batch = np.concatenate([self.errors, self.ball], 2), np.arange(len(self))[:, None]
+        measures = metric[:, :width] @ columns, columns / length(columns)[..., None]
+        squares = [np.square(each).sum(1) for each in measures]
+        shared = sum(each / (each.sum(1, keepdims=True) + TINY) for each in squares)
+        weights, of_ball = np.split(np.nan_to_num(shared), [self.errors.shape[2]], axis=1)
+        weights, of_ball = np.sqrt(weights), np.sqrt(of_ball.sum(1))
         small, large = np.split(np.argpartition(weights, -order, axis=1), [-order], axis=1)
-        of_ball = np.nan_to_num(length(length(metric @ self.ball, 1)), posinf=HUGE)
         shares = np.column_stack([weights[batch, small], of_ball])
-        shares = np.maximum(shares / shares.sum(1, keepdims=True), _LEAST_SHARE)
+        shares = np.maximum(shares / (shares.sum(1, keepdims=True) + TINY), _LEAST_SHARE)
         stretch = np.sqrt(up(shares.sum(1, keepdims=True), shares.shape[1]) / shares)[:, None]
         merged = self.errors[batch, :, small].swapaxes(1, 2) * stretch[..., :-1]
         ball, residue = _compressed(np.concatenate([merged, self.ball * stretch[..., -1:]], 2))

@@ -51,6 +51,8 @@ class Program:
             start = self._by_sqp(self._best_start(start))
             if not self._meets(start):  # ranking gets past a kink at which slopes are stuck
                 start = self._by_sqp(self._by_ranks(start, sigma, _POLISH_WORK))
+            if self._meets(start, 0.9 * self.slack):
+                return self._steadied(start), True
             if self._meets(start):
                 sigma, most = _POLISH_SIGMA, _POLISH_WORK
         law = self._by_ranks(start, sigma, most)

@@ -38,7 +38,7 @@ _ADDED = 16  # scenarios in each round, or one for each coefficient
 # A first try at a proof gets a share of the usual budget that grows with the law's least margin.
 _LEAST_SHARE, _SHARE_PER_MARGIN = 0.08, 6
 _EFFORT_IS_WORTH = 1.02  # a law that is this much closer than the next gets the whole budget
-_PROOF_IS_WORTH = 1.25  # a law with no proof must be this much closer to be preferred
+_PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be preferred
 
 
 def price(found: Found, imitation: Imitation) -> float:
@@ -141,8 +141,12 @@ class _Synthesis:
             trial = falsify(loop, self.rollouts, rng, suspects)
             return Unknown("", sampled=True) if trial.passed else trial
 
-        share = np.clip(_SHARE_PER_MARGIN * trial.margins.min(), _LEAST_SHARE, 1)
-        found = attempt(loop, int(share * usual_budget(loop)), search)
+        share = max(_SHARE_PER_MARGIN * trial.margins.min(), _LEAST_SHARE)
+        found: Verdict | Trial
+        if share < 0.5:
+            found = attempt(loop, int(share * usual_budget(loop)), search)
+        elif isinstance(found := self.verified(law), Unknown) and not found.sampled:
+            found = search(None)
         if isinstance(found, Refuted | Trial):
             self._add(found)
         return found

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from distill.loops.closed_loop import ClosedLoop
 
 OVERHEAD = 128  # pieces, that a batch costs beyond its own
-_USUAL_WORK = 4e8  # substeps times their cost
+_USUAL_WORK = 9e8  # substeps times their cost
 
 
 def usual_budget(loop: ClosedLoop) -> int:
@@ -15,7 +15,9 @@ def usual_budget(loop: ClosedLoop) -> int:
     plant = loop.plant
     width = loop.moving + plant.interface.actions.size + len(loop.signals) + 1
     cost = (plant.step_size + 40) * (width + 10) + width**3 / 2
-    return int(float(f"{_USUAL_WORK * (1 if plant.continuous else 2) / cost:.1e}"))
+    if not plant.continuous:  # there is no tube to find and no series to sum
+        cost = 1400 + cost / 8
+    return int(float(f"{_USUAL_WORK / cost:.1e}"))
 
 
 class OutOfBudget(Exception):

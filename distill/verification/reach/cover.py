@@ -20,6 +20,8 @@ _NUMBERS_PER_BATCH = 1 << 16  # pieces times the square of their rows
 _SMALLEST_BATCH = 32  # fewer pieces take about as long
 _SUSPECTS = 32  # pieces of a round that are searched for a counterexample
 _HOPELESS = 10  # times what a finer proof may gain
+_FAR = 0.25  # of that, from which on one refinement is unlikely to do
+_STALLED_ROUNDS, _STALLED_PIECES = 3, 128  # after which, and with which, it gives up
 _SMALLEST = 1e-12  # of the initial box, and of a leap's tolerance
 _MOST_BRANCHES = 8  # of one piece, from which on a switch is enclosed and no longer followed
 _LONG = 100  # steps, from which on leaps repay the attempts that fail
@@ -106,6 +108,7 @@ class Cover:
     def rounds(self) -> Iterator[Suspects]:
         """Each round splits the pieces that did not close, and first names their worst starts."""
         pieces, budget = self._first_pieces(), self._problem.budget
+        history: list[tuple[int, float, float]] = []
         while True:
             spent = budget.spent
             try:
@@ -126,6 +129,8 @@ class Cover:
             )
             first, gains = int(pieces.covered.argmin()), self._possible(pieces, obligations.gains)
             hopeful = bool((_HOPELESS * gains.sum(1) > obligations.shortfall).all())
+            history.append((self.closed, pieces.covered.mean(), obligations.shortfall.max()))
+            hopeful &= len(rows) < _STALLED_PIECES or not _stalled(history)
             self.stop = Stop(
                 int(pieces.covered[first]),
                 obligations.time.item(first),
@@ -135,7 +140,8 @@ class Cover:
             yield self._suspects(pieces, obligations)
             if not hopeful or budget.spent + share * len(rows) > budget.total:
                 return
-            pieces = self._refined(pieces, gains)
+            far = not self.closed and np.median(obligations.doubt) > _FAR
+            pieces = self._refined(pieces, gains, 2 if far else 1)
 
     def _first_pieces(self) -> Pieces:
         loop = self._problem.loop
@@ -157,7 +163,7 @@ class Cover:
         finer[:, SUBSTEP] = self._problem.loop.plant.continuous and substeps < MAX_SUBSTEPS
         return np.asarray(gains * finer)
 
-    def _refined(self, pieces: Pieces, gains: np.ndarray) -> Pieces:
+    def _refined(self, pieces: Pieces, gains: np.ndarray, times: int) -> Pieces:
         """Halve each piece along its best axis, unless a finer resolution gains more.
 
         A small batch takes no longer than a larger one, so its pieces are halved again.
@@ -171,10 +177,10 @@ class Cover:
             tolerance / (4 if finer[LEAP] else 1),
             substeps * (2 if finer[SUBSTEP] else 1),
         )
-        due = not finer.any()
+        due = times - int(finer.any())
         worth = gains.max(1, initial=0).mean() > settings.max() / 4
-        while gains.size and (due or (worth and 2 * len(gains) <= _SMALLEST_BATCH)):
-            best, due = gains.argmax(1), False
+        while gains.size and (due > 0 or (worth and 2 * len(gains) <= _SMALLEST_BATCH)):
+            best, due = gains.argmax(1), due - 1
             gains[np.arange(len(gains)), best] /= 2.5
             pieces, gains = pieces.halved(self._axes[best]), np.tile(gains, (2, 1))
         return pieces
@@ -237,3 +243,11 @@ class Cover:
         corners = np.where(side > 0, high, np.where(side < 0, low, middle))
         steps = min(math.ceil(obligations.time[rows].max()) + 1, self._steps)
         return Suspects(np.vstack([corners, middle]), steps)
+
+
+def _stalled(history: list[tuple[int, float, float]]) -> bool:
+    """From each round's closed pieces, the steps that the others covered, and their shortfall."""
+    if len(history) <= _STALLED_ROUNDS:
+        return False
+    then, now = history[-1 - _STALLED_ROUNDS], history[-1]
+    return bool(now[0] == then[0] and now[1] <= then[1] and now[2] >= 0.9 * then[2])

@@ -9,7 +9,7 @@ from distill.verification.reach.rounding import length
 from distill.verification.reach.zonotopes import ORDER, SETTINGS, Zonotopes
 
 _DIRECT = 0.1  # how much a set's own width counts beside the errors, in choosing where to split
-_ROUNDED_OFF = 0.3  # about the share of an ellipsoid's width that its generators did not have
+_ROUNDED_OFF = 0.15  # about the share of an ellipsoid's width that its generators did not have
 
 
 @dataclass

@@ -141,7 +141,8 @@ class _Synthesis:
             trial = falsify(loop, self.rollouts, rng, suspects)
             return Unknown("", sampled=True) if trial.passed else trial
 
-        share = max(_SHARE_PER_MARGIN * trial.margins.min(), _LEAST_SHARE)
+        room = trial.margins.min(initial=math.inf if self._least is None else self._least.min())
+        share = max(_SHARE_PER_MARGIN * room, _LEAST_SHARE)
         found: Verdict | Trial
         if share < 0.5:
             found = attempt(loop, int(share * usual_budget(loop)), search)

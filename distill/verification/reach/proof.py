@@ -16,6 +16,7 @@ from distill.verification.verdicts import when
 
 _TIME_CONSTANTS = 30  # of the slowest mode, within which a piece must reach an invariant set
 _LONG = 500  # steps, from which on requirements that all end may gain by an invariant set too
+_INVARIANTS_SHARE = 0.3  # of the budget. The pieces take several times as much.
 _SIDE_SHARE = (
     0.1  # of the budget: for such a set, or for one horizon where all time is out of reach
 )
@@ -38,7 +39,8 @@ class Proof:
             steps, invariants, fault = plant.steps_to_prove, None, None
             if plant.endless:
                 try:
-                    invariants = find_invariants(problem)
+                    with budget.at_most(_INVARIANTS_SHARE * max(budget.total, usual_budget(loop))):
+                        invariants = find_invariants(problem)
                     steps += 2 * plant.interface.horizon + int(
                         _TIME_CONSTANTS * invariants.basis.settling.max()
                     )

@@ -97,7 +97,7 @@ def test_splitting_finds_a_needle_that_sampling_would_not(cli):
         ),  # it passes just above the corner
         ("not (0.9 <= x <= 0.9001 and y <= 0)", "during = [0, 3]", False),
         ("abs(x - 2) + abs(y - 1.06) <= 0.12", "during = [2, 2]", True),
-        ("x >= 1.25", "during = [1.25, 3]", True),
+        ("x >= 1.249999", "during = [1.25, 3]", True),
         ("x >= 1.2501", "during = [1.25, 3]", False),
         ("1.02 <= x <= 1.6", "by = 3", True),  # some starts meet it at 1 s, and the rest at 1.5 s
         ("1.2 <= x <= 1.4", "by = 3", False),

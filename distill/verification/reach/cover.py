@@ -22,6 +22,7 @@ _SUSPECTS = 32  # pieces of a round that are searched for a counterexample
 _HOPELESS = 10  # times what a finer proof may gain
 _FAR = 0.25  # of that, from which on one refinement is unlikely to do
 _STALLED_ROUNDS, _STALLED_PIECES = 3, 128  # after which, and with which, it gives up
+_FROM_FIRST_TO_LAST = 3  # times the work up to the first piece that closes
 _SMALLEST = 1e-12  # of the initial box, and of a leap's tolerance
 _MOST_BRANCHES = 8  # of one piece, from which on a switch is enclosed and no longer followed
 _LONG = 100  # steps, from which on leaps repay the attempts that fail
@@ -138,7 +139,10 @@ class Cover:
                 hopeful,
             )
             yield self._suspects(pieces, obligations)
-            if not hopeful or budget.spent + share * len(rows) > budget.total:
+            to_come = share * len(rows)
+            if not self.closed and len(rows) >= _STALLED_PIECES:
+                to_come = _FROM_FIRST_TO_LAST * budget.spent
+            if not hopeful or budget.spent + to_come > budget.total:
                 return
             far = not self.closed and np.median(obligations.doubt) > _FAR
             pieces = self._refined(pieces, gains, 2 if far else 1)

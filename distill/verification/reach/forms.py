@@ -313,8 +313,8 @@ def _affine_bounds(weights: np.ndarray, bias: np.ndarray, bounds: np.ndarray) ->
     signed = np.concatenate([np.maximum(weights, 0), np.minimum(weights, 0)], 1).T
     ends, sizes = np.concatenate([bounds, bounds[::-1]], 2), np.abs(signed)
     totals = ends @ signed + bias
-    rounding = of_sum(2 * len(signed)) * (np.abs(ends) @ sizes + np.abs(bias))
-    rounding += TINY * (np.sign(np.abs(ends)) @ np.sign(sizes))
+    rounding = of_sum(2 * len(signed)) * (np.abs(ends) @ sizes + np.abs(bias)) + TINY
+    rounding *= np.sign(np.sign(np.abs(ends)) @ np.sign(sizes))
     plain = (sizes.sum(0) <= 2) & (sizes == (sizes > 0)).all(0) & (bias == 0)
     if plain.any():
         # A rounded sum less its larger term is exact (Dekker), so this tells whether it rounded.

@@ -213,12 +213,13 @@ def _follow_levels(
     good, invariant = np.zeros((2, len(waits)), bool)
     for group in GROUPS if watched.any() else ():
         tried = np.zeros(basis.levels.shape, bool)
-        # Where signals keep an invariant set from being safe, another size does no better.
-        lacking = ~(good | (invariant & np.isnan(basis.levels[:, 2])))
-        tried[lacking, group] = basis.levels[lacking, group] > 0
+        tried[~good, group] = basis.levels[~good, group] > 0
+        # Where signals keep an invariant set from being safe, another size seldom does better.
+        brief = invariant & basis.filled_by_signals
+        hurried = basis._replace(settling=np.where(brief, 0, basis.settling))
         if tried.any():
             cell, level = np.nonzero(tried)[0], basis.levels[tried]
-            waits[tried], returned = _waits(problem, basis, cell, level, resolution, schedules)
+            waits[tried], returned = _waits(problem, hurried, cell, level, resolution, schedules)
             invariant[cell[returned]] = True
         good = np.asarray((waits[..., needed].max(2) < np.inf).any(1))
     return waits, good

@@ -16,7 +16,7 @@ from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 
 # Levels are tried in three groups: the likeliest, then smaller ones, for a loop that is far from
 # linear, and then those that hold the initial box, for one that saturates.
-_SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 7, 10]), np.array([1.001, 2, 5])
+_SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 6.5, 10]), np.array([1.001, 2, 5])
 GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
 _ROOM, _AROUND_THE_SIGNALS = (
     0.5,
@@ -46,6 +46,11 @@ class Basis(NamedTuple):
     stretch: np.ndarray  # [Q], which makes up for the error in inverting the axes
     settling: np.ndarray  # [Q], the time constant of the slowest mode, in steps
     levels: np.ndarray  # [Q, L]
+
+    @property
+    def filled_by_signals(self) -> np.ndarray:
+        """Where [Q] signals keep every level from being much smaller than the likeliest."""
+        return self.levels.min(1) > 0.3 * self.levels[:, 0]
 
     def pick(self, rows: np.ndarray) -> "Basis":
         return Basis(*(column[rows] for column in self))
@@ -136,15 +141,15 @@ def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float
     reach = np.abs(np.vstack([basis.axes[: plant.states], local.K @ basis.axes])).sum(1)
     room = np.nanmin(np.abs(limits - values).min(0) / reach, initial=np.inf)
 
-    stride = math.ceil(basis.settling / 64)
+    stride = math.ceil(basis.settling / 256)
     responses, power = local.D * stride, np.linalg.matrix_power(local.M, stride)
-    for _ in range(8):  # to four time constants
+    for _ in range(11):  # to eight time constants
         responses, power = np.hstack([responses, power @ responses]), power @ power
-    signals = _AROUND_THE_SIGNALS * length(basis.rows @ responses, 0).sum()
+    signals = length(basis.rows @ responses, 0).sum()
 
-    likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, signals)
-    smaller = np.where(_SMALLER * likeliest > signals / 2, _SMALLER * likeliest, np.nan)
-    return np.concatenate([[likeliest], smaller, _LARGER * max(holding, as_wide, signals)])
+    likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, _AROUND_THE_SIGNALS * signals)
+    smaller = signals + _SMALLER * (likeliest - signals)
+    return np.concatenate([[likeliest], smaller, _LARGER * max(holding, as_wide, 2 * signals)])
 
 
 def stacked(bases: list[Basis]) -> Basis:

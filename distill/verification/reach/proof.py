@@ -16,7 +16,7 @@ from distill.verification.verdicts import when
 
 _TIME_CONSTANTS = 30  # of the slowest mode, within which a piece must reach an invariant set
 _LONG = 500  # steps, from which on requirements that all end may gain by an invariant set too
-_INVARIANTS_SHARE = 0.3  # of the budget. The pieces take several times as much.
+_INVARIANTS_SHARE = 0.4  # of the budget
 _SIDE_SHARE = (
     0.1  # of the budget: for such a set, or for one horizon where all time is out of reach
 )

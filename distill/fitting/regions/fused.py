@@ -8,10 +8,11 @@ import math
 import torch
 from torch import Tensor
 
+from distill.sim.kernels.lanes import vector_registers
 from distill.sim.kernels.launching import numba_module, run_on_threads
 
 MOST_FEATURES = 32  # with more, the products are most of the work, and torch's are as fast
-_LANES = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
+_LANES = max(vector_registers().size, 32)
 
 _PREAMBLE = "from distill.fitting.regions import intrinsics as L"
 # A batch is held in tiles of N rows, a column after another. Its last column is the weight.

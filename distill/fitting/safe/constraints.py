@@ -21,12 +21,8 @@ class Constraints:
     def __init__(
         self, rollouts: Rollouts, scenarios: Scenarios, steps: int, long_run: ClosedForm | None
     ) -> None:
-        self.rollouts, self.scenarios, self.steps, self.long_run = (
-            rollouts,
-            scenarios,
-            steps,
-            long_run,
-        )
+        self.rollouts, self.scenarios = rollouts, scenarios
+        self.steps, self.long_run = steps, long_run
         self._run: Callable[[Law], Outcome] = rollouts.prepare(scenarios, steps)
 
     @property

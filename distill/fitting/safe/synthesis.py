@@ -81,12 +81,8 @@ class _Synthesis:
     def __init__(
         self, loop: ClosedLoop, imitation: Imitation, settings: FitSettings, context: Context
     ) -> None:
-        self._loop, self._imitation, self._settings, self._context = (
-            loop,
-            imitation,
-            settings,
-            context,
-        )
+        self._loop, self._imitation = loop, imitation
+        self._settings, self._context = settings, context
         self.rollouts, plant = rollouts_for(loop, imitation.free.device), loop.plant
         self._scenarios: Scenarios | None = None
         self._steps, self._slack = max(plant.interface.horizon, plant.steps_to_prove), _FIRST_SLACK
@@ -155,9 +151,8 @@ class _Synthesis:
     def _add(self, found: Trial | Refuted) -> None:
         if isinstance(found, Refuted):
             new, late = Scenarios.of([found.scenario]), float(found.violation.step)
-            unseen = not self.rollouts.once(
-                self._candidate[None], new, found.violation.step + 1
-            ).failed.any()
+            steps = found.violation.step + 1
+            unseen = not self.rollouts.once(self._candidate[None], new, steps).failed.any()
         else:
             count = breadth(self.rollouts.device) * max(_ADDED, self._loop.law.parameters.size)
             soonest = found.fails_at.argsort(kind="stable")[: min(found.failed.sum(), count // 4)]
@@ -215,9 +210,7 @@ class _Synthesis:
             if feasible:
                 break
             program = replace(program, free=imitation.free)
-        if (
-            long_run and not feasible
-        ):  # a loop may be safe only by saturating, or never come to rest
+        if long_run and not feasible:  # it may be safe only by saturating, or never rest
             self._may_look_ahead = False
             return self._solve(start)
         self._least = constraints.standing(law[None])[1][0].cpu().numpy()

@@ -73,22 +73,18 @@ def find_invariants(problem: Problem) -> Invariants:
     resolution = problem.resolution
     while True:
         points, changes = _probe(problem, cells)
-        if (uneven := changes.sum(1) > _MOST_CHANGE).any() and len(
-            cells
-        ) + uneven.sum() <= _MOST_CELLS:
-            cells = np.concatenate(
-                [cells[~uneven], _halved(problem, cells[uneven], changes[uneven])]
-            )
+        uneven = changes.sum(1) > _MOST_CHANGE
+        if uneven.any() and len(cells) + uneven.sum() <= _MOST_CELLS:
+            halves = _halved(problem, cells[uneven], changes[uneven])
+            cells = np.concatenate([cells[~uneven], halves])
             continue
         basis = stacked([basis_at(problem, *each) for each in zip(points, cells, strict=True)])
         waits, good = _follow_levels(problem, basis, resolution)
         found.append((basis.pick(good), waits[good]))
         if good.all():
             break
-        if (
-            resolution.order >= _FINEST * problem.resolution.order
-            or (~good).sum() > _MOST_CELLS / 2
-        ):
+        finest = resolution.order >= _FINEST * problem.resolution.order
+        if finest or (~good).sum() > _MOST_CELLS / 2:
             raise NoInvariant("no safe set around the equilibrium was found to be invariant")
         cells = _halved(problem, cells[~good], changes[~good])
         if len(cells) <= _MOST_CELLS / 8:

@@ -67,6 +67,11 @@ class Structure:
                 result[rows] |= masks
             return result
 
+        def affine_in_float32(weights: np.ndarray, bias: np.ndarray, v: np.ndarray) -> np.ndarray:
+            """An input may overflow, and the result is then NaN even where its weight is zero."""
+            bent(*v)
+            return affine(weights, bias, v)
+
         return {
             **dict.fromkeys((*UNARY, "inv", "pow", "min", "max", "atan2"), bent),
             "const": lambda _: np.zeros_like(self._nonlinear),
@@ -77,6 +82,7 @@ class Structure:
             "part": lambda v, first, end: v[first:end],
             "scale": np.logical_or,
             "affine": affine,
+            "affine in float32": affine_in_float32,
             "clip": lambda v, low, high: v,
             "switch": lambda v, count: np.tile(v.any(0), (len(v) // count - 1, 1)),
         }

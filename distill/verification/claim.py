@@ -112,7 +112,7 @@ def _with_window(each: Condition, plant: Plant) -> str:
     dt, window = plant.interface.dt, each.window
     first, last, unit = time_of(window.first, dt), time_of(window.last, dt), "s" if dt else "steps"
     if window.some:
-        return f"({each.holds}) by {last:g} {unit}"
+        return f"({each.holds}) by {last:.15g} {unit}"
     if last < math.inf:
-        return f"({each.holds}) from {first:g} to {last:g} {unit}"
-    return f"({each.holds}) from {first:g} {unit} on" if first else f"({each.holds})"
+        return f"({each.holds}) from {first:.15g} to {last:.15g} {unit}"
+    return f"({each.holds}) from {first:.15g} {unit} on" if first else f"({each.holds})"

@@ -54,7 +54,7 @@ def certify(
 ) -> Certificate:
     """Check the safe box and requirements from every start, at gains within 1 ± `margin`.
 
-    `budget` is the most substeps of pieces that each attempt at a proof may take.
+    `budget` is the most substeps of pieces that a proof may take.
     """
     validate(CertifySettings, {"margin": margin, "seed": seed, "budget": budget}, "certify")
     check_device(str(device))

@@ -79,7 +79,8 @@ def check_stored(controller: Controller, env: EnvLike | None, float32: bool = Fa
     if float32 and claims_safety(check_stored(controller, env).controller):
         warn(_LOST_IN_FLOAT32)
         return Checked(replace(controller, safety="unchecked"), statement)
-    fault = f"that no longer holds on {loop.plant.name}: {statement.reason}. Run `certify`."
+    fault = f"that no longer holds on {loop.plant.name}: {statement.reason}. "
+    fault += f"Run `certify --margin {loop.gain_tolerance:g}`."
     return _dropped(controller, fault)._replace(statement=statement)
 
 

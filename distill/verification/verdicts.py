@@ -84,8 +84,10 @@ class Statement:
     def of(cls, verdict: Verdict, claim: Claim) -> "Statement":
         model = claim.in_time_model
         if isinstance(verdict, Refuted):
-            found = verdict.violation
+            found, start = verdict.violation, verdict.scenario.start
             reason = f"one start breaks {found.bound} {when(found.step, found.time)}, {model}"
+            constants = zip(claim.ranges, start[len(start) - len(claim.ranges) :], strict=True)
+            reason += "".join(f", at {each.name} {value:.6g}" for each, value in constants)
             return cls("refuted", reason, claim, 0.0, claim.gains, 0)
         if isinstance(verdict, Unknown):
             until = time_of(verdict.covered, claim.dt)
@@ -98,9 +100,9 @@ class Statement:
                 claim.gains,
                 verdict.pieces,
             )
-        signals = ", whatever the signals within their bounds" if claim.signals else ""
+        signals = ", under every disturbance within its bound" if claim.signals else ""
         scope = f"{claim.span(claim.until)}{signals}, {model}{claim.at_constants}"
-        reason = f"no start in the initial box fails {scope}"
+        reason = f"every start in the initial box is safe {scope}"
         return cls("proved", reason, claim, claim.until, claim.gains, verdict.pieces)
 
 

@@ -19,7 +19,7 @@ from distill.verification.replay import is_quick, refute
 from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
 
 Failure = TypeVar("Failure")
-_PATIENCE = 0.3  # of the usual budget, after which it looks for a failure before it goes on
+_PATIENCE = 0.15  # of the usual budget, after which it looks for a failure before it goes on
 _MOST_REPLAYS = 8
 
 

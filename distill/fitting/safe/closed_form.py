@@ -98,8 +98,8 @@ class ClosedForm:
         return torch.cat(self._chunks.map(lambda part: self._margins(laws[part]), len(laws)))
 
     def _margins(self, laws: Law) -> Tensor:
-        n, (state, signals) = self._n, self._seeds
-        inputs = self._loop.under(laws).sample(state, signals, self._table).inputs
+        n, (state, calm) = self._n, self._seeds
+        inputs = self._loop.under(laws).sample(state, calm, self._table).inputs
         change = inputs.value[:, :: self._width] - self._inputs
         feedback = jacobian(inputs, self._width) @ self._columns + change[..., None] * self._one
         closed, rows = self._open + self._B @ feedback, self._rows + self._by_input @ feedback

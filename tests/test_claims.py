@@ -182,7 +182,7 @@ class TestTimeScales:
         rollouts = rollouts_for(loop, torch.device("cpu"))
         trial = falsify(loop, rollouts, np.random.default_rng(0))
         assert 40 < trial.fails_at.min() < 50
-        assert rollouts.steps_taken < 300 * len(trial.scenarios)
+        assert trial.steps == loop.plant.interface.horizon
 
 
 class TestWhatAVerdictLeavesOut:
@@ -228,15 +228,20 @@ class TestWhatAVerdictLeavesOut:
         assert result.gain_margin is result.delay_margin is None
 
 
+def beside_the_pendulum(rate):
+    """One more state. If it stands still, no set shrinks into itself, and there is no proof."""
+    return f'{PENDULUM}[states.k]\ndynamics = "{rate}"\ninitial = {NEAR}\nsafe = {BOX}\n'
+
+
 @pytest.mark.parametrize(
     ("safety", "plant"),
-    [("proved", PENDULUM.replace("sin(a)", "a")), ("sampled", PENDULUM)],
+    [("proved", beside_the_pendulum("-k")), ("sampled", beside_the_pendulum("0"))],
     ids=["proved", "sampled"],
 )
 class TestStoredClaims:
     @pytest.fixture
     def claimed(self, safety, plant):
-        return replace(law_on(plant, -30, -15, 0), safety=safety)
+        return replace(law_on(plant, -30, -15, 0, 0), safety=safety)
 
     def test_one_that_holds_is_repeated(self, claimed, safety, cli):
         claimed.save("c.json")
@@ -246,7 +251,7 @@ class TestStoredClaims:
     @pytest.mark.parametrize(
         ("change", "naming"),
         [
-            ({"weights": np.array([[-5.0, -15]])}, "no longer holds"),
+            ({"weights": np.array([[-5.0, -15, 0]])}, "no longer holds"),
             ({"dt": 0.5}, "its dt"),
             ({"env": {}}, "without its plant"),
             ({"settings": {"margin": 0.9}}, "no longer holds"),

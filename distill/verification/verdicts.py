@@ -52,6 +52,7 @@ class Unknown:
     reason: str
     covered: int = 0  # the steps for which it is proved all the same
     pieces: int = 0  # that closed
+    restless: bool = False  # whether the loop lacks a safe and stable equilibrium
     sampled: bool = False  # whether no scenario failed in runs that were long enough for the loop
 
 

@@ -1,7 +1,6 @@
 """`verify`: from a closed loop to its verdict. A proof that comes soon needs no torch."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -57,7 +56,7 @@ def attempt(
     if not isinstance(searched, Unknown):
         return searched
     reason = f"{proof.obstacle}; {searched.reason}"
-    return replace(searched, reason=reason, covered=proof.covered, pieces=proof.pieces)
+    return Unknown(reason, proof.covered, proof.pieces, proof.restless, searched.sampled)
 
 
 def _predicted_failure(loop: ClosedLoop) -> Refuted | None:

@@ -33,6 +33,7 @@ from distill.verification.verify import attempt, verify
 _ROUNDS = 24
 _FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 4, 0.8  # of a margin, where 1 is far from failing
 _FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
+_TRIES_TO_SETTLE = 1  # searches in a row, for a law that brings the loop to rest
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
 # A first try at a proof gets a share of the usual budget that grows with the law's least margin.
@@ -89,7 +90,7 @@ class _Synthesis:
         # The closed form is exact for a linear plant. Others get it once rollouts prove too short.
         self._may_look_ahead = plant.endless and loop.moving <= MAX_STATES
         self._looks_ahead = plant.linear
-        self._failures = 0
+        self._failures = self._restless = 0
         self._verdicts: dict[Law, Verdict] = {}
         self._least: np.ndarray | None = None  # the last solution's margins on the scenarios
 
@@ -181,7 +182,8 @@ class _Synthesis:
         assert isinstance(found, Unknown)
         plant = self._loop.plant
         came_near = plant.endless or found.pieces or 2 * found.covered >= plant.last_step
-        if not came_near or self._slack >= _MOST_SLACK:
+        self._restless = self._restless + 1 if found.restless else 0
+        if not came_near or self._slack >= _MOST_SLACK or self._restless > _TRIES_TO_SETTLE:
             return False
         if self._least is not None:
             self._slack = min(_WIDENING * self._slack, _MOST_SLACK)

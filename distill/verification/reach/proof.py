@@ -29,6 +29,7 @@ class Proof:
         self._loop, self.budget = loop, Budget(budget)
         self.obstacle: str | None = "no proof was tried"
         self.doomed = False  # whether it is known that it cannot close
+        self.restless = False  # whether that is for want of a safe and stable equilibrium
         self.covered = self.pieces = 0  # the steps for which everything holds all the same
 
     def stages(self) -> Iterator[Suspects]:
@@ -58,7 +59,7 @@ class Proof:
             self.obstacle, self.doomed, steps = str(fault), True, plant.interface.horizon
             starts = np.vstack([loop.initial, loop.initial.mean(0)])
             if fault.constants is not None:
-                starts[:, loop.moving :] = fault.constants
+                starts[:, loop.moving :], self.restless = fault.constants, True
             yield Suspects(starts, steps)
             budget.spent, budget.total = 0, int(_SIDE_SHARE * budget.total)
 

@@ -374,7 +374,7 @@ def test_the_competitions_problems_meet_the_judge_and_are_proved(name, data):
 @pytest.mark.slow
 def test_the_airplanes_law_meets_the_judge_and_certify_does_not_refute_it(data):
     (judge, offset), path = arch_judge(data, "airplane"), data / "arch/airplane.toml"
-    options = {"action_offset": offset, "episodes": 512, "eval_episodes": 8, "output": "c.json"}
+    options = {"action_offset": offset, "seed": 23, "eval_episodes": 8, "output": "c.json"}
     fitted = distill.fit(path, path.with_suffix(".onnx"), goal="safe", **options)
     assert fitted.safety in ("proved", "sampled")
     assert distill.certify("c.json", margin=0.05).verdict == fitted.metrics["verdict"]

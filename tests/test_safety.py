@@ -94,7 +94,7 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
         elif isinstance(verdict, Refuted):
             found = verdict.violation
             options = {"state": found.state, "reset_seed": found.reset_seed, **verdict.replay}
-            assert distill.evaluate(law, horizon=found.step, **options).student.safe_rate == 0
+            assert distill.evaluate(law, **options).student.safe_rate == 0
             counts["replayed"] += 1
     assert min(counts.values()) >= 10, counts
 

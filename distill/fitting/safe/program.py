@@ -1,6 +1,6 @@
 """The least distance to the teacher under some constraints, by antithetic ES and by SQP."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -26,6 +26,7 @@ from distill.plants.plant import Plant
 _RIDGE = 1e-4
 _LARGE = 32  # coefficients, beyond which ranking alone is slow
 _MOST_SQP_STEPS, _POLISH_WORK, _POLISH_SIGMA = 60, 1e10, 1e-3
+_BLENDS = 64  # of the imitation and its best correction, that a first step may start from
 _STEADIER_TRIES = 3
 _HOPELESS = 10.0  # a shortfall in a margin
 NEGLIGIBLE = 1e-4  # a distance, as a share of the mean square of the teacher's actions
@@ -110,16 +111,16 @@ class Program:
         """The margins of an unstable loop have no useful slopes."""
         if not self.free.all() or self._meets(law, -_HOPELESS):
             return law
-        nearby = [
-            law,
-            *(other.beside(law.parameters) for other in lqr_corrections(self.plant, law.numpy())),
-        ]
-        laws = law.map(lambda _: torch.stack([other.parameters for other in nearby]))
-        distances = (
-            law.parameters.new_tensor(list(map(self.imitation.loss, nearby)))
-            / self.imitation.unit**2
-        )
-        return nearby[int(self._rank(laws, distances).argmin())]
+        corrections = lqr_corrections(self.plant, law.numpy())
+        best = self._best_among([law, *(other.beside(law.parameters) for other in corrections)])
+        shares = np.linspace(1, 0, _BLENDS, endpoint=False).tolist()
+        ways = (law.parameters.lerp(best.parameters, share) for share in shares)
+        return self._best_among([replace(law, parameters=each) for each in ways])
+
+    def _best_among(self, laws: list[Law]) -> Law:
+        batch = replace(laws[0], parameters=torch.stack([each.parameters for each in laws]))
+        distances = batch.parameters.new_tensor(list(map(self.imitation.loss, laws)))
+        return laws[int(self._rank(batch, distances / self.imitation.unit**2).argmin())]
 
     def _by_sqp(self, start: Law) -> Law:
         around, distance = self._around(start)

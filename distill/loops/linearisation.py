@@ -1,5 +1,6 @@
 """A closed loop to first order: its Jacobians at given states, and its equilibria."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ from distill.loops.closed_loop import ClosedLoop
 Stability = Literal["stable", "marginal", "unstable"]
 _Solver = Callable[[np.ndarray, Operations], tuple[np.ndarray, np.ndarray]]
 MARGINAL = 1e-9  # a modulus this near 1 is taken as 1
+_MOST_BLOCKS = 2048
 _NEWTON_STEPS, _AT_REST = 30, 1e-13  # a state that moves by less than this share stands still
 _SETTLING_STEPS, _MOST_TRIED = 300, 8  # for a switching law: of one run, and regions near its end
 
@@ -51,6 +53,16 @@ class Linearisation:
     @property
     def D(self) -> np.ndarray:
         return np.nan_to_num(self.E + self.B @ self.L)
+
+    def signal_responses(self, steps: float) -> np.ndarray:
+        """Generators [N, ·] of about all that the signals can add to the state in so many steps:
+        the impulse response, summed over short blocks of them."""
+        responses, power = self.D, self.M
+        for doubling in range(math.ceil(math.log2(steps)), 0, -1):
+            later, power = power @ responses, power @ power
+            in_blocks = 2**doubling > _MOST_BLOCKS
+            responses = responses + later if in_blocks else np.concatenate([responses, later], -1)
+        return responses
 
 
 @np.errstate(all="ignore")

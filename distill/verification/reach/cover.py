@@ -17,7 +17,7 @@ from distill.verification.reach.problem import MOST_GENERATORS, Problem, Resolut
 from distill.verification.reach.zonotopes import LEAP, ORDER, SETTINGS, SUBSTEP, Zonotopes
 
 _NUMBERS_PER_BATCH = 1 << 16  # pieces times the square of their rows
-_SMALLEST_BATCH = 32  # fewer pieces take about as long
+_SMALLEST_BATCH, _NUMBERS_FOR_FREE = 32, 1 << 11  # fewer pieces take about as long
 _SUSPECTS = 32  # pieces of a round that are searched for a counterexample
 _HOPELESS = 10  # times what a finer proof may gain
 _FAR = 0.25  # of that, from which on one refinement is unlikely to do
@@ -183,7 +183,8 @@ class Cover:
         )
         due = times - int(finer.any())
         worth = gains.max(1, initial=0).mean() > settings.max() / 4
-        while gains.size and (due > 0 or (worth and 2 * len(gains) <= _SMALLEST_BATCH)):
+        free = min(_SMALLEST_BATCH, _NUMBERS_FOR_FREE // self._problem.loop.size**2)
+        while gains.size and (due > 0 or (worth and 2 * len(gains) <= free)):
             best, due = gains.argmax(1), due - 1
             gains[np.arange(len(gains)), best] /= 2.5
             pieces, gains = pieces.halved(self._axes[best]), np.tile(gains, (2, 1))

@@ -10,9 +10,9 @@ from distill.plants.requirements import Schedule
 from distill.verification.reach.checks import Bound
 from distill.verification.reach.forms import FORMS
 from distill.verification.reach.integrator import StepEnclosure
-from distill.verification.reach.leaps import Leap, PeriodMap, with_shadow
+from distill.verification.reach.leaps import Leap, PeriodMap, Tube, with_shadow
 from distill.verification.reach.obligations import Obligations
-from distill.verification.reach.periods import Finding, Period, enclose_period, sampled
+from distill.verification.reach.periods import Finding, Period, enclose_period, joined_hull, sampled
 from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.rounding import HUGE, TINY, length
 from distill.verification.reach.zonotopes import SETTINGS, SUBSTEP, Zonotopes
@@ -85,8 +85,11 @@ class Flowpipe:
         self._forks[len(whole) :] += guards.shares[copied]
         return rows
 
-    def advance(self, until: float = 0) -> Segment:
-        """One period, and then a leap if one holds that ends by that step."""
+    def advance(self, until: float = 0, keep_checks: bool = True) -> Segment:
+        """One period, and then a leap if one holds that ends by that step.
+
+        With `keep_checks`, no leap is taken in which a check fails that holds in that period.
+        """
         steps = self._leap_length(until) if self.steps >= self._next_leap else 0
         before = with_shadow(self.sets) if steps else self.sets
         period = enclose_period(
@@ -107,9 +110,11 @@ class Flowpipe:
         segment = Segment(1, self._obligations(before, period), period.hull, self._least(period))
         if not steps or self.sets.lost.any():
             return segment
-        if (leapt := self._try_leap(PeriodMap.of(before, period.sets), segment, steps)) is not None:
+        kept = (segment.least >= 0) & keep_checks
+        if leapt := self._try_leap(PeriodMap.of(before, period.sets), steps, kept):
             self._pause = _SHORTEST_LEAP
-            return leapt
+            hull = joined_hull(segment.hull, leapt[0])
+            return Segment(1 + steps, segment.obligations, hull, np.minimum(segment.least, leapt[1]))
         if (shorter := steps // 2) < _SHORTEST_LEAP:
             self._next_leap, self._pause = (
                 self.steps + self._pause,
@@ -136,14 +141,15 @@ class Flowpipe:
                 most = min(most, schedule.periods / _LOOKS_AT_A_GOAL)
         return int(most) if most >= _SHORTEST_LEAP else 0
 
-    def _try_leap(self, last: PeriodMap, segment: Segment, steps: int) -> Segment | None:
-        """It holds if the sets stay in their tube, no check fails there that did not in the `last`
-        period, and the errors are hardly wider than they were."""
+    def _try_leap(
+        self, last: PeriodMap, steps: int, kept: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Its hull and least bounds, as in a `Segment`. It holds if the sets stay in their tube,
+        the `kept` checks [P, C] hold there, and the errors are hardly wider than in the `last`."""
         problem, sets = self._problem, self.sets
         expected = last._replace(errors=last.errors * self._coarsening[:, None, None])
-        guess = Leap.predicted(expected, sets, steps, problem.loop.moving)
-        tube = guess.tube()
-        swept = with_shadow(tube.sets)
+        tube = Tube.predicted(expected, sets, steps, problem.loop.moving)
+        swept = with_shadow(tube.as_sets())
         throughout = [None if each is None or each.some else each for each in self._schedules]
         period = enclose_period(
             problem, swept, throughout, self.steps, self._resolution, None, self._substep
@@ -163,24 +169,21 @@ class Flowpipe:
         problem.budget.spend(len(sets) * steps / _STEPS_FOR_ONE, 1)
         if not (effect - usual <= allowed).all():
             return None
-        leap, least, hull = guess.under(found), self._least(period), period.hull
+        leap, least, hull = Leap(found, sets, steps, tube.axes), self._least(period), period.hull
         rounding = leap.slip @ length(metric[:, : problem.loop.moving], 0) / steps
         used = float(((effect - usual + rounding) / allowed).max())
         if not (used <= 1 and leap.stays_in(tube)):
             return None
-        if not problem.loop.plant.continuous and (~(least >= 0) & (segment.least >= 0)).any():
+        if not problem.loop.plant.continuous and (~(least >= 0) & kept).any():
             hull = leap.hull()[..., : hull.shape[2]]
             least = np.fmax(least, self._least_over(hull))
-        if (~(least >= 0) & (segment.least >= 0)).any():
+        if (~(least >= 0) & kept).any():
             return None
         self._leap = max(int(steps * np.clip(0.8 / max(used, TINY), 0.8, 3)), _SHORTEST_LEAP)
         order, coarseness = self._resolution.order, (1 - usual / effect).clip(0, 1)
         self.sets = leap.end(order, coarseness).reduced(order, problem.metric)
         self.steps += steps
-        hull = np.array(
-            [np.minimum(segment.hull[0], hull[0]), np.maximum(segment.hull[1], hull[1])]
-        )
-        return Segment(1 + steps, segment.obligations, hull, np.minimum(segment.least, least))
+        return hull, least
 
     def _least_over(self, hull: np.ndarray) -> np.ndarray:
         """The bounds [P, C] of the checks that read no action, over boxes [2, P, n] of states."""

@@ -17,24 +17,27 @@ from distill.loops.linearisation import (
     at_constants,
     stability,
 )
+from distill.loops.worst_cases import LinearMargins
 from distill.plants.requirements import Schedule, Window
 from distill.verification.reach.flowpipe import Flowpipe
 from distill.verification.reach.level_sets import (
     GROUPS,
+    TO_DIE_OUT,
     Basis,
     NoInvariant,
     basis_at,
     essential_radius,
     stacked,
 )
-from distill.verification.reach.problem import Problem, Resolution
+from distill.verification.reach.problem import Problem, Resolution, time_constant
 
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
 _MOST_CHANGE = 0.05  # of the loop within a cell, where 1 could make it unstable
+_OF_THE_ROOM = 0.25  # and as a share of what the signals leave of a margin
 _FINEST = 16  # times the first resolution
 _POLES = 8
-_MOST_CELLS = 128
+_FEWEST_CELLS, _MOST_CELLS = 4, 128  # so few take no longer than one
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,16 @@ def find_invariants(problem: Problem) -> Invariants:
         return _whatever_the_inputs(problem, cells, fault)
     resolution = problem.resolution
     while True:
-        points, changes = _probe(problem, cells)
-        uneven = changes.sum(1) > _MOST_CHANGE
+        points, changes, room = _probe(problem, cells)
+        uneven = changes.sum(1) > np.minimum(_MOST_CHANGE, _OF_THE_ROOM * room)
+        uneven |= bool(cells.size) and len(cells) < _FEWEST_CELLS
+        print("   probe",len(cells),changes.max().round(3),room.min().round(3),room.max().round(3))
         if uneven.any() and len(cells) + uneven.sum() <= _MOST_CELLS:
             halves = _halved(problem, cells[uneven], changes[uneven])
             cells = np.concatenate([cells[~uneven], halves])
             continue
         basis = stacked([basis_at(problem, *each) for each in zip(points, cells, strict=True)])
-        waits, good = _follow_levels(problem, basis, resolution)
+        waits, good = _follow_levels(problem, basis, resolution, GROUPS[: 3 if found or not cells.size else 1])
         found.append((basis.pick(good), waits[good]))
         if good.all():
             break
@@ -108,7 +113,7 @@ def _whatever_the_inputs(problem: Problem, cells: np.ndarray, fault: NoInvariant
         and np.isfinite(local.following).all()
     ):
         basis = stacked([basis_at(problem, opened, cells[0])])
-        waits, good = _follow_levels(problem, basis, problem.resolution)
+        waits, good = _follow_levels(problem, basis, problem.resolution, GROUPS)
         if good.all():
             return Invariants(basis, waits)
     raise fault
@@ -131,9 +136,9 @@ def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
     return None
 
 
-def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], np.ndarray]:
-    """The equilibrium at the middle of each cell, and by how much [Q, c] each constant changes the
-    loop there."""
+def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], np.ndarray, np.ndarray]:
+    """The equilibrium at the middle of each cell, by how much [Q, c] each constant changes the
+    loop there, and the least share [Q] of a lasting margin that the signals leave."""
     middles, count = cells.mean(1), cells.shape[2]
     along = np.vstack([np.zeros((1, count), bool), np.eye(count, dtype=bool)])
     probes = np.concatenate(
@@ -151,7 +156,20 @@ def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], n
     changes = [
         [_loop_gain(middle, other - middle) for other in others] for middle, *others in matrices
     ]
-    return points[::each], np.reshape(changes, (len(cells), 2, count)).max(1)
+    room = np.array([_room(problem, point) for point in points[::each]])
+    return points[::each], np.reshape(changes, (len(cells), 2, count)).max(1), room
+
+
+def _room(problem: Problem, point: OperatingPoint) -> float:
+    """Where they leave none the linearised loop fails, and finer cells would not help."""
+    if not problem.loop.signals:
+        return 1.0
+    local, margins = point.local, LinearMargins.at(problem.loop, point.local)
+    responses = local.signal_responses(TO_DIE_OUT * time_constant(essential_radius(problem, point)))
+    taken = np.abs((margins.by_state + margins.by_input @ local.K) @ responses).sum(1)
+    lasting = margins.necessary & (margins.spans[:, 1] == np.inf)
+    room = float((1 - taken / margins.values)[lasting].min(initial=1))
+    return room if room > 0 else 1.0
 
 
 def _loop_gain(M: np.ndarray, change: np.ndarray) -> float:
@@ -198,7 +216,7 @@ def _schedules(problem: Problem) -> list[Schedule | None]:
 
 
 def _follow_levels(
-    problem: Problem, basis: Basis, resolution: Resolution
+    problem: Problem, basis: Basis, resolution: Resolution, groups: tuple[slice, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The waits [Q, L, C], and which cells [Q] have a level that meets every check that lasts."""
     schedules = _schedules(problem)
@@ -207,7 +225,7 @@ def _follow_levels(
     needed = lasting if lasting.any() else watched
     waits = np.full((*basis.levels.shape, len(schedules)), np.inf)
     good, invariant = np.zeros((2, len(waits)), bool)
-    for group in GROUPS if watched.any() else ():
+    for group in groups if watched.any() else ():
         tried = np.zeros(basis.levels.shape, bool)
         tried[~good, group] = basis.levels[~good, group] > 0
         # Where signals keep an invariant set from being safe, another size seldom does better.
@@ -240,7 +258,9 @@ def _waits(
     limit = _TO_SETTLE * settling
     while len(live):
         progress("looking for an invariant set", pipe.steps, int(limit[live].max()))
-        segment = pipe.advance(limit[live].max())
+        # While the transient breaks some set's checks, leaps need not spare the others'.
+        settled = pipe.steps >= _TO_RETURN * settling.max() or (met_from[live] < pipe.steps)[:, watched].all()
+        segment = pipe.advance(limit[live].max(), keep_checks=settled)
         lost = segment.obligations.open & np.equal(segment.obligations.what, None)  # type: ignore[call-overload]
         reached = basis.level_of(pipe.sets, cell[live], basis.axes.shape[2])
         growth = np.where(lost, np.nan, reached / level[live])

@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distill.verification.reach.forms import Region
 from distill.verification.reach.rounding import EPS, TINY, length, of_sum, up
 from distill.verification.reach.zonotopes import LEAP, ORDER, Zonotopes, unbounded
 
 _INFLATION = 1.2  # of the tube that is predicted
+_NEGLIGIBLE = 1e-12  # an error, as a share of the state
+_SAMPLES_PER_OCTAVE = 6  # of the steps, from which it is predicted
 _STEPS_AT_ONCE = 64  # in working out a hull
 _BLOCK = (
     5  # over the order: the length of a block of steps whose errors merge, as a share of its age
@@ -32,13 +35,15 @@ def with_shadow(sets: Zonotopes) -> Zonotopes:
 
 
 class PeriodMap(NamedTuple):
-    """z' − centre = matrix · [z − centre; 1] + errors · η, with |η|∞ ≤ 1, for z in some set."""
+    """z' − centre = matrix · [z − centre; 1] + errors · η + δ, with |η|∞ ≤ 1 and |δ| ≤ rounding,
+    for z in some set."""
 
     centre: np.ndarray  # [P, N]
     radius: np.ndarray  # [P, N], of a box around that set
     matrix: np.ndarray  # [P, N + 1, N + 1], whose last row keeps the 1
     errors: np.ndarray  # [P, N, G]
     sensitivity: np.ndarray  # [P, G, J]
+    rounding: np.ndarray  # [P, N]
 
     @classmethod
     def of(cls, before: Zonotopes, after: Zonotopes) -> "PeriodMap":
@@ -50,7 +55,16 @@ class PeriodMap(NamedTuple):
         matrix[:, :size, size] = shadow.centre - before.centre
         columns = np.concatenate([shadow.errors, shadow.ball], 2)  # a box holds a ball
         rows = np.minimum(np.arange(columns.shape[2]), shadow.errors.shape[2])
-        return cls(before.centre, radius, matrix, columns, shadow.sensitivity[:, rows])
+        # Most columns hold only rounding. A leap is much quicker with one box in their place.
+        sizes = np.abs(columns)
+        tiny = (sizes <= _NEGLIGIBLE * (np.abs(before.centre) + radius)[..., None]).all((0, 1))
+        errors, sensitivity = columns[..., ~tiny], shadow.sensitivity[:, rows[~tiny]]
+        rounding = up(sizes[..., tiny].sum(2), len(tiny))
+        return cls(before.centre, radius, matrix, errors, sensitivity, rounding)
+
+    def offset(self, sets: Zonotopes) -> np.ndarray:
+        """[z − centre; 1] for their centres."""
+        return np.column_stack([sets.centre - self.centre, np.ones(len(sets))])
 
     def effect(self, metric: np.ndarray) -> np.ndarray:
         """Of the errors [P]."""
@@ -77,6 +91,11 @@ class Axes(NamedTuple):
         slip = np.where(off < 0.1, 2 * off, np.nan)[:, None] * scale
         return cls(turn * scale[..., None], back / scale[:, None], slip)
 
+    def rows(self, period: PeriodMap) -> np.ndarray:
+        """`inverse`, widened [P, n, N + 1] to act on what that map acts on."""
+        more = period.matrix.shape[2] - self.inverse.shape[2]
+        return np.pad(self.inverse, ((0, 0), (0, 0), (0, more)))
+
     def box(self, radius: np.ndarray) -> np.ndarray:
         """Generators [P, n, 2 n] that hold every d with |inverse · d| ≤ radius [P, n]."""
         slip = up(self.slip * radius.sum(1, keepdims=True), radius.shape[1])
@@ -86,13 +105,82 @@ class Axes(NamedTuple):
 
 
 class Tube(NamedTuple):
-    """It holds whatever is within `margin` of z + θ · drift along a leap's axes, for θ from 0 to 1.
+    """It holds whatever is within `margin` of z + θ · drift along the `axes`, for θ from 0 to 1.
     There z is any start if the starts are `kept`, and else their centre."""
 
-    sets: Zonotopes
+    starts: Zonotopes
+    around: Region  # a turned box that holds the starts
+    axes: Axes
     drift: np.ndarray  # [P, n]
     kept: np.ndarray  # [P]
     margin: np.ndarray  # [P, n]
+
+    @classmethod
+    def predicted(cls, period: PeriodMap, starts: Zonotopes, steps: int, moving: int) -> "Tube":
+        """One that is likely to hold so many steps: the starts, swept and widened, or a plain box
+        where they change so much that this is smaller. It looks at only some of the steps."""
+        move, count = steps * period.matrix[:, :-1, -1:], len(starts)
+        bend = steps * (period.matrix[:, :-1, :-1] @ move - move) / 8
+        spanning = [starts.generators, starts.ball, period.errors, 1e-3 * move, bend]
+        axes = Axes.of(np.concatenate(spanning, 2)[:, :moving])
+        times, rows = _some_powers(axes.rows(period), period.matrix, steps - 1)
+        responses = np.abs(rows[..., :-1] @ period.errors[:, None]).sum(3)
+        errors = np.diff(times, append=steps) @ responses
+        moves = ((rows - rows[:, :1]) @ period.offset(starts)[:, None, :, None])[..., 0]
+
+        tube = cls(starts, _turned_box(starts), axes, moves[:, -1], np.ones(count, bool), errors)
+        swept, boxed = (
+            errors + tube._replace(kept=kept).stray(rows, moves, times / times[-1])
+            for kept in (tube.kept, ~tube.kept)
+        )
+        width = starts.region.spread(rows[:, 0, :, :-1])[0]
+        kept = np.log((width / 2 + swept + TINY) / (boxed + TINY)).sum(1) < 0
+        margin = _INFLATION * np.where(kept[:, None], swept, boxed) + 0.02 * np.abs(tube.drift)
+        return tube._replace(kept=kept, margin=margin + 1e-3 * margin.max(1, keepdims=True))
+
+    def stray(self, rows: np.ndarray, moves: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """How far [P, n] from its middle the starts are taken by those `rows` [P, T, n, N + 1],
+        which move their centre by `moves` [P, T, n], at those `shares` [T] of the drift."""
+        slopes = rows[..., :-1] - (self.kept[:, None, None, None] * rows[:, :1, :, :-1])
+        spread = self.around.spread(slopes.reshape(len(rows), -1, slopes.shape[3]))[0]
+        aside = np.abs(moves - shares[:, None] * self.drift[:, None])
+        return up((spread.reshape(aside.shape) + aside).max(1) + EPS * np.abs(self.drift))
+
+    def as_sets(self) -> Zonotopes:
+        starts, axes, drift = self.starts, self.axes, self.drift
+        n, size = drift.shape[1], starts.centre.shape[1]
+        half, centre = axes.forward @ drift[..., None] / 2, starts.centre.copy()
+        centre[:, :n] += half[..., 0]
+        slip = axes.slip * np.abs(drift).sum(1, keepdims=True) + EPS * np.abs(centre[:, :n])
+        rows = (self.kept[:, None] | (np.arange(size) >= n))[..., None]
+        sets = replace(
+            starts,
+            centre=centre,
+            generators=starts.generators * rows,
+            ball=starts.ball * rows,
+            bounds=unbounded(centre),
+        )
+        more = np.concatenate([half, axes.box(self.margin)], 2)
+        more = np.pad(more, ((0, 0), (0, size - n), (0, 0)))
+        return sets.plus(more).plus_box(np.arange(n), up(2 * slip))
+
+
+def _turned_box(sets: Zonotopes) -> Region:
+    axes, size = Axes.of(np.concatenate([sets.generators, sets.ball], 2)), sets.centre.shape[1]
+    box = axes.box(sets.region.spread(axes.inverse)[0])
+    nothing, slip = box[..., :0], box[..., size:].sum(2)
+    return Region(sets.centre, box[..., :size], nothing, nothing, slip, unbounded(sets.centre))
+
+
+def _some_powers(rows: np.ndarray, matrix: np.ndarray, last: int) -> tuple[np.ndarray, np.ndarray]:
+    """Times [T] from 0 to `last` that thin out, and rows · matrixᵗ [P, T, ·, ·] at each."""
+    times, found, stride, power = [0], [rows], 1, matrix
+    while times[-1] + stride < last:
+        times, found = [*times, times[-1] + stride], [*found, found[-1] @ power]
+        if times[-1] >= _SAMPLES_PER_OCTAVE * 2 * stride:
+            stride, power = 2 * stride, power @ power
+    end = found[-1] @ np.linalg.matrix_power(matrix, last - times[-1])
+    return np.array([*times, last]), np.stack([*found, end], 1)
 
 
 class Leap:
@@ -107,26 +195,26 @@ class Leap:
 
     def __init__(self, period: PeriodMap, sets: Zonotopes, steps: int, axes: Axes) -> None:
         (count, size), n, matrix = sets.centre.shape, axes.slip.shape[1], period.matrix
-        rows, power = np.pad(axes.inverse, ((0, 0), (0, 0), (0, size + 1 - n))), matrix
+        rows, power = axes.rows(period), matrix
         while rows.shape[1] <= steps * n:
             rows, power = (
                 np.concatenate([rows, rows[:, : (steps + 1) * n - rows.shape[1]] @ power], 1),
                 power @ power,
             )
         self._period, self._sets, self._axes, self._steps = period, sets, axes, steps
-        self._rows, start = rows, np.column_stack([sets.centre - period.centre, np.ones(count)])
+        self._rows, start = rows, period.offset(sets)
 
         def summed(values: np.ndarray) -> np.ndarray:
-            return np.asarray(
-                np.ones(values.shape[1] // n) @ values.reshape(count, -1, n * values.shape[2])
-            ).reshape(count, n, -1)
+            """Over the steps, of values [P, T n, k]."""
+            times, width = values.shape[1] // n, values.shape[2]
+            total = np.ones(times) @ values.reshape(count, times, n * width)
+            return np.asarray(total).reshape(count, n, width)
 
-        self._changes = rows - np.tile(rows[:, :n], (1, steps + 1, 1))
-        self._moves = (self._changes @ start[..., None]).reshape(count, steps + 1, n)
-        self._responses = (rows[:, :-n, :size] @ period.errors).reshape(count, steps, n, -1)
-        self._error_sum = up(
-            summed(np.abs(self._responses).reshape(count, steps * n, -1)).sum(2), steps + size
-        )
+        changes = rows.reshape(count, steps + 1, -1) - rows[:, :n].reshape(count, 1, -1)
+        self._moves = (changes.reshape(rows.shape) @ start[..., None]).reshape(count, steps + 1, n)
+        responses = rows[:, :-n, :size] @ period.errors
+        self._responses = responses.reshape(count, steps, n, responses.shape[2])
+        self._error_sum = up(summed(np.abs(responses)).sum(2), steps + responses.shape[2])
         # The residuals, and all that any product with the rows can be off by.
         reach = np.pad(
             np.maximum(period.radius, np.abs(start[:, :-1]) + sets.rough.radius),
@@ -135,69 +223,16 @@ class Leap:
         )
         terms = np.abs(matrix) @ reach[..., None] + 4 * reach[..., None]
         terms[:, :size] += np.abs(period.errors).sum(2, keepdims=True)
+        terms *= of_sum(size + 1)
+        terms[:, :size] += period.rounding[..., None]
         off = summed(np.abs(rows[:, :-n] @ matrix - rows[:, n:])) @ reach[..., None]
-        self._rounding = up(
-            (off + of_sum(size + 1) * summed(np.abs(rows)) @ terms)[..., 0], steps + size
-        )
-
-    @classmethod
-    def predicted(cls, period: PeriodMap, sets: Zonotopes, steps: int, moving: int) -> "Leap":
-        """By a map that need not hold all the way."""
-        move = steps * period.matrix[:, :-1, -1:]
-        bend = steps * (period.matrix[:, :-1, :-1] @ move - move) / 8
-        spanning = np.concatenate([sets.generators, sets.ball, period.errors, 1e-3 * move, bend], 2)
-        return cls(period, sets, steps, Axes.of(spanning[:, :moving]))
-
-    def under(self, period: PeriodMap) -> "Leap":
-        leap = Leap(period, self._sets, self._steps, self._axes)
-        leap._start_box = self._start_box
-        return leap
-
-    def tube(self) -> Tube:
-        """A set that is likely to hold all the steps: the sets themselves, swept and widened, or a
-        plain box where they change so much that this is smaller."""
-        sets, drift, axes = self._sets, self._moves[:, -2], self._axes
-        (count, n), size = drift.shape, sets.centre.shape[1]
-        swept, boxed = (self._stray(drift, np.full(count, kept)) for kept in (True, False))
-        own = sets.region.spread(self._rows[:, :n, :-1])[0]
-        kept = np.log((own / 2 + swept + TINY) / (boxed + TINY)).sum(1) < 0
-        margin = _INFLATION * np.where(kept[:, None], swept, boxed) + 0.02 * np.abs(drift)
-        margin += 1e-3 * margin.max(1, keepdims=True)
-
-        half, centre = axes.forward @ drift[..., None] / 2, sets.centre.copy()
-        centre[:, :n] += half[..., 0]
-        slip = axes.slip * np.abs(drift).sum(1, keepdims=True) + EPS * np.abs(centre[:, :n])
-        rows = (kept[:, None] | (np.arange(size) >= n))[..., None]
-        tube = replace(
-            sets,
-            centre=centre,
-            generators=sets.generators * rows,
-            ball=sets.ball * rows,
-            bounds=unbounded(centre),
-        )
-        more = np.pad(np.concatenate([half, axes.box(margin)], 2), ((0, 0), (0, size - n), (0, 0)))
-        return Tube(tube.plus(more).plus_box(np.arange(n), up(2 * slip)), drift, kept, margin)
+        self._rounding = up((off + summed(np.abs(rows)) @ terms)[..., 0], steps + size)
 
     def stays_in(self, tube: Tube) -> bool:
-        """Before the last step."""
-        return bool((self._stray(tube.drift, tube.kept) <= tube.margin).all())
-
-    @cached_property
-    def _start_box(self) -> np.ndarray:
-        """Generators [P, N, 2 N] that hold the sets, about their centres."""
-        sets = self._sets
-        around = Axes.of(np.concatenate([sets.generators, sets.ball], 2))
-        return around.box(sets.region.spread(around.inverse)[0])
-
-    def _stray(self, drift: np.ndarray, kept: np.ndarray) -> np.ndarray:
-        """How far [P, n] a state can be from the middle of a tube, along the axes."""
-        box, (count, n), steps = self._start_box, drift.shape, self._steps
-        slopes = np.where(kept[:, None, None], self._changes, self._rows)[:, :-n, :-1]
-        spread = (np.abs(slopes @ box) @ np.ones(box.shape[2])).reshape(count, steps, n)
-        rounding = np.abs(slopes) @ np.abs(box).sum(2, keepdims=True) * of_sum(box.shape[1])
-        aside = np.abs(self._moves[:, :-1] - np.linspace(0, 1, steps)[:, None] * drift[:, None])
-        furthest = (spread + rounding.reshape(spread.shape) + aside).max(1)
-        return up(furthest + self._error_sum + self._rounding + EPS * np.abs(drift), box.shape[2])
+        """Before the last step. The tube must have this leap's axes."""
+        rows, moves = self._rows.reshape(*self._moves.shape, -1)[:, :-1], self._moves[:, :-1]
+        stray = tube.stray(rows, moves, np.linspace(0, 1, self._steps))
+        return bool((up(stray + self._error_sum + self._rounding) <= tube.margin).all())
 
     def hull(self) -> np.ndarray:
         """A box [2, P, n] around the moving entries at every step."""
@@ -260,7 +295,7 @@ class Leap:
         sensitivity = self._period.sensitivity * (1 - coarseness)[:, None, None]
         sensitivity[..., LEAP] += coarseness[:, None]
         after = replace(sets, centre=centre, generators=generators, ball=ball, bounds=bounds)
-        blocks = forward @ totals.swapaxes(1, 2).reshape(count, n, -1)
+        blocks = forward @ totals.swapaxes(1, 2).reshape(count, n, totals[0].size // n)
         after = after.plus(lifted(blocks), np.tile(sensitivity, (1, len(edges), 1)))
         after = after.plus(
             lifted(self._axes.box(up(differences, self._responses[0].size))),

@@ -22,6 +22,7 @@ _ROOM, _AROUND_THE_SIGNALS = (
     0.5,
     1.5,
 )  # of the level that touches a limit, and of what signals reach
+TO_DIE_OUT = 8  # time constants
 _BY_THE_SIGNALS = 20  # how much more they shape a level set than a box as wide as their effect
 
 
@@ -141,11 +142,7 @@ def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float
     reach = np.abs(np.vstack([basis.axes[: plant.states], local.K @ basis.axes])).sum(1)
     room = np.nanmin(np.abs(limits - values).min(0) / reach, initial=np.inf)
 
-    stride = math.ceil(basis.settling / 256)
-    responses, power = local.D * stride, np.linalg.matrix_power(local.M, stride)
-    for _ in range(11):  # to eight time constants
-        responses, power = np.hstack([responses, power @ responses]), power @ power
-    signals = length(basis.rows @ responses, 0).sum()
+    signals = length(basis.rows @ local.signal_responses(TO_DIE_OUT * basis.settling), 0).sum()
 
     likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, _AROUND_THE_SIGNALS * signals)
     smaller = signals + _SMALLER * (likeliest - signals)

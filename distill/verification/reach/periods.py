@@ -83,7 +83,7 @@ def enclose_period(
             before = integrator(start.rough, before)
             sets = start.with_rows(states, before.end(start.rough))
             for ends in (start, sets):
-                hull = _joined(hull, _radius_hull(ends, n, before.curve))
+                hull = joined_hull(hull, _radius_hull(ends, n, before.curve))
             for index, part, dense in parts:
                 if part and dense and (shares := _within_substep(part, substep, count)):
                     bound = checks[index].between(
@@ -96,7 +96,7 @@ def enclose_period(
         z = sets.region.variables()
         following = loop.equations(*states_and_inputs(z, loop), z[width:], FORMS)
         sets = sets.with_rows(states, following).first(width)
-        hull = _joined(hull, sets.rough.hull[..., :n])
+        hull = joined_hull(hull, sets.rough.hull[..., :n])
     for index, part, dense in parts:
         if part == (1, 1) or (part and not dense):
             findings.append(Finding(index, step + 1, checks[index].at(sets), sets))
@@ -119,5 +119,5 @@ def _radius_hull(sets: Zonotopes, n: int, more: np.ndarray) -> np.ndarray:
     return np.array([centre - radius, centre + radius])
 
 
-def _joined(hull: np.ndarray, other: np.ndarray) -> np.ndarray:
+def joined_hull(hull: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.array([np.minimum(hull[0], other[0]), np.maximum(hull[1], other[1])])

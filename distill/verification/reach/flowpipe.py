@@ -10,11 +10,13 @@ from distill.plants.requirements import Schedule
 from distill.verification.reach.checks import Bound
 from distill.verification.reach.forms import FORMS
 from distill.verification.reach.integrator import StepEnclosure
-from distill.verification.reach.leaps import Leap, PeriodMap, Tube, with_shadow
+from distill.verification.reach.leaps import Leap
 from distill.verification.reach.obligations import Obligations
+from distill.verification.reach.period_maps import PeriodMap, with_shadow
 from distill.verification.reach.periods import Finding, Period, enclose_period, joined_hull, sampled
 from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.rounding import HUGE, TINY, length
+from distill.verification.reach.tubes import Tube
 from distill.verification.reach.zonotopes import SETTINGS, SUBSTEP, Zonotopes
 
 _FORKED = 0.2  # of a shortfall, that is put down to each fork behind it
@@ -85,10 +87,10 @@ class Flowpipe:
         self._forks[len(whole) :] += guards.shares[copied]
         return rows
 
-    def advance(self, until: float = 0, keep_checks: bool = True) -> Segment:
+    def advance(self, until: float = 0, keep_checks: np.ndarray | bool = True) -> Segment:
         """One period, and then a leap if one holds that ends by that step.
 
-        With `keep_checks`, no leap is taken in which a check fails that holds in that period.
+        For the sets [P] that `keep_checks`, what holds in that period must hold in the leap.
         """
         steps = self._leap_length(until) if self.steps >= self._next_leap else 0
         before = with_shadow(self.sets) if steps else self.sets
@@ -110,8 +112,8 @@ class Flowpipe:
         segment = Segment(1, self._obligations(before, period), period.hull, self._least(period))
         if not steps or self.sets.lost.any():
             return segment
-        kept = (segment.least >= 0) & keep_checks
-        if leapt := self._try_leap(PeriodMap.of(before, period.sets), steps, kept):
+        kept = (segment.least >= 0) & np.reshape(keep_checks, (-1, 1))
+        if leapt := self._try_leap(PeriodMap.of(before, period.sets), steps, segment.least >= 0, kept):
             self._pause = _SHORTEST_LEAP
             hull = joined_hull(segment.hull, leapt[0])
             return Segment(1 + steps, segment.obligations, hull, np.minimum(segment.least, leapt[1]))
@@ -142,7 +144,7 @@ class Flowpipe:
         return int(most) if most >= _SHORTEST_LEAP else 0
 
     def _try_leap(
-        self, last: PeriodMap, steps: int, kept: np.ndarray
+        self, last: PeriodMap, steps: int, holding: np.ndarray, kept: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """Its hull and least bounds, as in a `Segment`. It holds if the sets stay in their tube,
         the `kept` checks [P, C] hold there, and the errors are hardly wider than in the `last`."""
@@ -152,7 +154,7 @@ class Flowpipe:
         swept = with_shadow(tube.as_sets())
         throughout = [None if each is None or each.some else each for each in self._schedules]
         period = enclose_period(
-            problem, swept, throughout, self.steps, self._resolution, None, self._substep
+            problem, swept, throughout, self.steps, self._resolution, None, self._substep, {**FORMS, "clip": tube.clip}
         )
         if period.sets.lost.any():
             return None
@@ -169,13 +171,13 @@ class Flowpipe:
         problem.budget.spend(len(sets) * steps / _STEPS_FOR_ONE, 1)
         if not (effect - usual <= allowed).all():
             return None
-        leap, least, hull = Leap(found, sets, steps, tube.axes), self._least(period), period.hull
+        leap, least, hull = Leap(found, sets, steps, tube.orbit.axes), self._least(period), period.hull
         rounding = leap.slip @ length(metric[:, : problem.loop.moving], 0) / steps
         used = float(((effect - usual + rounding) / allowed).max())
         if not (used <= 1 and leap.stays_in(tube)):
             return None
-        if not problem.loop.plant.continuous and (~(least >= 0) & kept).any():
-            hull = leap.hull()[..., : hull.shape[2]]
+        if not problem.loop.plant.continuous and (~(least >= 0) & holding).any():
+            hull = leap.hull(problem.loop.plant.states)
             least = np.fmax(least, self._least_over(hull))
         if (~(least >= 0) & kept).any():
             return None

@@ -78,7 +78,7 @@ def find_invariants(problem: Problem) -> Invariants:
         points, changes, room = _probe(problem, cells)
         uneven = changes.sum(1) > np.minimum(_MOST_CHANGE, _OF_THE_ROOM * room)
         uneven |= bool(cells.size) and len(cells) < _FEWEST_CELLS
-        print("   probe",len(cells),changes.max().round(3),room.min().round(3),room.max().round(3))
+        0 and print("   probe",len(cells),changes.max().round(3),room.min().round(3),room.max().round(3))
         if uneven.any() and len(cells) + uneven.sum() <= _MOST_CELLS:
             halves = _halved(problem, cells[uneven], changes[uneven])
             cells = np.concatenate([cells[~uneven], halves])
@@ -259,7 +259,7 @@ def _waits(
     while len(live):
         progress("looking for an invariant set", pipe.steps, int(limit[live].max()))
         # While the transient breaks some set's checks, leaps need not spare the others'.
-        settled = pipe.steps >= _TO_RETURN * settling.max() or (met_from[live] < pipe.steps)[:, watched].all()
+        settled = (pipe.steps >= _TO_RETURN * settling[live]) | (met_from[live] < pipe.steps)[:, watched].all()
         segment = pipe.advance(limit[live].max(), keep_checks=settled)
         lost = segment.obligations.open & np.equal(segment.obligations.what, None)  # type: ignore[call-overload]
         reached = basis.level_of(pipe.sets, cell[live], basis.axes.shape[2])

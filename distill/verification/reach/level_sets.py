@@ -20,7 +20,7 @@ _SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 6.5, 10]), np.array([1.001, 2, 
 GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
 _ROOM, _AROUND_THE_SIGNALS = (
     0.5,
-    1.5,
+    float(__import__('os').environ.get('A',2.5)),
 )  # of the level that touches a limit, and of what signals reach
 TO_DIE_OUT = 8  # time constants
 _BY_THE_SIGNALS = 20  # how much more they shape a level set than a box as wide as their effect

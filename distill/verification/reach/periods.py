@@ -35,7 +35,7 @@ class Period(NamedTuple):
 
 
 def sampled(
-    problem: Problem, sets: Zonotopes, allowed: np.ndarray | None
+    problem: Problem, sets: Zonotopes, allowed: np.ndarray | None, forms: Operations = FORMS
 ) -> tuple[Zonotopes, GuardIntersection | None]:
     """The sets just after a sample, with rows for the inputs and then the signals.
 
@@ -50,7 +50,7 @@ def sampled(
         return guards[0].enclosure()
 
     sets = sets.extended(m, len(loop.signals))
-    table: Operations = {**FORMS, "switch": switch}
+    table: Operations = {**forms, "switch": switch}
     z = sets.region.variables()
     inputs, memory = loop.sample(z[:size], z[size + m :], table)
     rows = np.r_[loop.plant.states : loop.moving, size : size + m]
@@ -65,13 +65,17 @@ def enclose_period(
     resolution: Resolution,
     allowed: np.ndarray | None = None,
     before: StepEnclosure | None = None,
+    forms: Operations = FORMS,
 ) -> Period:
-    """From that `step` to the next. Each check goes by its entry of `schedules`, if it has one."""
+    """From that `step` to the next. Each check goes by its entry of `schedules`, if it has one.
+
+    The sample is enclosed with those `forms`.
+    """
     loop, checks, count = problem.loop, problem.checks, resolution.substeps
     problem.budget.spend(len(sets) * (2 + resolution.order / problem.resolution.order) / 3, count)
     n, width = loop.plant.states, loop.size + loop.plant.interface.actions.size
     due = [(index, schedule) for index, schedule in enumerate(schedules) if schedule]
-    sets, states = sampled(problem, sets, allowed)[0], np.arange(n)
+    sets, states = sampled(problem, sets, allowed, forms)[0], np.arange(n)
     findings = [Finding(i, step, checks[i].at(sets), sets) for i, each in due if each.opens(step)]
     hull, parts = sets.rough.hull[..., :n], [(i, each.part(step), each.dense) for i, each in due]
 

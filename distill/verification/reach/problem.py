@@ -55,7 +55,7 @@ class Problem:
         steps = min(time_constant(radius), plant.interface.horizon if radius >= 1 else math.inf)
         root = gramian_root(M.T / max(radius, 1), steps).T / scale[:n]
         metric = np.hstack([root, np.zeros((n, loop.size - n)), root @ point.local.B[:n]])
-        order = max(_FEWEST_GENERATORS * (4 if loop.signals else 1), _GENERATORS_PER_ROW * loop.size)
+        order = max(_FEWEST_GENERATORS * (int(__import__('os').environ.get('O',1)) if loop.signals else 1), _GENERATORS_PER_ROW * loop.size)
         resolution = Resolution(order, _LEAP_TOLERANCE, _first_substeps(loop))
         return cls(loop, budget, structure, checks, essential, point, scale, metric, resolution)
 

@@ -7,7 +7,6 @@ from distill.verification.reach.budget import Budget
 from distill.verification.reach.flowpipe import Flowpipe
 from distill.verification.reach.problem import Problem
 from distill.verification.reach.zonotopes import Zonotopes
-from distill.verification.verdicts import Unknown
 from distill.verification.verify import attempt
 from tests.helpers import law_for, plant_of
 
@@ -24,7 +23,7 @@ def loop_of(text, *matrix, margin=0.0):
 
 def try_proof(loop, budget=100_000):
     """By the prover alone, so that no simulation can hide a false proof."""
-    return attempt(loop, budget, lambda _: Unknown("nothing was simulated"))
+    return attempt(loop, budget)
 
 
 def verdict_of(text, *matrix, margin=0.0, budget=100_000):

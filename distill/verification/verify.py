@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from distill.verification.reach.proof import Proof
 from distill.verification.replay import is_quick, refute
 from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
 
-Failure = TypeVar("Failure")
+Search = Callable[[Scenarios | None], Refuted | Unknown]  # from the starts that a proof suspects
 _PATIENCE = 0.15  # of the usual budget, after which it looks for a failure before it goes on
 _MOST_REPLAYS = 8
 
@@ -33,11 +32,11 @@ def verify(
 
 
 def attempt(
-    loop: ClosedLoop, budget: int, search: Callable[[Scenarios | None], Failure | Unknown]
-) -> Verdict | Failure:
-    """Try a proof. If it is slow or does not close, `search` from the starts that it suspects."""
+    loop: ClosedLoop, budget: int, search: Search = lambda _: Unknown("nothing was simulated")
+) -> Verdict:
+    """Try a proof. If it is slow or does not close, `search` for a failure."""
     proof, patience, replayed = Proof(loop, budget), _PATIENCE * usual_budget(loop), 0
-    searched: Failure | Unknown | None = None
+    searched: Refuted | Unknown | None = None
     suspects = None
     for stage in proof.stages():
         suspects = _with_steady_signals(loop, stage)

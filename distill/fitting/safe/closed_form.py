@@ -40,8 +40,9 @@ class ClosedForm:
             node for each, _ in plant.checks for node in each.clauses
         )
         kept, point = np.flatnonzero(matter[: loop.moving]), operating_point(loop, matter)
-        local, scale = near_operating_point(loop, point), natural_scale(loop)[kept]
-        margins = LinearMargins.at(loop, local[0])
+        linear, scale = near_operating_point(loop, point), natural_scale(loop)[kept]
+        local = linear[1:] if loop.constants else linear  # at the ends of their ranges
+        margins = LinearMargins.at(loop, linear[0])
         used = margins.necessary & (plant.linear | (margins.spans[:, 1] == np.inf))
         self._loop, self._width = loop, size + d
         self._table = unsaturated(
@@ -63,12 +64,15 @@ class ClosedForm:
         self._open, self._B = (
             tensor(part[:, kept] / scale[:, None]) for part in (open_loop, local.B)
         )
-        rows = np.pad(margins.by_state, ((0, 0), (0, d))) @ columns + margins.values[:, None] * one
-        moved = (local.inputs - local.inputs[0]) @ margins.by_input.T
-        self._rows, self._by_input = (
-            tensor((rows + moved[..., None] * one)[:, used]),
-            tensor(margins.by_input[used]),
-        )
+        # The two bounds of a state share a direction, which is followed once.
+        slopes = np.hstack([margins.by_state, margins.by_input])[used]
+        signs = np.sign(np.take_along_axis(slopes, np.abs(slopes).argmax(1)[:, None], 1))
+        directions, direction_of = np.unique(signs * slopes, axis=0, return_inverse=True)
+        by_state, by_input = np.split(directions, [size], axis=1)
+        moved = (local.inputs - linear.inputs[0]) @ by_input.T
+        self._rows = tensor(np.pad(by_state, ((0, 0), (0, d))) @ columns + moved[..., None] * one)
+        self._by_input, self._values = tensor(by_input), tensor(margins.values[used])
+        self._signed = tensor(signs.T * (np.arange(len(directions))[:, None] == direction_of))
 
         low, high = (loop.initial - local.state[0])[:, kept] / scale * plant.linear
         self._centre, self._radius = (
@@ -90,7 +94,7 @@ class ClosedForm:
         self._brisk = RAMP * max(
             plant.interface.horizon, min(1 / max(rates.max(), 1e-300), 2.0**_OCTAVES)
         )
-        grid = len(local.state) * 2**_DOUBLINGS * (int(used.sum()) + n) * (n + 1)
+        grid = len(local.state) * 2**_DOUBLINGS * (len(directions) + n) * (n + 1)
         self._chunks = Chunks((1 << 19 if device.type == "cpu" else 1 << 26) // grid)
 
     def margins(self, laws: Law) -> Tensor:
@@ -113,13 +117,11 @@ class ClosedForm:
         decay = 1e-9 - self._brisk * _log_radius(power[..., :n, :n])
 
         def measured(part: Tensor) -> list[Tensor]:
-            """Each row's least value from the box, and what a step's signals take off it."""
-            least = part @ self._centre - part.abs() @ self._radius
-            return (
-                [least, (part.flatten(2, 3) @ signals).abs_().sum(-1).view_as(least)]
-                if signals.numel()
-                else [least]
-            )
+            """Each row's middle and radius from the box, and what a step's signals add to that."""
+            found = [part @ self._centre, part.abs() @ self._radius]
+            if signals.numel():
+                found.append((part.flatten(2, 3) @ signals).abs_().sum(-1).view_as(found[0]))
+            return found
 
         for _ in range(_DOUBLINGS):  # rows · Mᵗ for t = 0, 1, 2, ...
             grid, power = torch.cat([grid, grid @ power], 2), power @ power
@@ -133,10 +135,11 @@ class ClosedForm:
             if power.device.type == "cpu" and not power[decay > 0][..., :n, :n].any():
                 break
             power = hardshrink(power @ power, 1e-12)  # before it becomes denormal, and slow
-        least, *pushes = (torch.cat(part, 2) for part in zip(*seen, strict=True))
-        times = least.shape[2]
+        middle, radius, *pushes = (torch.cat(part, 2) for part in zip(*seen, strict=True))
+        times = middle.shape[2]
         for push in pushes:
-            least[:, :, 1:] -= (push * self._strides[:times]).cumsum(2)[:, :, :-1]
+            radius[:, :, 1:] += (push * self._strides[:times]).cumsum(2)[:, :, :-1]
+        least = self._values + middle @ self._signed - radius @ self._signed.abs()
         due = self._due[:times].clone()
         due[-1] = self._due[times - 1 :].any(0)
         least = (least * self._weights[:times]).nan_to_num(_WORST).where(due, -_WORST).amin(2)

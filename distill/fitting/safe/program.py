@@ -32,6 +32,12 @@ _HOPELESS = 10.0  # a shortfall in a margin
 NEGLIGIBLE = 1e-4  # a distance, as a share of the mean square of the teacher's actions
 
 
+def blended(law: Law, other: Law, shares: Tensor) -> Law:
+    """The batch of laws that lie those shares [P] of the way to the `other`."""
+    along = shares.view(-1, *[1] * law.parameters.dim())
+    return replace(law, parameters=law.parameters.lerp(other.parameters, along))
+
+
 @dataclass(frozen=True)
 class Program:
     """Each margin should be at least `slack`. To get that for one, the distance may double."""
@@ -52,7 +58,7 @@ class Program:
             start = self._by_sqp(self._best_start(start))
             if not self._meets(start):  # ranking gets past a kink at which slopes are stuck
                 start = self._by_sqp(self._by_ranks(start, sigma, _POLISH_WORK))
-            if self._meets(start, 0.9 * self.slack):
+            if self._meets(start, self.slack / 2):
                 return self._steadied(start), True
             if self._meets(start):
                 sigma, most = _POLISH_SIGMA, _POLISH_WORK
@@ -112,15 +118,13 @@ class Program:
         if not self.free.all() or self._meets(law, -_HOPELESS):
             return law
         corrections = lqr_corrections(self.plant, law.numpy())
-        best = self._best_among([law, *(other.beside(law.parameters) for other in corrections)])
-        shares = np.linspace(1, 0, _BLENDS, endpoint=False).tolist()
-        ways = (law.parameters.lerp(best.parameters, share) for share in shares)
-        return self._best_among([replace(law, parameters=each) for each in ways])
-
-    def _best_among(self, laws: list[Law]) -> Law:
-        batch = replace(laws[0], parameters=torch.stack([each.parameters for each in laws]))
-        distances = batch.parameters.new_tensor(list(map(self.imitation.loss, laws)))
-        return laws[int(self._rank(batch, distances / self.imitation.unit**2).argmin())]
+        laws = [law, *(other.beside(law.parameters) for other in corrections)]
+        # The firmer the correction, and the further along the way, the greater the distance.
+        batch = replace(law, parameters=torch.stack([each.parameters for each in laws]))
+        best = laws[int(self._rank(batch, law.parameters.new_tensor(range(len(laws)))).argmin())]
+        shares = law.parameters.new_tensor(np.linspace(1, 0, _BLENDS, endpoint=False))
+        blends = blended(law, best, shares)
+        return blends[int(self._rank(blends, shares**2).argmin())]
 
     def _by_sqp(self, start: Law) -> Law:
         around, distance = self._around(start)

@@ -18,6 +18,7 @@ from distill.optimizers.optimizer import Objective
 Margins = Callable[[Tensor, np.ndarray | None], Tensor]
 _SIGMA = 1e-6
 _SHARES = (1.0, 0.5, 0.2, 0.05, 0.01)  # of a step, that are tried
+_NEAR = 0.1  # above the slack. The slopes of larger margins are not worth their rollouts.
 _SOFTNESS = 1e-6  # lets margins that contradict each other give way
 _PATIENCE, _TOLERANCE = 4, 2e-3
 
@@ -45,10 +46,7 @@ def sqp_steps(
         return distance(points) + price * (slack - reached.amin(1)).clamp(min=0).sum(1)
 
     while idle < _PATIENCE * (1 if known.min() >= 0 else 2):
-        nearest = np.union1d(binding, danger.flatten().argsort(stable=True)[:most].cpu().numpy())
-        # Scenarios that tie in one clause must not crowd out the others.
-        each = danger.argsort(dim=0, stable=True)[: most // clauses_each + 1].cpu().numpy()
-        nearest = np.union1d(nearest, each * clauses_each + np.arange(clauses_each))
+        nearest = np.union1d(binding, _nearest(danger.cpu().numpy(), most, slack))
         scenarios, clauses = np.divmod(nearest, clauses_each)
         rows, places = np.unique(scenarios, return_inverse=True)
         here = known[scenarios, clauses]
@@ -70,6 +68,14 @@ def sqp_steps(
             params, known = points[int(best)], reached[int(best)]
         danger, binding = known.fmin(reached[0]), nearest[prices > 0]
         yield Iterate(params, distance(params[None]).item(), known.min().item())
+
+
+def _nearest(margins: np.ndarray, most: int, slack: float) -> np.ndarray:
+    """Flat indices of the lowest margins [S, K]. Those of one clause do not crowd out the rest."""
+    clauses, flat = margins.shape[1], margins.ravel()
+    of_each = margins.argsort(0, kind="stable")[: most // clauses + 1] * clauses + np.arange(clauses)
+    found = np.union1d(flat.argsort(kind="stable")[:most], of_each)
+    return found[flat[found] <= max(slack, flat.min()) + _NEAR]
 
 
 def _finite(slopes: Tensor) -> np.ndarray:

@@ -7,6 +7,7 @@ for finite programs" (2006).
 
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -18,28 +19,30 @@ from distill.fitting.match.imitation import Imitation
 from distill.fitting.plans import plant_work
 from distill.fitting.safe.closed_form import MAX_STATES, ClosedForm
 from distill.fitting.safe.constraints import Constraints
-from distill.fitting.safe.program import NEGLIGIBLE, Program
+from distill.fitting.safe.program import NEGLIGIBLE, Program, blended
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.scenarios import Scenarios
 from distill.plants.plant import Plant
-from distill.verification.falsifier import Trial, falsify, rollouts_for
+from distill.verification.falsifier import falsify, rollouts_for
 from distill.verification.minimiser import lowest
 from distill.verification.reach.budget import usual_budget
 from distill.verification.timescales import usual_steps
-from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict, safety_of
+from distill.verification.verdicts import Refuted, Unknown, Verdict, safety_of
 from distill.verification.verify import attempt, verify
 
-_ROUNDS = 24
-_FIRST_SLACK, _WIDENING, _MOST_SLACK = 0.004, 4, 0.8  # of a margin, where 1 is far from failing
+_ROUNDS = 24  # searches, in all
+_SLACKS = (0.004, 0.03, 0.1, 0.3, 0.8)  # of a margin, where 1 is far from failing
+_FIRST_SLACK, _MOST_SLACK = _SLACKS[0], _SLACKS[-1]
 _FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
-_TRIES_TO_SETTLE = 1  # searches in a row, for a law that brings the loop to rest
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
-# A first try at a proof gets a share of the usual budget that grows with the law's least margin.
-_LEAST_SHARE, _SHARE_PER_MARGIN = 0.08, 6
-_EFFORT_IS_WORTH = 1.02  # a law that is this much closer than the next gets the whole budget
+_QUICK_SHARE = 0.06  # of the usual budget, for a proof that more slack would make easier
+_AMPLE = 0.08  # a margin with which a law gets the whole budget at once
+# What a quick proof may cost: shares of the distance, and of what safety adds to that.
+_OF_THE_DISTANCE, _OF_THE_PRICE = 0.02, 0.12
 _PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be preferred
+_BLENDS = 8  # of a law and one with more slack
 
 
 def price(found: Found, imitation: Imitation) -> float:
@@ -90,116 +93,148 @@ class _Synthesis:
         # The closed form is exact for a linear plant. Others get it once rollouts prove too short.
         self._may_look_ahead = plant.endless and loop.moving <= MAX_STATES
         self._looks_ahead = plant.linear
-        self._failures = self._restless = 0
+        self._failures = self._searches = 0
+        self._room = 0.0  # the least margin of the last candidate
+        self._price = cache(lambda law: price(Found(law, "proved"), imitation))
         self._verdicts: dict[Law, Verdict] = {}
         self._least: np.ndarray | None = None  # the last solution's margins on the scenarios
 
-    def run(self, law: Law, start: Law) -> Found:
-        """`law` is the first candidate, and the first search is from `start`."""
-        sampled: list[Law] = []  # those in which no failure was found, with ever more slack
-        for _ in range(_ROUNDS):
+    def run(self, imitated: Law, start: Law) -> Found:
+        """`imitated` is the first candidate, and the first search is from `start`."""
+        closest = self._rounded(imitated)
+        feasible = self._survives(closest)
+        if not feasible:
+            closest, feasible = self._survivor(start)
+        untold = 0  # laws that neither failed nor could be run for long enough
+        while feasible:
+            slack = self._slack
+            law, verdict = self._with_proof(closest, self._price(imitated))
+            untold += isinstance(verdict, Unknown)
+            if safety_of(verdict) != "unsafe" or self._searches >= _ROUNDS or untold > 2:
+                return _found(law, self.verified(law) if isinstance(verdict, Refuted) else verdict)
+            self._slack, self._looks_ahead = slack, self._looks_ahead or bool(untold)
+            if isinstance(verdict, Refuted):
+                self._add_counterexample(law, verdict)
+            closest, feasible = self._survivor(closest)
+        return _found(closest, self.verified(closest))
+
+    def _with_proof(self, closest: Law, ignoring_safety: float) -> tuple[Law, Verdict]:
+        """Widen the slack while that is cheap, and then while a proof is worth it.
+
+        Without a proof or a counterexample, it gives the closest law that is `sampled`.
+        """
+        least = self._price(closest)
+        cheap = least + _OF_THE_DISTANCE * least + _OF_THE_PRICE * (least - ignoring_safety)
+        law, wider, verdict, tried = closest, closest, self._attempt(closest), [closest]
+        for limit in (cheap, _PROOF_IS_WORTH * least):
+            while self._price(wider) <= limit and self._widen(verdict, again=law is not closest):
+                wider, feasible = self._survivor(wider, limit)
+                if not feasible:
+                    wider, self._slack = law, _MOST_SLACK
+                elif self._price(wider) <= limit:
+                    law, verdict = wider, self._attempt(wider)
+            if not isinstance(verdict, Unknown):
+                return law, verdict
+            law = self._toward(law, wider, limit)
+            if not isinstance(verdict := self.verified(law), Unknown):
+                return law, verdict
+            tried.append(law)
+        law = next((each for each in tried if not _is_untold(self.verified(each))), closest)
+        return law, self.verified(law)
+
+    def _survivor(self, law: Law, limit: float = math.inf) -> tuple[Law, bool]:
+        """Solve until no scenario is found that the solution fails, or its price passes `limit`.
+
+        With it goes whether it meets the scenarios so far.
+        """
+        while True:
+            law, feasible = self._solve(law)
             law = self._rounded(law)
-            found = self._examine(law)
-            if isinstance(found, Proved):
-                return _found(law, found)
-            widens = isinstance(found, Unknown) and found.sampled
-            if widens:
-                sampled.append(law)
-            if widens and not self._widen(found):
-                candidate, feasible = law, False
-            else:
-                candidate, feasible = self._solve(start if self._least is None else law)
-            worth_the_effort = widens and self._dearer(candidate, law, _EFFORT_IS_WORTH)
-            if worth_the_effort and isinstance(verdict := self.verified(law), Proved):
-                return _found(law, verdict)
-            if not feasible or (sampled and self._dearer(candidate, sampled[0], _PROOF_IS_WORTH)):
-                if not sampled:
-                    return _found(candidate, self.verified(candidate))
-                if (best := self._best_of(sampled)).safety != "unsafe":
-                    return best
-                sampled.clear()
-                candidate, _ = self._solve(best.law)
-            law = candidate
-        return self._best_of(sampled or [law])
+            done = not feasible or self._searches >= _ROUNDS or self._price(law) > limit
+            if done or self._survives(law):
+                return law, feasible
 
-    def _examine(self, law: Law) -> Verdict | Trial:
-        """Add what fails, or comes much nearer to that than the search saw. Or else try a proof."""
-        loop, rng = self._loop.under(law.numpy()), self._context.rng
-        trial = falsify(loop, self.rollouts, rng, self._scenarios, self._steps)
-        self._add(trial)
-        if self._least is not None:
-            seen = self._least[: trial.margins.shape[1]].clip(max=self._slack)
-            if (trial.margins.min(0) < seen / 2).any():
-                return trial
+    def _survives(self, law: Law) -> bool:
+        """Whether no scenario fails, or comes much nearer to that than the last search saw."""
+        loop = self._loop.under(law.numpy())
+        trial = falsify(loop, self.rollouts, self._context.rng, self._scenarios, self._steps)
+        count = breadth(self.rollouts.device) * max(_ADDED, law.parameters.numel())
+        soonest = trial.fails_at.argsort(kind="stable")[: min(trial.failed.sum(), count // 4)]
+        self._add(trial.scenarios[np.union1d(soonest, lowest(trial.margins, count))])
+        self._room = trial.margins.min(initial=math.inf if self._least is None else self._least.min())
         if trial.failed.any():
-            return trial
+            self._count_failure(unseen=bool((trial.margins >= 0).all()))
+            return False
+        if self._least is None:
+            return True
+        seen = self._least[: trial.margins.shape[1]].clip(max=self._slack)
+        return bool((trial.margins.min(0) >= seen / 2).all())
 
-        def search(suspects: Scenarios | None) -> Trial | Unknown:
-            trial = falsify(loop, self.rollouts, rng, suspects)
-            return Unknown("", sampled=True) if trial.passed else trial
-
-        room = trial.margins.min(initial=math.inf if self._least is None else self._least.min())
-        share = max(_SHARE_PER_MARGIN * room, _LEAST_SHARE)
-        found: Verdict | Trial
-        if share < 0.5:
-            found = attempt(loop, int(share * usual_budget(loop)), search)
-        elif isinstance(found := self.verified(law), Unknown) and not found.sampled:
-            found = search(None)
-        if isinstance(found, Refuted | Trial):
-            self._add(found)
-        return found
-
-    def _add(self, found: Trial | Refuted) -> None:
-        if isinstance(found, Refuted):
-            new, late = Scenarios.of([found.scenario]), float(found.violation.step)
-            steps = found.violation.step + 1
-            unseen = not self.rollouts.once(self._candidate[None], new, steps).failed.any()
-        else:
-            count = breadth(self.rollouts.device) * max(_ADDED, self._loop.law.parameters.size)
-            soonest = found.fails_at.argsort(kind="stable")[: min(found.failed.sum(), count // 4)]
-            new = found.scenarios[np.union1d(soonest, lowest(found.margins, count))]
-            late = (
-                found.fails_at[soonest].max(initial=0)
-                if found.failed.any() or found.steps <= self._steps
-                else math.inf
-            )
-            unseen = bool(found.failed.any() and (found.margins >= 0).all())
-        failed = isinstance(found, Refuted) or found.failed.any()
-        self._failures += bool(failed and late <= self._steps)
-        # It fails between the kernel's substeps, or keeps failing between the scenarios.
-        if unseen or (failed and self._failures > _FAILURES_TO_LEARN):
-            self._slack = min(2 * self._slack, _MOST_SLACK)
+    def _add(self, new: Scenarios) -> None:
         self._scenarios = (self._scenarios + new).distinct() if self._scenarios else new
-        if late > self._steps:
-            self._looks_ahead = True
-            usual = usual_steps(self._loop.plant)
-            self._steps = (
-                int(2 * late) if 2 * late <= usual else self._steps if late > usual else usual
-            )
 
-    def _widen(self, found: Verdict | Trial) -> bool:
-        """False where more slack is unlikely to let a proof close."""
-        assert isinstance(found, Unknown)
+    def _add_counterexample(self, law: Law, found: Refuted) -> None:
+        """One that fails late lengthens the runs, or else leaves that to the closed form."""
+        new, step = Scenarios.of([found.scenario]), found.violation.step
+        self._add(new)
+        unseen = not self.rollouts.once(law[None], new, step + 1).failed.any()
+        if step <= self._steps or unseen:
+            self._count_failure(unseen)
+        if step > self._steps:
+            self._looks_ahead, usual = True, usual_steps(self._loop.plant)
+            self._steps = min(2 * step, usual) if step <= usual else self._steps
+
+    def _count_failure(self, unseen: bool) -> None:
+        """More slack helps where laws fail between the kernel's substeps, `unseen`, or keep
+        failing between the scenarios."""
+        self._failures += 1
+        if unseen or self._failures > _FAILURES_TO_LEARN:
+            self._slack = min(2 * self._slack, _MOST_SLACK)
+
+    def _attempt(self, law: Law) -> Verdict:
+        """A quick try at a proof, of the law that last survived."""
+        if self._room >= _AMPLE:
+            return self.verified(law)
+        loop = self._loop.under(law.numpy())
+        return attempt(loop, int(_QUICK_SHARE * usual_budget(loop)))
+
+    def _widen(self, found: Verdict, again: bool) -> bool:
+        """False where there is no need, or more slack is unlikely to let a proof close."""
+        if not isinstance(found, Unknown) or (found.restless and again):
+            return False
         plant = self._loop.plant
         came_near = plant.endless or found.pieces or 2 * found.covered >= plant.last_step
-        self._restless = self._restless + 1 if found.restless else 0
-        if not came_near or self._slack >= _MOST_SLACK or self._restless > _TRIES_TO_SETTLE:
+        if not came_near or self._slack >= _MOST_SLACK or self._searches >= _ROUNDS:
             return False
-        if self._least is not None:
-            self._slack = min(_WIDENING * self._slack, _MOST_SLACK)
+        self._slack = next((each for each in _SLACKS if each > 1.5 * self._slack), _MOST_SLACK)
         self._looks_ahead = True
         return True
 
-    def _solve(self, start: Law) -> tuple[Law, bool]:
-        """States that the teacher barely excites keep its slope, unless no such law is safe."""
-        imitation, plant = self._imitation, self._loop.plant
+    def _toward(self, law: Law, wider: Law, limit: float) -> Law:
+        """The blend of the two with the most slack, of those whose price is within `limit`."""
+        here, there = self._price(law), self._price(wider)
+        if there <= limit:
+            return wider
+        # The price is convex, so it stays below its chord.
+        shares = np.linspace(0, max(limit - here, 0) / (there - here), _BLENDS + 1)
+        blends = blended(law, wider, law.parameters.new_tensor(shares))
+        margins = self._constraints(law).standing(blends)[1].clamp(max=self._slack)
+        best = int(margins.sum(1).where((margins >= 0).all(1), -1).argmax())
+        return self._rounded(blends[best]) if best else law
+
+    def _constraints(self, near: Law) -> Constraints:
         assert self._scenarios is not None
         long_run = None
         if self._looks_ahead and self._may_look_ahead:
-            long_run = ClosedForm(self._loop.under(start.numpy()), self.rollouts.device)
-        constraints = Constraints(self.rollouts, self._scenarios, self._steps, long_run)
+            long_run = ClosedForm(self._loop.under(near.numpy()), self.rollouts.device)
+        return Constraints(self.rollouts, self._scenarios, self._steps, long_run)
+
+    def _solve(self, start: Law) -> tuple[Law, bool]:
+        """States that the teacher barely excites keep its slope, unless no such law is safe."""
+        imitation, constraints = self._imitation, self._constraints(start)
+        self._searches += 1
         program = Program(
-            plant,
+            self._loop.plant,
             imitation,
             self._settings,
             self._context,
@@ -212,7 +247,7 @@ class _Synthesis:
             if feasible:
                 break
             program = replace(program, free=imitation.free)
-        if long_run and not feasible:  # it may be safe only by saturating, or never rest
+        if constraints.long_run and not feasible:  # it may be safe only by saturating, or never rest
             self._may_look_ahead = False
             return self._solve(start)
         self._least = constraints.standing(law[None])[1][0].cpu().numpy()
@@ -222,12 +257,7 @@ class _Synthesis:
         """To coefficients that an export in float32 keeps, if that is as close."""
         imitation, rounded = self._imitation, self._imitation.rounded(law).beside(law.parameters)
         near = imitation.loss(rounded) <= 1.001 * imitation.loss(law) + 1e-12 * imitation.unit**2
-        self._candidate = rounded if near else law
-        return self._candidate
-
-    def _dearer(self, law: Law, other: Law, factor: float) -> bool:
-        prices = [price(Found(each, "proved"), self._imitation) for each in (law, other)]
-        return prices[0] > factor * prices[1]
+        return rounded if near else law
 
     def verified(self, law: Law) -> Verdict:
         """As `certify` would find it."""
@@ -236,12 +266,6 @@ class _Synthesis:
             self._verdicts[law] = verify(loop, device=str(self.rollouts.device))
         return self._verdicts[law]
 
-    def _best_of(self, sampled: list[Law]) -> Found:
-        """The one with the most slack if the whole budget proves it, or else the closest."""
-        for law in dict.fromkeys([sampled[-1], sampled[0]]):
-            if isinstance(verdict := self.verified(law), Proved):
-                break
-        if isinstance(verdict, Refuted):
-            self._candidate = law
-            self._add(verdict)
-        return _found(law, verdict)
+
+def _is_untold(verdict: Verdict) -> bool:
+    return isinstance(verdict, Unknown) and not verdict.sampled

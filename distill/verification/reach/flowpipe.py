@@ -87,11 +87,8 @@ class Flowpipe:
         self._forks[len(whole) :] += guards.shares[copied]
         return rows
 
-    def advance(self, until: float = 0, keep_checks: np.ndarray | bool = True) -> Segment:
-        """One period, and then a leap if one holds that ends by that step.
-
-        For the sets [P] that `keep_checks`, what holds in that period must hold in the leap.
-        """
+    def advance(self, until: float = 0) -> Segment:
+        """One period, and then a leap if one holds that ends by that step."""
         steps = self._leap_length(until) if self.steps >= self._next_leap else 0
         before = with_shadow(self.sets) if steps else self.sets
         period = enclose_period(
@@ -112,11 +109,9 @@ class Flowpipe:
         segment = Segment(1, self._obligations(before, period), period.hull, self._least(period))
         if not steps or self.sets.lost.any():
             return segment
-        kept = (segment.least >= 0) & np.reshape(keep_checks, (-1, 1))
-        if leapt := self._try_leap(PeriodMap.of(before, period.sets), steps, segment.least >= 0, kept):
+        if leapt := self._try_leap(PeriodMap.of(before, period.sets), segment, steps):
             self._pause = _SHORTEST_LEAP
-            hull = joined_hull(segment.hull, leapt[0])
-            return Segment(1 + steps, segment.obligations, hull, np.minimum(segment.least, leapt[1]))
+            return leapt
         if (shorter := steps // 2) < _SHORTEST_LEAP:
             self._next_leap, self._pause = (
                 self.steps + self._pause,
@@ -143,11 +138,9 @@ class Flowpipe:
                 most = min(most, schedule.periods / _LOOKS_AT_A_GOAL)
         return int(most) if most >= _SHORTEST_LEAP else 0
 
-    def _try_leap(
-        self, last: PeriodMap, steps: int, holding: np.ndarray, kept: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        """Its hull and least bounds, as in a `Segment`. It holds if the sets stay in their tube,
-        the `kept` checks [P, C] hold there, and the errors are hardly wider than in the `last`."""
+    def _try_leap(self, last: PeriodMap, segment: Segment, steps: int) -> Segment | None:
+        """It holds if the sets stay in their tube, no check fails there that did not in the `last`
+        period, and the errors are hardly wider than they were."""
         problem, sets = self._problem, self.sets
         expected = last._replace(errors=last.errors * self._coarsening[:, None, None])
         tube = Tube.predicted(expected, sets, steps, problem.loop.moving)
@@ -176,16 +169,17 @@ class Flowpipe:
         used = float(((effect - usual + rounding) / allowed).max())
         if not (used <= 1 and leap.stays_in(tube)):
             return None
-        if not problem.loop.plant.continuous and (~(least >= 0) & holding).any():
+        if not problem.loop.plant.continuous and (~(least >= 0) & (segment.least >= 0)).any():
             hull = leap.hull(problem.loop.plant.states)
             least = np.fmax(least, self._least_over(hull))
-        if (~(least >= 0) & kept).any():
+        if (~(least >= 0) & (segment.least >= 0)).any():
             return None
         self._leap = max(int(steps * np.clip(0.8 / max(used, TINY), 0.8, 3)), _SHORTEST_LEAP)
         order, coarseness = self._resolution.order, (1 - usual / effect).clip(0, 1)
         self.sets = leap.end(order, coarseness).reduced(order, problem.metric)
         self.steps += steps
-        return hull, least
+        hull, least = joined_hull(segment.hull, hull), np.minimum(segment.least, least)
+        return Segment(1 + steps, segment.obligations, hull, least)
 
     def _least_over(self, hull: np.ndarray) -> np.ndarray:
         """The bounds [P, C] of the checks that read no action, over boxes [2, P, n] of states."""

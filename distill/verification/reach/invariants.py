@@ -17,24 +17,21 @@ from distill.loops.linearisation import (
     at_constants,
     stability,
 )
-from distill.loops.worst_cases import LinearMargins
 from distill.plants.requirements import Schedule, Window
 from distill.verification.reach.flowpipe import Flowpipe
 from distill.verification.reach.level_sets import (
     GROUPS,
-    TO_DIE_OUT,
     Basis,
     NoInvariant,
     basis_at,
     essential_radius,
     stacked,
 )
-from distill.verification.reach.problem import Problem, Resolution, time_constant
+from distill.verification.reach.problem import Problem, Resolution
 
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
 _MOST_CHANGE = 0.05  # of the loop within a cell, where 1 could make it unstable
-_OF_THE_ROOM = 0.25  # and as a share of what the signals leave of a margin
 _FINEST = 16  # times the first resolution
 _POLES = 8
 _FEWEST_CELLS, _MOST_CELLS = 4, 128  # so few take no longer than one
@@ -75,16 +72,17 @@ def find_invariants(problem: Problem) -> Invariants:
         return _whatever_the_inputs(problem, cells, fault)
     resolution = problem.resolution
     while True:
-        points, changes, room = _probe(problem, cells)
-        uneven = changes.sum(1) > np.minimum(_MOST_CHANGE, _OF_THE_ROOM * room)
+        points, changes = _probe(problem, cells)
+        uneven = changes.sum(1) > _MOST_CHANGE
         uneven |= bool(cells.size) and len(cells) < _FEWEST_CELLS
-        0 and print("   probe",len(cells),changes.max().round(3),room.min().round(3),room.max().round(3))
         if uneven.any() and len(cells) + uneven.sum() <= _MOST_CELLS:
             halves = _halved(problem, cells[uneven], changes[uneven])
             cells = np.concatenate([cells[~uneven], halves])
             continue
         basis = stacked([basis_at(problem, *each) for each in zip(points, cells, strict=True)])
-        waits, good = _follow_levels(problem, basis, resolution, GROUPS[: 3 if found or not cells.size else 1])
+        # Finer cells are a likelier cure than another level, and a cheaper one.
+        groups = GROUPS if found or not cells.size else GROUPS[:1]
+        waits, good = _follow_levels(problem, basis, resolution, groups)
         found.append((basis.pick(good), waits[good]))
         if good.all():
             break
@@ -136,9 +134,9 @@ def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
     return None
 
 
-def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], np.ndarray, np.ndarray]:
-    """The equilibrium at the middle of each cell, by how much [Q, c] each constant changes the
-    loop there, and the least share [Q] of a lasting margin that the signals leave."""
+def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], np.ndarray]:
+    """The equilibrium at the middle of each cell, and by how much [Q, c] each constant changes the
+    loop there."""
     middles, count = cells.mean(1), cells.shape[2]
     along = np.vstack([np.zeros((1, count), bool), np.eye(count, dtype=bool)])
     probes = np.concatenate(
@@ -156,20 +154,7 @@ def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], n
     changes = [
         [_loop_gain(middle, other - middle) for other in others] for middle, *others in matrices
     ]
-    room = np.array([_room(problem, point) for point in points[::each]])
-    return points[::each], np.reshape(changes, (len(cells), 2, count)).max(1), room
-
-
-def _room(problem: Problem, point: OperatingPoint) -> float:
-    """Where they leave none the linearised loop fails, and finer cells would not help."""
-    if not problem.loop.signals:
-        return 1.0
-    local, margins = point.local, LinearMargins.at(problem.loop, point.local)
-    responses = local.signal_responses(TO_DIE_OUT * time_constant(essential_radius(problem, point)))
-    taken = np.abs((margins.by_state + margins.by_input @ local.K) @ responses).sum(1)
-    lasting = margins.necessary & (margins.spans[:, 1] == np.inf)
-    room = float((1 - taken / margins.values)[lasting].min(initial=1))
-    return room if room > 0 else 1.0
+    return points[::each], np.reshape(changes, (len(cells), 2, count)).max(1)
 
 
 def _loop_gain(M: np.ndarray, change: np.ndarray) -> float:
@@ -258,9 +243,7 @@ def _waits(
     limit = _TO_SETTLE * settling
     while len(live):
         progress("looking for an invariant set", pipe.steps, int(limit[live].max()))
-        # While the transient breaks some set's checks, leaps need not spare the others'.
-        settled = (pipe.steps >= _TO_RETURN * settling[live]) | (met_from[live] < pipe.steps)[:, watched].all()
-        segment = pipe.advance(limit[live].max(), keep_checks=settled)
+        segment = pipe.advance(limit[live].max())
         lost = segment.obligations.open & np.equal(segment.obligations.what, None)  # type: ignore[call-overload]
         reached = basis.level_of(pipe.sets, cell[live], basis.axes.shape[2])
         growth = np.where(lost, np.nan, reached / level[live])

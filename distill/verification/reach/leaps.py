@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from distill.verification.reach.period_maps import Axes, Orbit, PeriodMap
-from distill.verification.reach.rounding import EPS, of_sum, up, widened
+from distill.verification.reach.rounding import EPS, length, of_sum, up, widened
 from distill.verification.reach.tubes import Tube, bounds_along
 from distill.verification.reach.zonotopes import LEAP, ORDER, Zonotopes, unbounded
 
-_BLOCK = 5  # over the order: the steps whose errors merge into one, as a share of their age
+_SPACING = 5  # over the order: of the steps whose errors keep their direction, as a share of age
 
 
 class Leap:
@@ -102,17 +102,10 @@ class Leap:
     def end(self, order: int, coarseness: np.ndarray) -> Zonotopes:
         """The sets after the last step. That share [P] of the errors is due to leaping.
 
-        The errors of a block of steps become one generator, and a box for how they differ.
+        Errors that point nearly the same way become one generator, and a box for how they differ.
         """
-        sets, (count, steps, n, _), forward = self._sets, self._responses.shape, self._axes.forward
-        edges = [0]
-        while (following := edges[-1] + 1 + edges[-1] * _BLOCK // order) < steps:
-            edges.append(following)
-        totals, lengths = np.add.reduceat(self._responses, edges, axis=1), np.diff([*edges, steps])
-        means = (totals / lengths[:, None, None]).repeat(lengths, axis=1)
-        differences = (
-            np.abs(self._responses - means).sum(1).sum(2) + of_sum(steps) * self._error_sum
-        )
+        sets, n, forward = self._sets, self._responses.shape[2], self._axes.forward
+        merged, differences = _merged(self._responses.transpose(0, 3, 1, 2), order)
 
         def lifted(generators: np.ndarray) -> np.ndarray:
             return np.pad(generators, ((0, 0), (0, sets.centre.shape[1] - n), (0, 0)))
@@ -130,11 +123,33 @@ class Leap:
         sensitivity = self._period.sensitivity * (1 - coarseness)[:, None, None]
         sensitivity[..., LEAP] += coarseness[:, None]
         after = replace(sets, centre=centre, generators=generators, ball=ball, bounds=bounds)
-        blocks = forward @ totals.swapaxes(1, 2).reshape(count, n, totals[0].size // n)
-        after = after.plus(lifted(blocks), np.tile(sensitivity, (1, len(edges), 1)))
+        count, columns, directions, _ = merged.shape
+        errors = forward @ merged.reshape(count, columns * directions, n).swapaxes(1, 2)
+        after = after.plus(lifted(errors), sensitivity.repeat(directions, axis=1))
         after = after.plus(
-            lifted(self._axes.box(up(differences, self._responses[0].size))),
-            np.eye(sensitivity.shape[2])[ORDER],
+            lifted(self._axes.box(differences)), np.eye(sensitivity.shape[2])[ORDER]
         )
         slip = self.slip + of_sum(0) * np.abs(centre[:, :n])
         return after.plus_box(np.arange(n), slip, np.eye(sensitivity.shape[2])[LEAP])
+
+
+def _merged(responses: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """Fewer generators [P, G, K, n] that hold some [P, G, T, n], with the help of a box [P, n].
+
+    Each is projected on the nearest of K of them, which are picked ever further apart in time.
+    """
+    (count, columns, steps, n), picked = responses.shape, [0]
+    while (following := picked[-1] + 1 + picked[-1] * _SPACING // order) < steps:
+        picked.append(following)
+    responses = responses.reshape(count * columns, steps, n)
+    directions = responses[:, picked] / length(responses[:, picked])[..., None]
+    widths, box = np.zeros(directions.shape[:2]), np.zeros((len(responses), n))
+    for row, (own, along) in enumerate(zip(responses, directions, strict=True)):
+        lengths = own @ along.T
+        nearest = np.abs(lengths).argmax(1)
+        lengths = lengths[np.arange(steps), nearest]
+        widths[row] = np.bincount(nearest, np.abs(lengths), len(picked))
+        box[row] = np.ones(steps) @ np.abs(own - lengths[:, None] * along[nearest])
+    merged = up(widths, steps)[..., None] * directions
+    box = up(box + of_sum(0) * np.abs(merged).sum(1), steps).reshape(count, columns, n)
+    return merged.reshape(count, columns, len(picked), n), up(box.sum(1), columns)

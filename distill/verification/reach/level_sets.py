@@ -18,11 +18,9 @@ from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 # linear, and then those that hold the initial box, for one that saturates.
 _SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 6.5, 10]), np.array([1.001, 2, 5])
 GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
-_ROOM, _AROUND_THE_SIGNALS = (
-    0.5,
-    float(__import__('os').environ.get('A',2.5)),
-)  # of the level that touches a limit, and of what signals reach
-TO_DIE_OUT = 8  # time constants
+_ROOM = 0.5  # of the level that touches a limit
+_AROUND_THE_SIGNALS = 2.2  # times what they reach
+_TO_DIE_OUT = 8  # time constants
 _BY_THE_SIGNALS = 20  # how much more they shape a level set than a box as wide as their effect
 
 
@@ -142,7 +140,7 @@ def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float
     reach = np.abs(np.vstack([basis.axes[: plant.states], local.K @ basis.axes])).sum(1)
     room = np.nanmin(np.abs(limits - values).min(0) / reach, initial=np.inf)
 
-    signals = length(basis.rows @ local.signal_responses(TO_DIE_OUT * basis.settling), 0).sum()
+    signals = length(basis.rows @ local.signal_responses(_TO_DIE_OUT * basis.settling), 0).sum()
 
     likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, _AROUND_THE_SIGNALS * signals)
     smaller = signals + _SMALLER * (likeliest - signals)

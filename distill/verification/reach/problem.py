@@ -18,6 +18,7 @@ from distill.verification.reach.checks import Check
 _RATE_PER_SUBSTEP = 0.4  # of the plant's fastest mode: its series then converges in a few terms
 _LEAP_TOLERANCE = 8.0
 _FEWEST_GENERATORS, _GENERATORS_PER_ROW, MOST_GENERATORS = 40, 4, 2560
+_FEWEST_WITH_SIGNALS = 160  # whose generators are the set itself, and not only its errors
 
 
 class Resolution(NamedTuple):
@@ -55,7 +56,8 @@ class Problem:
         steps = min(time_constant(radius), plant.interface.horizon if radius >= 1 else math.inf)
         root = gramian_root(M.T / max(radius, 1), steps).T / scale[:n]
         metric = np.hstack([root, np.zeros((n, loop.size - n)), root @ point.local.B[:n]])
-        order = max(_FEWEST_GENERATORS * (int(__import__('os').environ.get('O',1)) if loop.signals else 1), _GENERATORS_PER_ROW * loop.size)
+        fewest = _FEWEST_WITH_SIGNALS if loop.signals else _FEWEST_GENERATORS
+        order = max(fewest, _GENERATORS_PER_ROW * loop.size)
         resolution = Resolution(order, _LEAP_TOLERANCE, _first_substeps(loop))
         return cls(loop, budget, structure, checks, essential, point, scale, metric, resolution)
 

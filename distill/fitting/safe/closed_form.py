@@ -21,6 +21,7 @@ from distill.sim.tensors import torch_operations
 
 MAX_STATES = 64
 _DOUBLINGS, _OCTAVES = 5, 24  # every step up to 2⁵, and then on to 2²⁴
+_BRISK = 4 * RAMP  # horizons
 _WORST = -1e6
 
 
@@ -91,9 +92,8 @@ class ClosedForm:
         )
         # A decay of one time constant in this many steps counts as a margin of 1.
         rates = np.abs(np.log(point.eigenvalues().astype(complex)))
-        self._brisk = RAMP * max(
-            plant.interface.horizon, min(1 / max(rates.max(), 1e-300), 2.0**_OCTAVES)
-        )
+        quickest = min(1 / max(rates.max(), 1e-300), 2.0**_OCTAVES)
+        self._brisk = _BRISK * max(plant.interface.horizon, quickest)
         grid = len(local.state) * 2**_DOUBLINGS * (len(directions) + n) * (n + 1)
         self._chunks = Chunks((1 << 19 if device.type == "cpu" else 1 << 26) // grid)
 

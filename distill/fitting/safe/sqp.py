@@ -62,7 +62,9 @@ def sqp_steps(
         points = params + start.new_tensor(np.outer(_SHARES, step))
         reached, before = margins(points, None), merit(params[None], known[None]).item()
         after, best = (part.item() for part in merit(points, reached).nan_to_num(np.inf).min(0))
-        idle = 0 if after < (1 - _TOLERANCE) * before else idle + 1
+        old, new = distance(torch.stack([params, points[int(best)]])).tolist()
+        enough = known.min() >= slack / 2 and abs(new - old) < _TOLERANCE * old
+        idle = idle + 1 if enough or after >= (1 - _TOLERANCE) * before else 0
         curvature = max(curvature / 2, 2) if best == 0 and after < before else 3 * curvature
         if after < before:
             params, known = points[int(best)], reached[int(best)]

@@ -158,7 +158,9 @@ class _Synthesis:
         """Whether no scenario fails, or comes much nearer to that than the last search saw."""
         loop = self._loop.under(law.numpy())
         trial = falsify(loop, self.rollouts, self._context.rng, self._scenarios, self._steps)
-        count = breadth(self.rollouts.device) * max(_ADDED, law.parameters.numel())
+        foreseen = loop.plant.linear and self._may_look_ahead  # but for saturation
+        count = max(_ADDED, 0 if foreseen else law.parameters.numel())
+        count *= breadth(self.rollouts.device)
         soonest = trial.fails_at.argsort(kind="stable")[: min(trial.failed.sum(), count // 4)]
         self._add(trial.scenarios[np.union1d(soonest, lowest(trial.margins, count))])
         self._room = trial.margins.min(initial=math.inf if self._least is None else self._least.min())

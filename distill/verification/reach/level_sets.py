@@ -19,7 +19,7 @@ from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 _SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 6.5, 10]), np.array([1.001, 2, 5])
 GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
 _ROOM = 0.5  # of the level that touches a limit
-_AROUND_THE_SIGNALS = 2.2  # times what they reach
+_AROUND_THE_SIGNALS = 1.4, 2.2  # times what they reach: the more, as far as no action saturates
 _TO_DIE_OUT = 8  # time constants
 _BY_THE_SIGNALS = 20  # how much more they shape a level set than a box as wide as their effect
 
@@ -142,7 +142,11 @@ def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float
 
     signals = length(basis.rows @ local.signal_responses(_TO_DIE_OUT * basis.settling), 0).sum()
 
-    likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, _AROUND_THE_SIGNALS * signals)
+    # As the loop turns a level's box, its corners come to point along each action.
+    corners = math.sqrt(basis.axes.shape[1]) * length(local.K @ basis.axes)
+    unsaturated = (np.abs(limits - values).min(0)[plant.states :] / corners).min()
+    around = np.clip(unsaturated, *(times * signals for times in _AROUND_THE_SIGNALS))
+    likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, around)
     smaller = signals + _SMALLER * (likeliest - signals)
     return np.concatenate([[likeliest], smaller, _LARGER * max(holding, as_wide, 2 * signals)])
 

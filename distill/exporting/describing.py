@@ -44,7 +44,7 @@ def claim_facts(checked: Checked, quote: Callable[[str], str] = str) -> dict[str
         return {}
     found: dict[str, str] = {"verdict": statement.verdict}
     if statement.verdict == "proved" and statement.until is not None:
-        found["proved until"] = f"{statement.until:g} {'s' if statement.claim.dt else 'steps'}"
+        found["proved until"] = f"{statement.until:.15g} {'s' if statement.claim.dt else 'steps'}"
     return found | statement.claim.facts(quote)
 
 

@@ -16,7 +16,8 @@ Stability = Literal["stable", "marginal", "unstable"]
 _Solver = Callable[[np.ndarray, Operations], tuple[np.ndarray, np.ndarray]]
 MARGINAL = 1e-9  # a modulus this near 1 is taken as 1
 _MOST_BLOCKS = 2048
-_NEWTON_STEPS, _AT_REST = 30, 1e-13  # a state that moves by less than this share stands still
+_NEWTON_STEPS, _NEWTON_PATIENCE = 30, 5  # in all, and without halving the residual
+_AT_REST = 1e-13  # a state that moves by less than this share stands still
 _SETTLING_STEPS, _MOST_TRIED = 300, 8  # for a switching law: of one run, and regions near its end
 
 
@@ -148,7 +149,8 @@ def operating_point(loop: ClosedLoop, resting: np.ndarray | None = None) -> Oper
         return _in_its_region(loop, start, solve)
     # A saturated law has no slope to follow, so the first search ignores the limits.
     states, found = solve(start[None], unsaturated(NUMPY_DUALS))
-    states, found = solve(states if found[0] else start[None], NUMPY_DUALS)
+    if np.isfinite(loop.plant.interface.actions.limits).any():
+        states, found = solve(states if found[0] else start[None], NUMPY_DUALS)
     return OperatingPoint(
         linearise(loop, states if found[0] else start[None])[0], loop.moving, bool(found[0])
     )
@@ -184,14 +186,17 @@ def _equilibria(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Newton's method on z' = z, and where [Q] it converged. An integrator gives a whole line of
     equilibria, so each step is the shortest one, which leaves such a state where it starts."""
-    found, moving = np.zeros(len(states), bool), loop.moving
+    found, moving, sizes = np.zeros(len(states), bool), loop.moving, []
     for attempt in range(4 if loop.plant.linear else _NEWTON_STEPS):
         local = linearise(loop, states, table)
         residual = np.where(resting, local.following - states, 0) / scale
         slope = (np.eye(loop.size) - local.M) * scale / scale[:, None] * resting[:, None]
         sound = np.isfinite(residual).all(1) & np.isfinite(slope).all((1, 2))
         found = sound & (np.abs(residual) <= _AT_REST * (1 + np.abs(states) / scale)).all(1)
-        if attempt and (found | ~sound).all():
+        sizes.append(np.abs(residual).max(1))
+        earlier = np.min(sizes[:-_NEWTON_PATIENCE], 0, initial=np.inf)
+        stalled = np.min(sizes[-_NEWTON_PATIENCE:], 0) > earlier / 2
+        if attempt and (found | ~sound | stalled).all():
             break
         states = states.copy()
         inverse = np.linalg.pinv(slope[sound, :, :moving], rcond=1e-14)

@@ -1,19 +1,22 @@
 """Bare coefficient matrices in CSV, NPY and MAT files."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from distill.core.errors import DistillError, blame, warn
-from distill.core.files import MIB, require_file
+from distill.core.files import MIB, read_text, require_file
 from distill.core.schema import MAX_REGIONS, MAX_STATES, check_state_count
-from distill.core.spaces import Interface, numbered
+from distill.core.spaces import Actions, Interface, numbered
 from distill.readers.tables import Table, map_npy, read_table, real_array
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".mat")
 MAX_BYTES = 64 * MIB
 _BIAS = ("bias", "offset", "intercept", "const", "constant", "b")
+_MAT_LIMITS = ("u_min", "u_max")
+_CSV_LIMITS = re.compile(r'^"?# (low|high): ([^,;"\n]*)', re.MULTILINE)
 _OF_A_LAW = ("W", "b", "gate", "gate_bias")
 
 
@@ -41,6 +44,27 @@ def read_matrix(path: Path, interface: Interface) -> np.ndarray:
             )
         return matrix
     return one_law(matrix, interface, path)
+
+
+def read_limits(path: Path, actions: Actions) -> Actions:
+    """Those that an export states, which are part of its law. Any other file gets `actions`."""
+    stated: list[Any] = []
+    if path.suffix.lower() == ".mat":
+        from scipy.io import loadmat
+
+        with blame(f"{path} is not a readable MAT file"):
+            content = loadmat(path, variable_names=_MAT_LIMITS)
+        stated = [content[key].ravel() for key in _MAT_LIMITS if key in content]
+    elif path.suffix.lower() != ".npy":
+        found = dict(_CSV_LIMITS.findall(read_text(path, MAX_BYTES)))
+        stated = [found[key].split() for key in ("low", "high") if key in found]
+    if len(stated) < 2 or actions.discrete:
+        return actions
+    with blame(f"{path} should state a low and a high limit for each action"):
+        low, high = np.array(stated, float).reshape(2, actions.size)
+    if not (low <= high).all():
+        raise DistillError(f"{path} states a low limit that is not below its high one.")
+    return Actions.box(low, high)
 
 
 def one_law(matrix: np.ndarray, interface: Interface, source: object) -> np.ndarray:

@@ -13,7 +13,7 @@ from distill.core.spaces import Actions, Interface
 from distill.laws.controller import Controller, controller_of, load
 from distill.laws.law import Law
 from distill.plants.plant import Plant
-from distill.readers.matrices import MAX_BYTES, SUFFIXES, one_law, read_matrix
+from distill.readers.matrices import MAX_BYTES, SUFFIXES, one_law, read_limits, read_matrix
 from distill.readers.states import parse_numbers
 from distill.readers.tables import real_array
 from distill.task.sources import (
@@ -51,7 +51,8 @@ def _read(given: Any, env: EnvLike | None, env_kwargs: dict[str, Any] | None) ->
         raise DistillError(f"{path} is a bare matrix. Say what it controls with --env.")
     source = resolve_env(env, env_kwargs)
     interface = interface_of(source)
-    return _bare(read_matrix(path, interface), source, interface)
+    matrix, actions = read_matrix(path, interface), read_limits(path, interface.actions)
+    return _bare(matrix, source, replace(interface, actions=actions))
 
 
 def from_matrix(matrix: Any, env: EnvLike, env_kwargs: dict[str, Any] | None) -> Controller:

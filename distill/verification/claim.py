@@ -50,19 +50,19 @@ class Claim:
     def span(self, until: float | None) -> str:
         if until is None:
             return "for all time"
-        return f"for the first {until:g} {'s' if self.dt else 'steps'}"
+        return f"for the first {until:.15g} {'s' if self.dt else 'steps'}"
 
     @property
     def in_time_model(self) -> str:
         if self.time_model == "euler":
-            return f"under Euler steps of {self.dt:g} s"
+            return f"under Euler steps of {self.dt:.15g} s"
         return f"in {self.time_model} time"
 
     @property
     def at_constants(self) -> str:
         """A clause to go on a sentence with. It is empty where no constant has a range."""
         return "".join(
-            f", at every {name} from {low:g} to {high:g}" for name, low, high in self.ranges
+            f", at every {name} from {low:.15g} to {high:.15g}" for name, low, high in self.ranges
         )
 
     def facts(self, quote: Callable[[str], str] = str) -> dict[str, str]:
@@ -74,8 +74,8 @@ class Claim:
             return " and ".join(each) or "none"
 
         models = {
-            "continuous": f"continuous: every instant with samples {self.dt or 0:g} s apart",
-            "euler": f"Euler steps of {self.dt or 0:g} s: the samples only",
+            "continuous": f"continuous: every instant with samples {self.dt or 0:.15g} s apart",
+            "euler": f"Euler steps of {self.dt or 0:.15g} s: the samples only",
             "discrete": "discrete: the dynamics give the next state and not its rate",
         }
         arithmetics = {

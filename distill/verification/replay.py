@@ -9,13 +9,15 @@ from distill.plants.courses import Course
 from distill.sim.runs import Run, simulate
 from distill.verification.verdicts import Refuted, Violation
 
-_QUICK_WORK = 5000  # calls of the plant's equations
+_QUICK_WORK = 200_000  # operations on arrays
+_PER_CALL = 30  # beside the terms of the plant's equations
 
 
 def is_quick(loop: ClosedLoop, steps: float) -> bool:
     """Whether `refute` would take less time than it takes to get a kernel ready."""
-    stages = 1 if loop.plant.linear else 4
-    return steps * loop.plant.stepping.substeps * stages <= _QUICK_WORK
+    plant = loop.plant
+    each = _PER_CALL if plant.linear else 4 * (_PER_CALL + plant.step_size)
+    return steps * plant.stepping.substeps * each <= _QUICK_WORK
 
 
 def refute(

@@ -50,11 +50,14 @@ class Program:
     constraints: Constraints
     slack: float
 
-    def solve(self, start: Law, sigma: float) -> tuple[Law, bool]:
-        """The best law found, and whether it meets the constraints."""
+    def solve(self, start: Law, sigma: float, near: bool) -> tuple[Law, bool]:
+        """The best law found, and whether it meets the constraints.
+
+        A start that solved much the same program is `near`, so that slopes lead the rest of the way.
+        """
         chosen = any(getattr(self.settings, key) != default for key, default in SearchSettings())
         size, most = start.regions * start.actions.size * int(self.free.sum()), None
-        if size > _LARGE and not chosen:  # a user's choice of optimiser is kept to
+        if (size > _LARGE or near) and not chosen:  # a user's choice of optimiser is kept to
             start = self._by_sqp(self._best_start(start))
             if not self._meets(start):  # ranking gets past a kink at which slopes are stuck
                 start = self._by_sqp(self._by_ranks(start, sigma, _POLISH_WORK))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import torch
 
 from distill.core.devices import breadth
 from distill.core.settings import FitSettings
@@ -28,7 +29,7 @@ from distill.verification.falsifier import falsify, rollouts_for
 from distill.verification.minimiser import lowest
 from distill.verification.reach.budget import usual_budget
 from distill.verification.timescales import usual_steps
-from distill.verification.verdicts import Refuted, Unknown, Verdict, safety_of
+from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict, safety_of
 from distill.verification.verify import attempt, verify
 
 _ROUNDS = 24  # searches, in all
@@ -37,9 +38,10 @@ _FIRST_SLACK, _MOST_SLACK = _SLACKS[0], _SLACKS[-1]
 _FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
-_QUICK_SHARE = 0.06  # of the usual budget, for a proof that more slack would make easier
+_SHARES = (0.06, 0.3, 1)  # of the usual budget, for proofs with free, cheap and dear slack
 _AMPLE = 0.08  # a margin with which a law gets the whole budget at once
-# What a quick proof may cost: shares of the distance, and of what safety adds to that.
+_FREE = 0.01  # of the distance
+# Cheap slack costs shares of the distance, and of what safety adds to that.
 _OF_THE_DISTANCE, _OF_THE_PRICE = 0.02, 0.12
 _PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be preferred
 _BLENDS = 8  # of a law and one with more slack
@@ -119,28 +121,44 @@ class _Synthesis:
         return _found(closest, self.verified(closest))
 
     def _with_proof(self, closest: Law, ignoring_safety: float) -> tuple[Law, Verdict]:
-        """Widen the slack while that is cheap, and then while a proof is worth it.
+        """Buy slack at ever higher prices, and try a proof with each, harder each time.
 
-        Without a proof or a counterexample, it gives the closest law that is `sampled`.
+        Without a proof or a counterexample it gives the `closest`, unless only another is `sampled`.
         """
-        least = self._price(closest)
+        least, law, wider, verdict = self._price(closest), closest, closest, None
         cheap = least + _OF_THE_DISTANCE * least + _OF_THE_PRICE * (least - ignoring_safety)
-        law, wider, verdict, tried = closest, closest, self._attempt(closest), [closest]
-        for limit in (cheap, _PROOF_IS_WORTH * least):
-            while self._price(wider) <= limit and self._widen(verdict, again=law is not closest):
-                wider, feasible = self._survivor(wider, limit)
-                if not feasible:
-                    wider, self._slack = law, _MOST_SLACK
-                elif self._price(wider) <= limit:
-                    law, verdict = wider, self._attempt(wider)
-            if not isinstance(verdict, Unknown):
+        prices = ((1 + _FREE) * least, cheap, _PROOF_IS_WORTH * least)
+        if self._room >= _AMPLE or not self._searches:
+            verdict = self._attempt(law, 1 if self._room >= _AMPLE else _SHARES[0])
+        for limit, share in zip(prices, _SHARES, strict=True):
+            if isinstance(verdict, Proved | Refuted):
                 return law, verdict
-            law = self._toward(law, wider, limit)
-            if not isinstance(verdict := self.verified(law), Unknown):
-                return law, verdict
-            tried.append(law)
-        law = next((each for each in tried if not _is_untold(self.verified(each))), closest)
+            before = law
+            if verdict is None or self._slack_may_help(verdict, again=law is not closest):
+                law, wider = self._widened(law, wider, limit)
+            if law is wider:  # there is no more slack to buy
+                verdict = self.verified(law)
+            elif law is not before or verdict is None:
+                verdict = self._attempt(law, share)
+        if isinstance(verdict, Proved | Refuted):
+            return law, verdict
+        order = [law] if self._price(law) <= prices[0] else [closest, law]
+        law = next((each for each in order if not _is_untold(self.verified(each))), order[0])
         return law, self.verified(law)
+
+    def _widened(self, law: Law, wider: Law, limit: float) -> tuple[Law, Law]:
+        """The law with the most slack whose price is within `limit`, and the last one solved for."""
+        self._looks_ahead = True
+        while self._price(wider) <= limit:
+            law = wider
+            if self._slack >= _MOST_SLACK or self._searches >= _ROUNDS:
+                return law, law
+            self._slack = next((each for each in _SLACKS if each > 1.5 * self._slack), _MOST_SLACK)
+            wider, feasible = self._survivor(law, limit)
+            if not feasible or torch.equal(wider.parameters, law.parameters):
+                self._slack = _MOST_SLACK
+                return law, law
+        return self._toward(law, wider, limit), wider
 
     def _survivor(self, law: Law, limit: float = math.inf) -> tuple[Law, bool]:
         """Solve until no scenario is found that the solution fails, or its price passes `limit`.
@@ -161,8 +179,11 @@ class _Synthesis:
         foreseen = loop.plant.linear and self._may_look_ahead  # but for saturation
         count = max(_ADDED, 0 if foreseen else law.parameters.numel())
         count *= breadth(self.rollouts.device)
-        soonest = trial.fails_at.argsort(kind="stable")[: min(trial.failed.sum(), count // 4)]
-        self._add(trial.scenarios[np.union1d(soonest, lowest(trial.margins, count))])
+        # The lowest are much alike. Other failures keep a law from fitting those alone.
+        failing = self._context.rng.permutation(np.flatnonzero(trial.failed))[:count]
+        soonest = trial.fails_at.argsort(kind="stable")[: min(len(failing), count // 4)]
+        rows = np.concatenate([soonest, failing, lowest(trial.margins, count)])
+        self._add(trial.scenarios[np.unique(rows)])
         self._room = trial.margins.min(initial=math.inf if self._least is None else self._least.min())
         if trial.failed.any():
             self._count_failure(unseen=bool((trial.margins >= 0).all()))
@@ -190,33 +211,25 @@ class _Synthesis:
         """More slack helps where laws fail between the kernel's substeps, `unseen`, or keep
         failing between the scenarios."""
         self._failures += 1
-        if unseen or self._failures > _FAILURES_TO_LEARN:
+        if unseen or (self._failures > _FAILURES_TO_LEARN and self._slack < _SLACKS[1]):
             self._slack = min(2 * self._slack, _MOST_SLACK)
 
-    def _attempt(self, law: Law) -> Verdict:
-        """A quick try at a proof, of the law that last survived."""
-        if self._room >= _AMPLE:
+    def _attempt(self, law: Law, share: float) -> Verdict:
+        """With that share of the usual budget. Only the whole of it comes with a search."""
+        if share == 1 or law in self._verdicts:
             return self.verified(law)
         loop = self._loop.under(law.numpy())
-        return attempt(loop, int(_QUICK_SHARE * usual_budget(loop)))
+        return attempt(loop, int(share * usual_budget(loop)))
 
-    def _widen(self, found: Verdict, again: bool) -> bool:
-        """False where there is no need, or more slack is unlikely to let a proof close."""
-        if not isinstance(found, Unknown) or (found.restless and again):
-            return False
+    def _slack_may_help(self, found: Unknown, again: bool) -> bool:
+        """Not where the proof got nowhere near the end, or the loop `again` does not come to rest."""
         plant = self._loop.plant
         came_near = plant.endless or found.pieces or 2 * found.covered >= plant.last_step
-        if not came_near or self._slack >= _MOST_SLACK or self._searches >= _ROUNDS:
-            return False
-        self._slack = next((each for each in _SLACKS if each > 1.5 * self._slack), _MOST_SLACK)
-        self._looks_ahead = True
-        return True
+        return bool(came_near) and not (found.restless and again)
 
     def _toward(self, law: Law, wider: Law, limit: float) -> Law:
         """The blend of the two with the most slack, of those whose price is within `limit`."""
         here, there = self._price(law), self._price(wider)
-        if there <= limit:
-            return wider
         # The price is convex, so it stays below its chord.
         shares = np.linspace(0, max(limit - here, 0) / (there - here), _BLENDS + 1)
         blends = blended(law, wider, law.parameters.new_tensor(shares))
@@ -245,7 +258,7 @@ class _Synthesis:
             self._slack,
         )
         for sigma in _SIGMAS:
-            law, feasible = program.solve(start, sigma)
+            law, feasible = program.solve(start, sigma, near=self._least is not None)
             if feasible:
                 break
             program = replace(program, free=imitation.free)

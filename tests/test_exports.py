@@ -209,6 +209,17 @@ def test_a_plant_file_is_used_as_it_stands_and_its_copy_only_once_it_is_gone(cli
     assert distill.evaluate("c.json", episodes=4).student.safe_rate == 1
 
 
+@pytest.mark.parametrize("name", ["c.csv", "c.mat"])
+def test_an_export_that_is_read_back_keeps_its_own_limits(name):
+    """Within ±2 the law holds x, and within ±0.1 it does not."""
+    plant = write("p.toml", linear_toml([[1.5]], [[1]], safe=2))
+    law = controller_for(plant, [[-1, 0]])
+    distill.export(law, name)
+    assert distill.certify(name, env=plant).verdict == "proved"
+    distill.export(replace(law, action=Actions.box([-0.1], [0.1])), name)
+    assert distill.certify(name, env=plant).verdict == "refuted"
+
+
 class TestClaim:
     """This proof has an end, so a bare `proved` would promise too much."""
 

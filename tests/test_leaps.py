@@ -3,29 +3,31 @@
 import numpy as np
 import pytest
 
+from distill.verification.reach import tubes
 from distill.verification.reach.budget import Budget
 from distill.verification.reach.invariants import find_invariants
 from distill.verification.reach.problem import Problem
+from distill.verification.reach.tubes import bounds_along
 from distill.verification.verdicts import Proved
 from tests.proving import excess, flowpipe, loop_of, try_proof
 
 DT = 0.002
 
 
-def slow_loop(seed, bound=9.0, stepping="euler"):
+def slow_loop(seed, bound=9.0, limit=5.0):
     """A lightly damped, disturbed and slightly hardening spring. With it goes its own step."""
     rng = np.random.default_rng(seed)
     spring, damping, offset = rng.uniform([1, 0.3, -0.2], [4, 1.5, 0.2]).tolist()
     cubic, wind = (0, 0.05)[seed % 2], (0.02, 0.02, 0)[seed % 3]
     text = f"""
         dt = {DT}
-        stepping = "{stepping}"
+        stepping = "euler"
         states.x = {{dynamics = "v", initial = [0.1, 0.3], safe = [-9, {bound!r}]}}
         states.v = {{dynamics = "u - {cubic} * x^3", initial = [0.2, 0.4], disturbance = {wind}}}
-        actions.u.limits = [-5, 5]"""
+        actions.u.limits = [-{limit!r}, {limit!r}]"""
 
     def step(x, v, gain, push):
-        u = gain * np.clip(offset - spring * x - damping * v, -5, 5)
+        u = gain * np.clip(offset - spring * x - damping * v, -limit, limit)
         return x + DT * v, v + DT * (u - cubic * x**3 + wind * push)
 
     return loop_of(text, [-spring, -damping, offset], margin=0.01), step
@@ -56,6 +58,23 @@ def test_every_trajectory_lies_inside_a_flowpipe_that_leaps(seed):
         assert (segment.hull[0] <= passed).all() and (passed <= segment.hull[1]).all()
         assert all(excess(pipe.sets, x, directions) <= 1e-12 for x in passed[-1, :32])
     assert advances < steps / 20 and np.ptp(segment.hull, axis=0).max() < 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+@np.errstate(all="ignore")
+def test_a_leap_that_assumes_too_much_of_a_clipped_action_is_not_taken(seed, monkeypatch):
+    """The prediction is made wrong: it says that the action stays as it starts."""
+
+    def too_narrow(orbit, v):
+        return bounds_along(orbit._replace(rows=orbit.rows * 0, moves=orbit.moves * 0), v)
+
+    monkeypatch.setattr(tubes, "bounds_along", too_narrow)
+    (loop, step), rng = slow_loop(seed, limit=0.6), np.random.default_rng(seed)
+    path, pipe = from_the_corners(loop, step, 300, rng), flowpipe(loop)
+    directions = rng.normal(size=(24, 2))
+    while pipe.steps < 300:
+        pipe.advance(300)
+    assert all(excess(pipe.sets, x, directions) <= 1e-12 for x in path[-1])
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -75,7 +75,9 @@ def sqp_steps(
 def _nearest(margins: np.ndarray, most: int, slack: float) -> np.ndarray:
     """Flat indices of the lowest margins [S, K]. Those of one clause do not crowd out the rest."""
     clauses, flat = margins.shape[1], margins.ravel()
-    of_each = margins.argsort(0, kind="stable")[: most // clauses + 1] * clauses + np.arange(clauses)
+    of_each = margins.argsort(0, kind="stable")[: most // clauses + 1] * clauses + np.arange(
+        clauses
+    )
     found = np.union1d(flat.argsort(kind="stable")[:most], of_each)
     return found[flat[found] <= max(slack, flat.min()) + _NEAR]
 

@@ -184,7 +184,9 @@ class _Synthesis:
         soonest = trial.fails_at.argsort(kind="stable")[: min(len(failing), count // 4)]
         rows = np.concatenate([soonest, failing, lowest(trial.margins, count)])
         self._add(trial.scenarios[np.unique(rows)])
-        self._room = trial.margins.min(initial=math.inf if self._least is None else self._least.min())
+        self._room = trial.margins.min(
+            initial=math.inf if self._least is None else self._least.min()
+        )
         if trial.failed.any():
             self._count_failure(unseen=bool((trial.margins >= 0).all()))
             return False
@@ -262,7 +264,9 @@ class _Synthesis:
             if feasible:
                 break
             program = replace(program, free=imitation.free)
-        if constraints.long_run and not feasible:  # it may be safe only by saturating, or never rest
+        if (
+            constraints.long_run and not feasible
+        ):  # it may be safe only by saturating, or never rest
             self._may_look_ahead = False
             return self._solve(start)
         self._least = constraints.standing(law[None])[1][0].cpu().numpy()

@@ -52,13 +52,13 @@ class Check:
     def name(self, case: int) -> str:
         return self.requirement.clause_name(self.cases.clause_of[case])
 
-    def _over(self, region: Region) -> Form:
+    def margins(self, region: Region) -> Form:
         x, u = states_and_inputs(region.variables(), self.loop)
         return _stacked(self.cases.margins(x, u, FORMS), x)
 
     def at(self, sets: Zonotopes) -> Bound:
-        margins = self._over(sets.region)
-        return self._decided(margins.range[0], margins, 0.0)
+        margins = self.margins(sets.region)
+        return self.decided(margins.range[0], margins)
 
     def between(
         self,
@@ -70,24 +70,24 @@ class Check:
         early: bool,
     ) -> Bound:
         """Over those shares of a substep of h seconds. A chord's least value is at an end."""
-        margins, n = self._over(step.tube(start.rough)), self.loop.plant.states
+        margins, n = self.margins(step.tube(start.rough)), self.loop.plant.states
         first, last = (_least(margins, sets.region) for sets in (start, end))
         bend = up((np.abs(margins.slopes[..., :n]) @ step.curve[..., None])[..., 0], n)
         chord = np.minimum(*((1 - share) * first + share * last for share in shares))
         low = np.maximum(chord - bend - EPS * (np.abs(first) + np.abs(last)), margins.bounds[0])
-        bound = self._decided(low, margins, bend)
+        bound = self.decided(low, margins, bend)
         # `early` on, a set on the edge has no room for any error, but it may be moving inward.
         if len(rows := np.flatnonzero(early & (bound.low < 0))):
             rows = rows[self.at(start[rows]).low >= 0]
         if len(rows):
             low[rows] = np.fmax(low[rows], self._by_taylor(start[rows], step.pick(rows), h))
-            return self._decided(low, margins, bend)
+            return self.decided(low, margins, bend)
         return bound
 
     def _by_taylor(self, start: Zonotopes, step: StepEnclosure, h: float) -> np.ndarray:
         """By Taylor's theorem from the substep's start: to first order, and to second."""
         region = start.region
-        value, rate = self._over(region), self._derivatives(region)[0]
+        value, rate = self.margins(region), self._derivatives(region)[0]
         first, second = (
             _from_start(form, region, step) for form in self._derivatives(step.tube(start.rough))
         )
@@ -115,7 +115,8 @@ class Check:
         rates = [margin.derivative for margin in margins]
         return _stacked([r.value for r in rates], x), _stacked([r.derivative for r in rates], x)
 
-    def _decided(self, low: np.ndarray, margins: Form, bend: np.ndarray | float) -> Bound:
+    def decided(self, low: np.ndarray, margins: Form, bend: np.ndarray | float = 0.0) -> Bound:
+        """From a bound [P, C] on each of the cases' `margins`."""
         assert margins.region is not None
         (_, width, columns), rows = margins.region.lead.shape, np.arange(len(low))
         case = _deciding(self.cases.junction, low)

@@ -9,11 +9,12 @@ import numpy as np
 from distill.plants.requirements import Schedule
 from distill.verification.reach.checks import Bound
 from distill.verification.reach.forms import FORMS
+from distill.verification.reach.goals import Goal
 from distill.verification.reach.integrator import StepEnclosure
 from distill.verification.reach.leaps import Leap
 from distill.verification.reach.obligations import Obligations
 from distill.verification.reach.period_maps import PeriodMap, with_shadow
-from distill.verification.reach.periods import Finding, Period, enclose_period, joined_hull, sampled
+from distill.verification.reach.periods import Period, enclose_period, joined_hull, sampled
 from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.rounding import HUGE, TINY, length
 from distill.verification.reach.tubes import Tube
@@ -49,24 +50,25 @@ class Flowpipe:
     ) -> None:
         self._problem, self._resolution, self.sets, self.steps = problem, resolution, sets, 0
         self._schedules = schedules or [check.schedule for check in problem.checks]
-        count, checks = len(sets), len(self._schedules)
+        count, timed = len(sets), list(enumerate(self._schedules))
+        self._goals = {
+            i: Goal.of(problem.checks[i], sets) for i, each in timed if each and each.some
+        }
+        self._throughout = [None if i in self._goals else each for i, each in timed]
         self._substep: StepEnclosure | None = None
-        self._best = np.full((count, checks), -np.inf)  # the bound of each check with `by`
-        self._nearest = [Obligations.none(count, sets.leads) for _ in range(checks)]
         self._allowed = np.ones((count, problem.loop.law.regions), bool)  # for the coming period
         self._forks = np.zeros((count, sets.leads + SETTINGS))  # shared out among the generators
         self._coarsening = np.full(count, 2.0)  # of the errors, that the next leap should expect
         self._leap, self._next_leap, self._pause = _SHORTEST_LEAP, _SHORTEST_LEAP, _SHORTEST_LEAP
 
-    @property
-    def goals_met(self) -> np.ndarray:
-        """For each set and check [P, C], whether it has a `by` that is already met."""
-        return self._best >= 0
+    def has_met(self, check: int) -> np.ndarray:
+        """Which sets [P] have already met that check, which has a `by`."""
+        return self._goals[check].met
 
     def keep(self, rows: np.ndarray) -> None:
-        self.sets, self._best = self.sets[rows], self._best[rows]
+        self.sets = self.sets[rows]
+        self._goals = {index: goal[rows] for index, goal in self._goals.items()}
         self._substep = self._substep and self._substep.pick(rows)
-        self._nearest = [nearest[rows] for nearest in self._nearest]
         self._allowed, self._forks = self._allowed[rows], self._forks[rows]
         self._coarsening = self._coarsening[rows]
 
@@ -94,7 +96,7 @@ class Flowpipe:
         period = enclose_period(
             self._problem,
             before,
-            self._schedules,
+            self._throughout,
             self.steps,
             self._resolution,
             self._allowed,
@@ -134,7 +136,7 @@ class Flowpipe:
             times = (time for span in schedule[:2] if span for time in span if time < math.inf)
             changes = (math.floor(time) + shift for time in times for shift in (-1, 0))
             most = min([most, *(change - first for change in changes if change >= first)])
-            if schedule.some and not self.goals_met[:, index].all():
+            if schedule.some and not self.has_met(index).all():
                 most = min(most, schedule.periods / _LOOKS_AT_A_GOAL)
         return int(most) if most >= _SHORTEST_LEAP else 0
 
@@ -145,9 +147,15 @@ class Flowpipe:
         expected = last._replace(errors=last.errors * self._coarsening[:, None, None])
         tube = Tube.predicted(expected, sets, steps, problem.loop.moving)
         swept = with_shadow(tube.as_sets())
-        throughout = [None if each is None or each.some else each for each in self._schedules]
         period = enclose_period(
-            problem, swept, throughout, self.steps, self._resolution, None, self._substep, {**FORMS, "clip": tube.clip}
+            problem,
+            swept,
+            self._throughout,
+            self.steps,
+            self._resolution,
+            None,
+            self._substep,
+            {**FORMS, "clip": tube.clip},
         )
         if period.sets.lost.any():
             return None
@@ -164,7 +172,11 @@ class Flowpipe:
         problem.budget.spend(len(sets) * steps / _STEPS_FOR_ONE, 1)
         if not (effect - usual <= allowed).all():
             return None
-        leap, least, hull = Leap(found, sets, steps, tube.orbit.axes), self._least(period), period.hull
+        leap, least, hull = (
+            Leap(found, sets, steps, tube.orbit.axes),
+            self._least(period),
+            period.hull,
+        )
         rounding = leap.slip @ length(metric[:, : problem.loop.moving], 0) / steps
         used = float(((effect - usual + rounding) / allowed).max())
         if not (used <= 1 and leap.stays_in(tube)):
@@ -183,7 +195,7 @@ class Flowpipe:
 
     def _least_over(self, hull: np.ndarray) -> np.ndarray:
         """The bounds [P, C] of the checks that read no action, over boxes [2, P, n] of states."""
-        loop, least = self._problem.loop, np.full(self._best.shape, -np.inf)
+        loop, least = self._problem.loop, np.full((len(self.sets), len(self._schedules)), -np.inf)
         low, high = np.pad(
             hull,
             ((0, 0), (0, 0), (0, loop.size - hull.shape[2] + loop.plant.interface.actions.size)),
@@ -195,21 +207,27 @@ class Flowpipe:
         return least
 
     def _least(self, period: Period) -> np.ndarray:
-        least = np.full(self._best.shape, np.inf)
+        least = np.full((len(self.sets), len(self._schedules)), np.inf)
         for index, _, bound, _ in period.findings:
-            if (schedule := self._schedules[index]) and not schedule.some:
-                least[:, index] = np.minimum(least[:, index], bound.low)
+            least[:, index] = np.minimum(least[:, index], bound.low)
         return least
 
     def _obligations(self, before: Zonotopes, period: Period) -> Obligations:
         found = Obligations.none(len(before), before.leads)
         for finding in period.findings:
-            schedule, check = self._schedules[finding.check], self._problem.checks[finding.check]
-            if schedule and schedule.some:
-                self._toward_a_goal(found, finding)
-            elif (new := ~(finding.bound.low >= 0) & ~found.open).any():
+            if (new := ~(finding.bound.low >= 0) & ~found.open).any():
+                check = self._problem.checks[finding.check]
                 bound = Bound(*(column[new] for column in finding.bound))
                 found[new] = Obligations.of_bound(finding.time, check, bound, finding.sets[new])
+        for goal in self._goals.values():
+            schedule, step = goal.check.schedule, self.steps - 1
+            if schedule.opens(step):
+                goal.look(period.opened)
+            if schedule.part(step):
+                goal.look(period.ended)
+            if self.steps == schedule.periods:
+                missed = ~goal.met & ~found.open
+                found[missed] = goal.nearest[missed]
         lost, plant = self.sets.lost, self._problem.loop.plant
         if plant.observations:
             seen = plant.observe(self.sets.region.variables()[: plant.states], FORMS)
@@ -222,20 +240,3 @@ class Flowpipe:
             found[lost] = gone
         found.gains += _FORKED * found.shortfall[:, None] * self._forks
         return found
-
-    def _toward_a_goal(self, found: Obligations, finding: Finding) -> None:
-        index, time, bound, sets = finding
-        check, best, nearest = (
-            self._problem.checks[index],
-            self._best[:, index],
-            self._nearest[index],
-        )
-        deadline = check.requirement.window.last
-        if (best < 0).any():  # the sample to work on is the one that the least refining would mend
-            here = Obligations.of_bound(deadline, check, bound, sets)
-            better = ((here.doubt < nearest.doubt) | ~nearest.open) & (best < 0)
-            nearest[better] = here[better]
-        np.fmax(best, bound.low, out=best)
-        if time == deadline:
-            missed = (best < 0) & ~found.open
-            found[missed] = nearest[missed]

@@ -49,9 +49,8 @@ class Invariants:
         for index, check in enumerate(problem.checks):
             schedule, met_from = check.schedule, now + waits[..., index] + 1
             if schedule.some:
-                settled = (met_from <= check.requirement.window.last) | pipe.goals_met[
-                    :, index, None
-                ]
+                in_time = met_from <= check.requirement.window.last
+                settled = in_time | pipe.has_met(index)[:, None]
                 ends[..., index] = np.where(settled, now, schedule.periods)
             else:
                 followed = np.minimum(ends[..., index], schedule.periods)

@@ -82,7 +82,9 @@ class Leap:
         """A box [2, P, entries] around the first of the moving entries, at every step."""
         centre = self._sets.centre
         ends = centre[:, :entries] + self._orbit.extent(np.eye(entries, centre.shape[1])[None])
-        return widened(ends, up(self.slip[:, :entries]) + EPS * (np.abs(ends) + np.abs(centre[:, :entries])))
+        return widened(
+            ends, up(self.slip[:, :entries]) + EPS * (np.abs(ends) + np.abs(centre[:, :entries]))
+        )
 
     @cached_property
     def slip(self) -> np.ndarray:
@@ -126,9 +128,7 @@ class Leap:
         count, columns, directions, _ = merged.shape
         errors = forward @ merged.reshape(count, columns * directions, n).swapaxes(1, 2)
         after = after.plus(lifted(errors), sensitivity.repeat(directions, axis=1))
-        after = after.plus(
-            lifted(self._axes.box(differences)), np.eye(sensitivity.shape[2])[ORDER]
-        )
+        after = after.plus(lifted(self._axes.box(differences)), np.eye(sensitivity.shape[2])[ORDER])
         slip = self.slip + of_sum(0) * np.abs(centre[:, :n])
         return after.plus_box(np.arange(n), slip, np.eye(sensitivity.shape[2])[LEAP])
 

@@ -109,7 +109,9 @@ class Orbit(NamedTuple):
         slopes = along[:, None] @ self.rows[..., :-1]
         slopes[..., n:] += directions[:, None, :, n:]
         parts = np.array_split(slopes, -(-times // _STEPS_AT_ONCE), axis=1)
-        spreads = [self.starts.region.spread(part.reshape(count, -1, part.shape[3])) for part in parts]
+        spreads = [
+            self.starts.region.spread(part.reshape(count, -1, part.shape[3])) for part in parts
+        ]
         radius = np.hstack([spread for spread, _ in spreads]).reshape(count, times, k)
         radius[:, 1:] += np.abs(along[:, None] @ self.responses).sum(3).cumsum(1)
         radius, centres = up(radius, self.responses[0].size), self.moves @ along.swapaxes(1, 2)

@@ -31,6 +31,8 @@ class Period(NamedTuple):
     sets: Zonotopes  # at its end
     hull: np.ndarray  # [2, P, n], of the plant's states throughout
     findings: list[Finding]  # in order of time
+    opened: Zonotopes  # just after its sample, with rows for the inputs
+    ended: Zonotopes  # at its end, with those rows
     last_substep: StepEnclosure | None
 
 
@@ -76,6 +78,7 @@ def enclose_period(
     n, width = loop.plant.states, loop.size + loop.plant.interface.actions.size
     due = [(index, schedule) for index, schedule in enumerate(schedules) if schedule]
     sets, states = sampled(problem, sets, allowed, forms)[0], np.arange(n)
+    opened = sets
     findings = [Finding(i, step, checks[i].at(sets), sets) for i, each in due if each.opens(step)]
     hull, parts = sets.rough.hull[..., :n], [(i, each.part(step), each.dense) for i, each in due]
 
@@ -98,15 +101,14 @@ def enclose_period(
                     )
     else:
         z = sets.region.variables()
-        following = loop.equations(*states_and_inputs(z, loop), z[width:], FORMS)
-        sets = sets.with_rows(states, following).first(width)
+        next_states = loop.equations(*states_and_inputs(z, loop), z[width:], FORMS)
+        sets = sets.with_rows(states, next_states).first(width)
         hull = joined_hull(hull, sets.rough.hull[..., :n])
     for index, part, dense in parts:
         if part == (1, 1) or (part and not dense):
             findings.append(Finding(index, step + 1, checks[index].at(sets), sets))
-    return Period(
-        sets.first(loop.size).reduced(resolution.order, problem.metric), hull, findings, before
-    )
+    following = sets.first(loop.size).reduced(resolution.order, problem.metric)
+    return Period(following, hull, findings, opened, sets, before)
 
 
 def _within_substep(

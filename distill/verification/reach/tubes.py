@@ -94,7 +94,9 @@ def bounds_along(orbit: Orbit, v: Form, slip: np.ndarray | float = 0.0) -> np.nd
     starts, (count, size) = orbit.starts, orbit.starts.centre.shape
     slopes = np.broadcast_to(v.slopes, (count, *v.slopes.shape[1:]))
     gap = starts.centre - v.region.centre[:, :size]
-    unknown = np.hstack([slip + EPS * size * (np.abs(gap) + starts.rough.radius), v.region.radius[:, size:]])
+    unknown = np.hstack(
+        [slip + EPS * size * (np.abs(gap) + starts.rough.radius), v.region.radius[:, size:]]
+    )
     middle = v.middle + (slopes[..., :size] @ gap[..., None])[..., 0]
     error = up(v.error + EPS * v.size + (np.abs(slopes) @ unknown[..., None])[..., 0], size)
     extent = orbit.extent(slopes[..., :size])

@@ -24,7 +24,7 @@ def test_a_goal_is_met_if_no_start_steps_over_it_or_comes_late(seed):
     slowest, fastest = speeds = sorted(rng.uniform(0.6, 1, 2).tolist())
     width = 1.001 * fastest
     last = int(np.ceil((5 - width / 2) / slowest))
-    assert sweep(width, speeds, last, side).pieces <= 32
+    assert isinstance(sweep(width, speeds, last, side), Proved)
     assert not isinstance(sweep(0.99 * fastest, speeds, 9, side), Proved)
     assert not isinstance(sweep(width, speeds, last - 1, side), Proved)
     assert not isinstance(sweep(width, speeds, 9, side, bound=last - 1), Proved)

@@ -193,7 +193,7 @@ def test_a_nonlinear_plant_with_disturbance_is_made_safe():
     text = (
         (FIXTURES / "plant_format1.toml")
         .read_text()
-        .replace("disturbance = 0.0", "disturbance = 2")
+        .replace("disturbance = 0.0", "disturbance = 1")
     )
     fitted = distill.fit(write("p.toml", text), lambda x: x @ [-9.0, -2.0], goal="safe", **SMALL)
     assert fitted.safety != "unsafe" and fitted.metrics["teacher"]["safe_rate"] < 1

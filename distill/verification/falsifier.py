@@ -73,17 +73,20 @@ def falsify(
         def margins(scenarios: Scenarios, steps: int = steps) -> np.ndarray:
             return rollouts.once(loop.law[None], scenarios, steps).margins[0].cpu().numpy()
 
-        count = _affordable(loop, steps)
-        radii = _RADII if first else _RADII[1::3] if steps <= usual else ()
-        worst, _ = Minimiser(margins, loop.initial, scale, rng)(
-            worst_cases(loop, point, steps).scenarios + seeds,
-            radii,
-            count // 4,
-            min(_PARENTS, count),
+        count, longer = (
+            _affordable(loop, steps),
+            min(_GROWTH * steps, usual if steps < usual else most),
         )
-        # Beside the worst go some of the rest, which may drift out later.
-        longer = min(_GROWTH * steps, usual if steps < usual else most)
-        seeds = worst + seeds[: _affordable(loop, longer) // 2]
+        predicted = worst_cases(loop, point, steps).scenarios
+        if first or steps <= usual:
+            minimise = Minimiser(margins, loop.initial, scale, rng)
+            radii = _RADII if first else _RADII[1::3]
+            worst, _ = minimise(predicted + seeds, radii, count // 4, min(_PARENTS, count))
+            # Beside the worst go some of the rest, which may drift out later.
+            seeds = worst + seeds[: _affordable(loop, longer) // 2]
+        else:  # so long a run is made once
+            worst = predicted + seeds[: len(seeds) // 2]
+            seeds = predicted + seeds
         outcome = rollouts.once(loop.law[None], seeds, steps)
         found, lasted, final = (
             part[0].cpu().numpy() for part in (outcome.margins, outcome.lasted, outcome.final)

@@ -17,7 +17,6 @@ from distill.verification.replay import is_quick, refute
 from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
 
 Search = Callable[[Scenarios | None], Refuted | Unknown]  # from the starts that a proof suspects
-_PATIENCE = 0.15  # of the usual budget, after which it looks for a failure before it goes on
 _MOST_REPLAYS = 8
 
 
@@ -35,7 +34,7 @@ def attempt(
     loop: ClosedLoop, budget: int, search: Search = lambda _: Unknown("nothing was simulated")
 ) -> Verdict:
     """Try a proof. If it is slow or does not close, `search` for a failure."""
-    proof, patience, replayed = Proof(loop, budget), _PATIENCE * usual_budget(loop), 0
+    proof, replayed = Proof(loop, budget), 0
     searched: Refuted | Unknown | None = None
     suspects = None
     for stage in proof.stages():
@@ -44,7 +43,7 @@ def attempt(
             replayed += stage.steps
             if refuted := refute(loop, suspects, stage.steps):
                 return refuted
-        if searched is None and (proof.doomed or proof.budget.spent > patience):
+        if searched is None and proof.in_doubt:
             if not isinstance(searched := search(suspects), Unknown):
                 return searched
             suspects = None

@@ -53,7 +53,7 @@ class Program:
     def solve(self, start: Law, sigma: float, near: bool) -> tuple[Law, bool]:
         """The best law found, and whether it meets the constraints.
 
-        A start that solved much the same program is `near`, so that slopes lead the rest of the way.
+        A start that solved much the same program is `near`: slopes lead the rest of the way.
         """
         chosen = any(getattr(self.settings, key) != default for key, default in SearchSettings())
         size, most = start.regions * start.actions.size * int(self.free.sum()), None

@@ -33,14 +33,13 @@ from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict, saf
 from distill.verification.verify import attempt, verify
 
 _ROUNDS = 24  # searches, in all
-_SLACKS = (0.004, 0.03, 0.1, 0.3, 0.8)  # of a margin, where 1 is far from failing
+_SLACKS = (0.004, 0.02, 0.07, 0.25, 0.8)  # of a margin, where 1 is far from failing
 _FIRST_SLACK, _MOST_SLACK = _SLACKS[0], _SLACKS[-1]
 _FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
-_SHARES = (0.06, 0.3, 1)  # of the usual budget, for proofs with free, cheap and dear slack
+_QUICK_SHARE, _PATIENT_SHARE = 0.04, 0.3  # of the usual budget
 _AMPLE = 0.08  # a margin with which a law gets the whole budget at once
-_FREE = 0.01  # of the distance
 # Cheap slack costs shares of the distance, and of what safety adds to that.
 _OF_THE_DISTANCE, _OF_THE_PRICE = 0.02, 0.12
 _PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be preferred
@@ -121,44 +120,44 @@ class _Synthesis:
         return _found(closest, self.verified(closest))
 
     def _with_proof(self, closest: Law, ignoring_safety: float) -> tuple[Law, Verdict]:
-        """Buy slack at ever higher prices, and try a proof with each, harder each time.
-
-        Without a proof or a counterexample it gives the `closest`, unless only another is `sampled`.
-        """
-        least, law, wider, verdict = self._price(closest), closest, closest, None
+        """Widen the slack with a quick try at each step. Try harder where it stops being cheap,
+        and where a proof stops being worth it. Failing all that, fall back on the `closest`."""
+        least, law, wider = self._price(closest), closest, closest
         cheap = least + _OF_THE_DISTANCE * least + _OF_THE_PRICE * (least - ignoring_safety)
-        prices = ((1 + _FREE) * least, cheap, _PROOF_IS_WORTH * least)
-        if self._room >= _AMPLE or not self._searches:
-            verdict = self._attempt(law, 1 if self._room >= _AMPLE else _SHARES[0])
-        for limit, share in zip(prices, _SHARES, strict=True):
-            if isinstance(verdict, Proved | Refuted):
+        verdict = self._attempt(law, 1 if self._room >= _AMPLE else _QUICK_SHARE)
+        suspect = isinstance(verdict, Unknown) and verdict.restless
+        for limit, share in ((cheap, _PATIENT_SHARE), (_PROOF_IS_WORTH * least, 1)):
+            while self._price(wider) <= limit and self._may_widen(verdict, law is not closest):
+                wider = self._widened(law, limit)
+                if wider is not law and self._price(wider) <= limit:
+                    law, verdict = wider, self._attempt(wider, _QUICK_SHARE)
+            if not isinstance(verdict, Unknown):
                 return law, verdict
-            before = law
-            if verdict is None or self._slack_may_help(verdict, again=law is not closest):
-                law, wider = self._widened(law, wider, limit)
-            if law is wider:  # there is no more slack to buy
-                verdict = self.verified(law)
-            elif law is not before or verdict is None:
-                verdict = self._attempt(law, share)
-        if isinstance(verdict, Proved | Refuted):
-            return law, verdict
-        order = [law] if self._price(law) <= prices[0] else [closest, law]
-        law = next((each for each in order if not _is_untold(self.verified(each))), order[0])
-        return law, self.verified(law)
+            if suspect and safety_of(self.verified(closest)) == "unsafe":
+                return closest, self.verified(closest)  # so its price is no measure
+            law = self._toward(law, wider, limit)
+            verdict = self._attempt(law, 1 if law is wider else share)
+        if isinstance(verdict, Unknown) and self._price(law) > (1 + _OF_THE_DISTANCE) * least:
+            law = law if verdict.sampled and _is_untold(self.verified(closest)) else closest
+        return law, verdict if isinstance(verdict, Proved | Refuted) else self.verified(law)
 
-    def _widened(self, law: Law, wider: Law, limit: float) -> tuple[Law, Law]:
-        """The law with the most slack whose price is within `limit`, and the last one solved for."""
+    def _may_widen(self, found: Verdict, again: bool) -> bool:
+        """Not where the proof got nowhere near the end, or the loop `again` has no rest."""
+        if not isinstance(found, Unknown) or (found.restless and again):
+            return False
+        plant = self._loop.plant
+        came_near = plant.endless or found.pieces > 0 or 2 * found.covered >= plant.last_step
+        return came_near and self._slack < _MOST_SLACK and self._searches < _ROUNDS
+
+    def _widened(self, law: Law, limit: float) -> Law:
+        """With the next slack. It is the law itself where no more is to be had."""
+        self._slack = next((each for each in _SLACKS if each > 1.5 * self._slack), _MOST_SLACK)
         self._looks_ahead = True
-        while self._price(wider) <= limit:
-            law = wider
-            if self._slack >= _MOST_SLACK or self._searches >= _ROUNDS:
-                return law, law
-            self._slack = next((each for each in _SLACKS if each > 1.5 * self._slack), _MOST_SLACK)
-            wider, feasible = self._survivor(law, limit)
-            if not feasible or torch.equal(wider.parameters, law.parameters):
-                self._slack = _MOST_SLACK
-                return law, law
-        return self._toward(law, wider, limit), wider
+        wider, feasible = self._survivor(law, limit)
+        if feasible and not torch.equal(wider.parameters, law.parameters):
+            return wider
+        self._slack = self._slack if feasible and self._room >= self._slack else _MOST_SLACK
+        return law
 
     def _survivor(self, law: Law, limit: float = math.inf) -> tuple[Law, bool]:
         """Solve until no scenario is found that the solution fails, or its price passes `limit`.
@@ -223,15 +222,11 @@ class _Synthesis:
         loop = self._loop.under(law.numpy())
         return attempt(loop, int(share * usual_budget(loop)))
 
-    def _slack_may_help(self, found: Unknown, again: bool) -> bool:
-        """Not where the proof got nowhere near the end, or the loop `again` does not come to rest."""
-        plant = self._loop.plant
-        came_near = plant.endless or found.pieces or 2 * found.covered >= plant.last_step
-        return bool(came_near) and not (found.restless and again)
-
     def _toward(self, law: Law, wider: Law, limit: float) -> Law:
         """The blend of the two with the most slack, of those whose price is within `limit`."""
         here, there = self._price(law), self._price(wider)
+        if there <= limit:
+            return wider
         # The price is convex, so it stays below its chord.
         shares = np.linspace(0, max(limit - here, 0) / (there - here), _BLENDS + 1)
         blends = blended(law, wider, law.parameters.new_tensor(shares))

@@ -24,7 +24,8 @@ from distill.sim.kernels.signals import Signals
 # (P laws, `Code.inputs` [·, S], their signals, steps) → `Rollout.results` [·, P, S]
 Kernel = Callable[[Law, Tensor, Signals, int], Tensor]
 MAX_COEFFICIENTS = 1500  # straight-line code for more is slow to compile
-_SIGNALS_PER_BATCH = 1 << 23
+_SIGNALS_PER_BATCH = 1 << 21  # so few that the allocator uses their memory again
+_WHOLE_VECTORS = 32  # starts, which no kernel has to pad
 _TRIAL_STARTS, _TRIAL_STEPS = 70, 2  # too few steps for rounding to grow
 
 
@@ -134,5 +135,6 @@ class Rollouts:
         size = (
             _SIGNALS_PER_BATCH * breadth(self.device) ** 2 // (rows * len(self.loop.signals) or 1)
         )
+        size = max(size // _WHOLE_VECTORS, 1) * _WHOLE_VECTORS
         parts = Chunks(size).map(lambda at: self.prepare(starts[at], steps)(laws), len(starts))
         return Outcome(*(torch.cat(field, dim=1) for field in zip(*parts, strict=True)))

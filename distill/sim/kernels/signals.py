@@ -38,6 +38,6 @@ class Signals:
     def table(self) -> Tensor:
         """All of them [T, d, S], for a kernel that reads them. Step t takes row t // `hold`."""
         if not self._drawn:
-            return self.courses.index_select(2, self.keys)
+            return self.courses.gather(2, self.keys.expand(*self.courses.shape[:2], -1))
         values = uniform(self.keys, range(self._steps), self.courses.shape[1]).mT
         return values.to(self.courses.dtype).contiguous()

@@ -11,23 +11,27 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distill.core.progress import progress
+from distill.loops.closed_loop import ClosedLoop
 from distill.loops.linearisation import (
     MARGINAL,
+    Linearisation,
     OperatingPoint,
     at_constants,
     stability,
 )
+from distill.loops.worst_cases import LinearMargins
 from distill.plants.requirements import Schedule, Window
 from distill.verification.reach.flowpipe import Flowpipe
 from distill.verification.reach.level_sets import (
     GROUPS,
+    TO_DIE_OUT,
     Basis,
     NoInvariant,
     basis_at,
     essential_radius,
     stacked,
 )
-from distill.verification.reach.problem import Problem, Resolution
+from distill.verification.reach.problem import Problem, Resolution, time_constant
 
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
@@ -130,7 +134,17 @@ def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
         return NoInvariant(
             f"the loop's equilibrium is {kind}{where} (spectral radius {radius:.9g})", constants
         )
+    if loop.signals and _overrun_by_signals(loop, local, radius):
+        return NoInvariant(f"a disturbance can take the linearised loop too far{where}", constants)
     return None
+
+
+def _overrun_by_signals(loop: ClosedLoop, local: Linearisation, radius: float) -> bool:
+    """Whether they break a lasting bound on the states, in a loop of that spectral radius."""
+    margins = LinearMargins.at(loop, local)
+    responses = local.signal_responses(TO_DIE_OUT * time_constant(radius))
+    lasting = margins.necessary & (margins.spans[:, 1] == np.inf) & ~margins.by_input.any(1)
+    return bool((np.abs(margins.by_state @ responses).sum(1) > margins.values)[lasting].any())
 
 
 def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], np.ndarray]:

@@ -15,6 +15,7 @@ from distill.verification.reach.tubes import Tube, bounds_along
 from distill.verification.reach.zonotopes import LEAP, ORDER, Zonotopes, unbounded
 
 _SPACING = 5  # over the order: of the steps whose errors keep their direction, as a share of age
+_MOST_COMPARISONS = 1 << 19  # of errors with those directions, for each set
 
 
 class Leap:
@@ -137,19 +138,20 @@ def _merged(responses: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
     """Fewer generators [P, G, K, n] that hold some [P, G, T, n], with the help of a box [P, n].
 
     Each is projected on the nearest of K of them, which are picked ever further apart in time.
+    In a long leap, a block of steps goes where its first does.
     """
     (count, columns, steps, n), picked = responses.shape, [0]
     while (following := picked[-1] + 1 + picked[-1] * _SPACING // order) < steps:
         picked.append(following)
     responses = responses.reshape(count * columns, steps, n)
     directions = responses[:, picked] / length(responses[:, picked])[..., None]
+    block = -(-steps * len(picked) * columns // _MOST_COMPARISONS) or 1
     widths, box = np.zeros(directions.shape[:2]), np.zeros((len(responses), n))
-    for row, (own, along) in enumerate(zip(responses, directions, strict=True)):
-        lengths = own @ along.T
-        nearest = np.abs(lengths).argmax(1)
-        lengths = lengths[np.arange(steps), nearest]
+    for row, (each, along) in enumerate(zip(responses, directions, strict=True)):
+        nearest = np.abs(each[::block] @ along.T).argmax(1).repeat(block)[:steps]
+        lengths = np.einsum("ij,ij->i", each, chosen := along.take(nearest, 0))
         widths[row] = np.bincount(nearest, np.abs(lengths), len(picked))
-        box[row] = np.ones(steps) @ np.abs(own - lengths[:, None] * along[nearest])
+        box[row] = np.ones(steps) @ np.abs(each - lengths[:, None] * chosen)
     merged = up(widths, steps)[..., None] * directions
     box = up(box + of_sum(0) * np.abs(merged).sum(1), steps).reshape(count, columns, n)
     return merged.reshape(count, columns, len(picked), n), up(box.sum(1), columns)

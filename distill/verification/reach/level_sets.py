@@ -20,7 +20,7 @@ _SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 6.5, 10]), np.array([1.001, 2, 
 GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
 _ROOM = 0.5  # of the level that touches a limit
 _AROUND_THE_SIGNALS = 1.4, 2.2  # times what they reach: the more, as far as no action saturates
-_TO_DIE_OUT = 8  # time constants
+TO_DIE_OUT = 8  # time constants
 _BY_THE_SIGNALS = 20  # how much more they shape a level set than a box as wide as their effect
 
 
@@ -140,7 +140,7 @@ def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float
     reach = np.abs(np.vstack([basis.axes[: plant.states], local.K @ basis.axes])).sum(1)
     room = np.nanmin(np.abs(limits - values).min(0) / reach, initial=np.inf)
 
-    signals = length(basis.rows @ local.signal_responses(_TO_DIE_OUT * basis.settling), 0).sum()
+    signals = length(basis.rows @ local.signal_responses(TO_DIE_OUT * basis.settling), 0).sum()
 
     # As the loop turns a level's box, its corners come to point along each action.
     corners = math.sqrt(basis.axes.shape[1]) * length(local.K @ basis.axes)

@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
 from distill.loops.closed_loop import ClosedLoop
 from distill.verification.reach.budget import Budget, OutOfBudget, usual_budget
 from distill.verification.reach.cover import Cover, Outline, Stop, Suspects
-from distill.verification.reach.invariants import find_invariants
+from distill.verification.reach.invariants import Invariants, find_invariants
 from distill.verification.reach.level_sets import NoInvariant
 from distill.verification.reach.problem import Problem
 from distill.verification.verdicts import when
 
 _TIME_CONSTANTS = 30  # of the slowest mode, within which a piece must reach an invariant set
 _LONG = 500  # steps, from which on requirements that all end may gain by an invariant set too
-_INVARIANTS_SHARE = 0.4  # of the budget
-_SIDE_SHARE = (
-    0.1  # of the budget: for such a set, or for one horizon where all time is out of reach
-)
+# Shares of the usual budget.
+_PATIENCE = 0.15  # after which a proof is in doubt
+_INVARIANTS_SHARE = 0.4
+_SIDE_SHARE = 0.1  # for a set that is not needed, or for one horizon where all time is out of reach
 
 
 class Proof:
@@ -31,33 +30,36 @@ class Proof:
         self.doomed = False  # whether it is known that it cannot close
         self.restless = False  # whether that is for want of a safe and stable equilibrium
         self.covered = self.pieces = 0  # the steps for which everything holds all the same
+        self._patience, self._slow = _PATIENCE * usual_budget(loop), False
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether to look for a failure before it goes on."""
+        return self.doomed or self._slow or self.budget.spent > self._patience
 
     def stages(self) -> Iterator[Suspects]:
         """After each one that leaves something open, the starts that may really fail."""
         loop, plant, budget = self._loop, self._loop.plant, self.budget
-        with np.errstate(all="ignore"):
-            problem = Problem.of(loop, budget)
-            steps, invariants, fault = plant.steps_to_prove, None, None
-            if plant.endless:
-                try:
-                    with budget.at_most(_INVARIANTS_SHARE * max(budget.total, usual_budget(loop))):
-                        invariants = find_invariants(problem)
-                    steps += 2 * plant.interface.horizon + int(
-                        _TIME_CONSTANTS * invariants.basis.settling.max()
-                    )
-                except NoInvariant as error:
-                    fault = error
-                except OutOfBudget:
-                    fault = NoInvariant(f"looking for an invariant set {budget.used_up}")
-            elif steps >= _LONG:
-                with (
-                    suppress(NoInvariant, OutOfBudget),
-                    budget.at_most(_SIDE_SHARE * usual_budget(loop)),
-                ):
-                    invariants = find_invariants(problem)
+        problem = np.errstate(all="ignore")(Problem.of)(loop, budget)
+        steps, invariants, fault = plant.steps_to_prove, None, None
+        starts = np.vstack([loop.initial, loop.initial.mean(0)])
+        if plant.endless:
+            found = _invariants_within(problem, self._patience)
+            if found is None and budget.total > self._patience:
+                self._slow = True
+                yield Suspects(starts, plant.interface.horizon)
+                most = _INVARIANTS_SHARE * max(budget.total, usual_budget(loop))
+                found = _invariants_within(problem, most)
+            if isinstance(found, Invariants):
+                invariants, settling = found, found.basis.settling.max()
+                steps += 2 * plant.interface.horizon + int(_TIME_CONSTANTS * settling)
+            else:
+                fault = found or NoInvariant(f"looking for an invariant set {budget.used_up}")
+        elif steps >= _LONG:
+            found = _invariants_within(problem, _SIDE_SHARE * usual_budget(loop))
+            invariants = found if isinstance(found, Invariants) else None
         if fault is not None:
             self.obstacle, self.doomed, steps = str(fault), True, plant.interface.horizon
-            starts = np.vstack([loop.initial, loop.initial.mean(0)])
             if fault.constants is not None:
                 starts[:, loop.moving :], self.restless = fault.constants, True
             yield Suspects(starts, steps)
@@ -85,6 +87,18 @@ class Proof:
         if stop.time:
             return f"{obligation}, and splitting {self.budget.used_up}"
         return f"the proof {self.budget.used_up}"
+
+
+@np.errstate(all="ignore")
+def _invariants_within(problem: Problem, work: float) -> Invariants | NoInvariant | None:
+    """None where that much work is not enough."""
+    try:
+        with problem.budget.at_most(work):
+            return find_invariants(problem)
+    except NoInvariant as fault:
+        return fault
+    except OutOfBudget:
+        return None
 
 
 @np.errstate(all="ignore")

@@ -10,7 +10,10 @@ import sys
 
 from benchmarks.common import vector_instructions
 
-PARTS = ("match", "objective", "rollouts", "commands", "requirements", "workers", "falsification")
+PARTS = (
+    *("match", "objective", "rollouts", "commands", "judged", "requirements", "workers"),
+    "falsification",
+)
 
 ratios, on_gpu = {}, "--gpu" in sys.argv  # as `make gpu` runs a part
 print(vector_instructions(), flush=True)

@@ -1,4 +1,7 @@
-"""Fitting and proving the ten ARCH-COMP problems, against the time to import torch."""
+"""Fitting and proving the ten ARCH-COMP problems, against the time to import torch.
+
+`python -m benchmarks.requirements 41 57` runs it with other seeds.
+"""
 
 import json
 import runpy
@@ -28,11 +31,11 @@ def compile_kernel(plant):
     rollouts_for(loop, torch.device("cpu")).once(loop.law[None], corners, 1)
 
 
-def fit(plant, offset, output):
+def fit(plant, offset, seed, output):
     """Seconds and GiB, with its kernel compiled beforehand."""
     compile_kernel(plant)
     command = "-m", "distill", "fit", plant, "--teacher", plant.with_suffix(".onnx"), "-o", output
-    flags = f"--action-offset={offset}", "--goal", "safe", "--seed", SEED, "--device", "cpu"
+    flags = f"--action-offset={offset}", "--goal", "safe", "--seed", seed, "--device", "cpu"
     return measure(*command, *flags, "--quiet")
 
 
@@ -43,7 +46,7 @@ def certify(controller):
     return time.perf_counter() - began, json.loads(printed)
 
 
-def run():
+def run(seed=SEED):
     if not (DATA / "arch").is_dir():
         print("The ARCH-COMP problems are not in ../shared/data.")
         return {}
@@ -55,10 +58,10 @@ def run():
         for name, known in json.loads((DATA / "arch/index.json").read_text()).items():
             plant, output = DATA / f"arch/{name}.toml", Path(folder, f"{name}.json")
             (fitting, memory), (proving, found) = (
-                fit(plant, known["offset"], output),
+                fit(plant, known["offset"], seed, output),
                 certify(output),
             )
-            score = judge["judge"](plant, judge["read_law"](output), SEED)
+            score = judge["judge"](plant, judge["read_law"](output), seed)
             proved = found["verdict"] == "proved"
             rows.append(
                 (
@@ -87,3 +90,8 @@ def run():
         "median_proof_vs_import_torch": statistics.median(proving) / importing,
         "slowest_proof_vs_import_torch": max(proving) / importing,
     }
+
+
+if __name__ == "__main__":
+    for given in sys.argv[1:]:
+        print(json.dumps(run(int(given))))

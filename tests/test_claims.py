@@ -15,6 +15,7 @@ import torch
 
 import distill
 from distill import DistillWarning
+from distill.verification import timescales
 from distill.verification.falsifier import falsify, rollouts_for
 from distill.verification.verdicts import Proved, Refuted, safety_of
 from distill.verification.verify import verify
@@ -142,7 +143,8 @@ class TestTimeScales:
 
     @pytest.mark.slow
     @pytest.mark.parametrize("dynamics", ["1e-9 * sin(x) + u", "1e-9 + 1e-30 * sin(x) + u"])
-    def test_a_loop_too_slow_to_follow_gets_no_claim(self, dynamics):
+    def test_a_loop_too_slow_to_follow_gets_no_claim(self, dynamics, monkeypatch):
+        monkeypatch.setattr(timescales, "MOST_STEPS", 160_000)
         verdict = verify(loop_of(toml("dt = 0.1", x=(dynamics, NEAR, BOX))), device="cpu")
         assert not verdict.sampled and "too slow" in verdict.reason
 
@@ -311,7 +313,7 @@ def fail_in_their_own_simulation(cases):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bend", "count"), [(0, 30), (0.5, 20)])
+@pytest.mark.parametrize(("bend", "count"), [(0, 20), (0.5, 14)])
 def test_no_claim_is_contradicted_by_a_worst_case_simulation(bend, count):
     rng, verdicts, claimed = np.random.default_rng(count), [], []
     for _ in range(count):

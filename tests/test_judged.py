@@ -1,4 +1,7 @@
-"""Fits of the third-party controllers, scored by ../shared/judge.py."""
+"""Fits of the third-party controllers, scored by ../shared/judge.py.
+
+There is one of each kind here. `make bench ONLY=judged` scores all 13.
+"""
 
 import hashlib
 import runpy
@@ -7,7 +10,13 @@ from pathlib import Path
 import pytest
 
 import distill
-from tests.helpers import THIRD_PARTY
+
+KINDS = {
+    "chatters and fails": "cartpole",
+    "disturbed": "lane_keeping",
+    "nonlinear": "self_driving",
+    "hardly acts": "dcmotor",
+}
 
 
 @pytest.fixture
@@ -31,7 +40,7 @@ def judge(data, name):
     return score
 
 
-@pytest.mark.parametrize("name", THIRD_PARTY)
+@pytest.mark.parametrize("name", KINDS.values(), ids=KINDS)
 @pytest.mark.slow
 def test_third_party_controllers_meet_the_judge_on_both_goals(name, data, cli, judge):
     fit = "fit", name, "--teacher", data / "ddpg" / f"{name}.safetensors", "--eval-episodes", 8

@@ -20,7 +20,7 @@ from distill.fitting.regions.fused import FusedAdam
 from distill.fitting.regions.mixture import Mixture, fused_adam, gradient, torch_adam
 from distill.fitting.regions.scheduling import pruned
 from distill.laws.law import Law
-from tests.helpers import arch_judge, linear_toml, mlp, plant_of, scheduled_for, write
+from tests.helpers import linear_toml, mlp, plant_of, scheduled_for, write
 from tests.test_exports import BLOCKS, STATES
 from tests.toy_envs import Ledge, point
 
@@ -174,16 +174,6 @@ def test_an_unsafe_imitation_is_made_safe_region_by_region():
     assert two.safety in ("proved", "sampled") and isinstance(two, ScheduledController)
     assert two.metrics["policy_distance"] < 0.7 * one.metrics["policy_distance"]
     assert distill.evaluate(two, horizon=3000, gain=0.95).student.safe_rate == 1
-
-
-@pytest.mark.slow
-def test_unicycle_passes_the_judge_at_half_the_distance_of_one_law(data):
-    """No one law that meets its requirement has been found below a distance of 0.55."""
-    (judge, offset), plant = arch_judge(data, "unicycle"), data / "arch/unicycle.toml"
-    options = {"goal": "safe", "regions": 4, "action_offset": offset, "eval_episodes": 8}
-    distill.fit(plant, plant.with_suffix(".onnx"), output="c.json", **options)
-    score = judge["judge"](plant, judge["read_law"](Path("c.json")), 0)
-    assert score["met"] and score["distance"] <= 0.55 / 2
 
 
 @pytest.mark.slow

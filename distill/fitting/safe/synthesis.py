@@ -259,9 +259,8 @@ class _Synthesis:
             if feasible:
                 break
             program = replace(program, free=imitation.free)
-        if (
-            constraints.long_run and not feasible
-        ):  # it may be safe only by saturating, or never rest
+        if constraints.long_run and not feasible:
+            # It may be safe only by saturating, or never come to rest.
             self._may_look_ahead = False
             return self._solve(start)
         self._least = constraints.standing(law[None])[1][0].cpu().numpy()

@@ -70,10 +70,11 @@ def find_invariants(problem: Problem) -> Invariants:
     free = np.flatnonzero(~problem.essential[: loop.moving])
     if np.abs(np.linalg.eigvals(point.local.M[np.ix_(free, free)])).max(initial=0) > 1 + MARGINAL:
         raise NoInvariant("a state with no bound can grow until it overflows")
-    cells, found = loop.initial[None, :, loop.moving :], []
+    cells = loop.initial[None, :, loop.moving :]
     if (fault := _fault(problem, point)) is not None:
         return _whatever_the_inputs(problem, cells, fault)
     resolution = problem.resolution
+    found: list[tuple[Basis, np.ndarray]] = []
     while True:
         points, changes = _probe(problem, cells)
         uneven = changes.sum(1) > _MOST_CHANGE

@@ -153,5 +153,5 @@ def _merged(responses: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
         widths[row] = np.bincount(nearest, np.abs(lengths), len(picked))
         box[row] = np.ones(steps) @ np.abs(each - lengths[:, None] * chosen)
     merged = up(widths, steps)[..., None] * directions
-    box = up(box + of_sum(0) * np.abs(merged).sum(1), steps).reshape(count, columns, n)
-    return merged.reshape(count, columns, len(picked), n), up(box.sum(1), columns)
+    rounded = up(box + of_sum(0) * np.abs(merged).sum(1), steps).reshape(count, columns, n)
+    return merged.reshape(count, columns, len(picked), n), up(rounded.sum(1), columns)

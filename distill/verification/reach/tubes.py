@@ -84,7 +84,7 @@ class Tube:
         ])  # fmt: skip
         self.assumed.append((v, bounds))
         narrower = np.array([np.maximum(v.range[0], bounds[0]), np.minimum(v.range[1], bounds[1])])
-        return FORMS["clip"](replace(v, bounds=narrower), low, high)  # type: ignore[no-any-return]
+        return FORMS["clip"](replace(v, bounds=narrower), low, high)
 
 
 def bounds_along(orbit: Orbit, v: Form, slip: np.ndarray | float = 0.0) -> np.ndarray:

@@ -2,7 +2,10 @@
 
 import sys
 
-from distill.commands.main import main
+try:
+    from distill.commands.main import main
+except KeyboardInterrupt:
+    sys.exit(130)
 
 if __name__ == "__main__":
     main(sys.argv[1:] or ["--env", "cartpole"])

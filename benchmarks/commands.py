@@ -1,5 +1,6 @@
 """Whole commands, against the time that Python takes to import torch."""
 
+import json
 import os
 import subprocess
 import sys
@@ -69,13 +70,38 @@ def run():
     }
 
 
+def chosen_by_auto(name, goal):
+    """The device that a default fit's search ran on."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            sys.executable,
+            "-m",
+            "distill",
+            "fit",
+            name,
+            "--goal",
+            goal,
+            "--json",
+            "--quiet",
+        ]
+        return json.loads(subprocess.check_output(command, cwd=folder))["device"].partition(":")[0]
+
+
 def run_on_gpu():
-    """Each device's time over the CPU's. The first command only warms the disk's cache."""
+    """The GPU's time over the CPU's, and 1 where `auto` chose the faster.
+
+    The first command only warms the disk's cache.
+    """
     fit("pendulum")
     ratios = {}
     for name, goal in GPU_FITS:
-        cpu, auto, cuda = (fit(name, "--goal", goal, device=d)[0] for d in ("cpu", "auto", "cuda"))
-        print(f"{name} {goal}: cpu {cpu:.1f} s, auto {auto:.1f} s, cuda {cuda:.1f} s", flush=True)
-        ratios[f"{name}_{goal}_auto_vs_cpu"] = auto / cpu
-        ratios[f"{name}_{goal}_cuda_vs_cpu"] = cuda / cpu
+        seconds = {
+            device: fit(name, "--goal", goal, device=device)[0] for device in ("cpu", "cuda")
+        }
+        chosen = chosen_by_auto(name, goal)
+        print(f"{name} {goal}: {seconds}; auto chose {chosen}", flush=True)
+        ratios[f"{name}_{goal}_cuda_vs_cpu"] = seconds["cuda"] / seconds["cpu"]
+        ratios[f"{name}_{goal}_auto_chose_the_faster"] = int(
+            chosen == min(seconds, key=seconds.get)
+        )
     return ratios

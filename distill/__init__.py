@@ -7,6 +7,10 @@ torch included, is loaded on first use.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from distill.core.interrupts import guard_the_command
+
+guard_the_command()  # before the imports that take time
+
 from distill.core.errors import DistillError, DistillWarning
 from distill.sim.gym.registration import register_plants
 
@@ -19,7 +23,7 @@ if TYPE_CHECKING:
     from distill.fitting.refine import refine
     from distill.laws.controller import LinearController, ScheduledController, load
     from distill.reporting.report import report
-    from distill.task.teachers import load_teacher
+    from distill.task.opening import load_teacher
     from distill.training.train import train
     from distill.verification.certify import certify, closed_loop_system
 
@@ -53,7 +57,7 @@ _HOMES = {
     "falsify": "falsification",
     "fit": "fitting.fit",
     "load": "laws.controller",
-    "load_teacher": "task.teachers",
+    "load_teacher": "task.opening",
     "refine": "fitting.refine",
     "report": "reporting.report",
     "train": "training.train",

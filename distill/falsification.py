@@ -21,7 +21,7 @@ from distill.loops.linearisation import natural_scale
 from distill.loops.scenarios import Scenario, Scenarios
 from distill.plants.courses import Course
 from distill.plants.plant import Plant
-from distill.task.guesses import check_guesses
+from distill.task.guesses import check_on_episodes
 from distill.task.opening import config_for, open_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike, need_plant, resolve_env
@@ -66,7 +66,7 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     if not plant.constrained:
         raise DistillError(f"{plant.name} has no safe bounds or requirements to break.")
     task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
-    check_guesses(task, chosen.budget)
+    check_on_episodes(task, chosen.budget)
     most = (
         min(chosen.rollouts, (chosen.budget - task.env.steps_taken) // task.horizon)
         if chosen.budget

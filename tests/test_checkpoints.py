@@ -6,19 +6,17 @@ import logging
 import pickle
 import re
 import shlex
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.wrappers.utils import RunningMeanStd
-from safetensors.torch import save_file
 from torch import nn
 
 import distill
 from distill import DistillError, load_teacher
-from tests.helpers import DATA, QUICK, linear_toml, mlp, without_returns, write
+from tests.helpers import DATA, QUICK, mlp, without_returns, write
 from tests.test_teachers import ENV, HIGH, LOW, NET, X, gives, renamed, to_limits
 
 ELU, TANH = (mlp(3, 8, 8, 2, activation=kind) for kind in (nn.ELU, nn.Tanh))
@@ -101,6 +99,20 @@ CASES = {
     "statistics as buffers": (
         NET.state_dict() | {"obs_mean": MEAN, "obs_std": VAR.sqrt()},
         to_limits(NET((X - MEAN) / VAR.sqrt()).tanh()),
+    ),
+    "a value head, copies and an optimiser": (
+        {"agent": {"ac": renamed(NET, "pi.fc1", "pi.fc2", "pi.mu") | under("pi.log_std", WIDE[4])
+                   | under("q1", OTHER), "ac_targ": under("pi", WIDE), "log_alpha": STD[0],
+                   "actor_opt": {"state": {0: {"exp_avg": torch.zeros(8, 3)}}}},
+         "last_states": torch.zeros(4, 3)},
+        to_limits(NET(X).tanh()),
+    ),
+    "a shared trunk": (
+        renamed(NET, "fc1", "fc2", "action_head") | under("V", OTHER[4]), to_limits(NET(X).tanh())
+    ),
+    "a model beside the actor": (
+        {"policy": NET.state_dict(), "dynamics": mlp(5, 8, 3).state_dict()},
+        to_limits(NET(X).tanh())
     ),
     "numpy and argparse": (
         {"actor": NET.state_dict(), "best": np.float64(2), "scores": np.arange(3),
@@ -185,7 +197,7 @@ class TestSpeltOut:
         [
             ({"bn1": nn.BatchNorm1d(8)}, "fc1 bn1 relu fc2 relu fc3"),
             ({"bn0": nn.BatchNorm1d(3)}, "bn0 fc1 relu fc2 relu fc3"),
-            ({"V": OTHER[4]}, "fc1 relu fc2 relu fc3"),
+            ({"gate": OTHER[4]}, "fc1 relu fc2 relu fc3"),
         ],
     )
     def test_a_refusal_gives_flags_that_work_and_are_stored(self, extra, words, cli, refused):
@@ -244,45 +256,6 @@ def test_an_array_of_objects_is_never_built(refused):
     refused("evaluate", ENV, "--teacher", "t.pt", naming="state_dict()")
 
 
-class TestGuesses:
-    def train(self, activation):
-        """An actor for an unstable plant, taught a stabilising law by gradient descent."""
-        net = mlp(2, 16, 16, 1, activation=activation).requires_grad_()
-        x = 2 * torch.rand(256, 2, generator=torch.Generator().manual_seed(0)) - 1
-        optimizer = torch.optim.Adam(net.parameters(), 0.01)
-        for _ in range(300):
-            optimizer.zero_grad()
-            (3 * net(x)[:, 0].tanh() - x @ torch.tensor([-1.0, -1.2])).square().mean().backward()
-            optimizer.step()
-        save_file(net.state_dict(), "t.safetensors")
-        return write("p.toml", linear_toml([[1.1, 0.5], [0, 1]], [[0], [1]], safe=4, limit=3))
-
-    def test_a_tanh_actor_read_as_relu_gets_both_returns_and_the_flag(self, cli):
-        command = "evaluate", self.train(nn.Tanh), "--teacher", "t.safetensors", "--json"
-        ran, right = cli(*command), cli(*command, "--activation", "tanh")
-        assumed, better = re.search(
-            r"is (\S+) as assumed.* (\S+) with --activation tanh[, ]", ran.err
-        ).groups()
-        assert float(assumed) < 2 * float(better) and "Warning" not in right.err
-        assert ran.json["teacher"]["return_mean"] < 2 * right.json["teacher"]["return_mean"]
-
-    def test_the_right_guess_gets_none(self):
-        with warnings.catch_warnings(action="error"):
-            distill.fit(self.train(nn.ReLU), "t.safetensors", episodes=8, eval_episodes=2)
-
-    def test_a_settled_forward_pass_costs_no_step(self):
-        plant, small = self.train(nn.ReLU), {"episodes": 8, "eval_episodes": 2}
-        settled = (
-            {"activation": "relu", "squash": "tanh"},
-            {"layers": "0 relu 2 relu 4", "squash": "tanh"},
-        )
-        steps = [
-            distill.fit(plant, "t.safetensors", **small, **options).metrics["env_steps"]
-            for options in (*settled, {})
-        ]
-        assert steps[0] == steps[1] == 8 * 50 < steps[2]
-
-
 def test_a_module_that_gives_a_distribution_acts_by_its_mode():
     class Squashed(nn.Module):
         def forward(self, x):
@@ -322,7 +295,6 @@ def test_a_script_that_keeps_a_state_is_refused_as_recurrent(refused):
     ],
     ids=["noise", "empty", "switched off"],
 )
-@pytest.mark.filterwarnings("ignore:.*not applied")
 def test_what_only_looks_like_a_normaliser_or_a_librarys_layout_is_not_one(beside):
     torch.save({"actor_state_dict": under("mlp", NET), **beside}, "t.pt")
     gives(load_teacher("t.pt", ENV), to_limits(NET(X).tanh()))
@@ -346,10 +318,11 @@ def test_other_spellings_of_statistics(names):
     ],
     ids=str,
 )
-def test_statistics_that_are_not_applied_get_a_warning(beside):
+def test_statistics_that_cannot_be_applied_are_a_question(beside):
     torch.save({"actor": NET.state_dict(), **beside}, "t.pt")
-    with pytest.warns(distill.DistillWarning, match="not applied"):
+    with pytest.raises(DistillError, match=r"does not say how that is applied.*normalize=False"):
         load_teacher("t.pt", ENV)
+    gives(load_teacher("t.pt", ENV, normalize=False), to_limits(NET(X).tanh()))
 
 
 def test_a_lone_vector_of_weights_is_a_prelu_or_is_refused(refused):
@@ -360,7 +333,8 @@ def test_a_lone_vector_of_weights_is_a_prelu_or_is_refused(refused):
 
 
 def test_the_suggested_layers_never_end_in_the_critic(refused):
-    torch.save(renamed(OTHER, "fc1", "fc2", "value_head") | under("action_head", OTHER[4]), "t.pt")
+    heads = renamed(OTHER, "fc1", "fc2", "value_head") | under("action_head", OTHER[4])
+    torch.save(heads | under("norm", nn.LayerNorm(3)), "t.pt")
     refused("evaluate", "Pendulum-v1", "--teacher", "t.pt", naming="fc2 relu action_head")
 
 

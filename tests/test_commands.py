@@ -56,7 +56,7 @@ def test_the_summary_and_its_streams(cli):
     ):
         assert words in ran.out
     assert "collecting" in ran.err and "collecting" not in ran.out
-    assert not cli("fit", "pendulum", "--quiet", *BRIEF).err
+    assert not cli("fit", "pendulum", "--quiet", "-o", "other.json", *BRIEF).err
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left_and_a_log_gets_lines(cli, monkeypatch):

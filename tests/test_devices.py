@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -11,6 +14,7 @@ from distill.fitting.regions import scheduling
 from distill.fitting.regions.mixture import Phase
 from distill.sim.environment import PlantEnvironment
 from distill.sim.episodes import Driver, run_episodes
+from distill.sim.kernels import rollouts
 from tests.helpers import FIXTURES, linear_toml, plant_of, write
 from tests.pretend_gpu import pretend_gpu
 from tests.toy_envs import point
@@ -166,3 +170,44 @@ def test_ended_episodes_are_stepped_no_further():
 def test_a_missing_device_is_refused(refused):
     refused("fit", "pendulum", "--device", "cuda:99", naming="--device cpu")
     refused("fit", "pendulum", "--device", "gpu", naming="auto, cpu, cuda")
+
+
+@pytest.mark.parametrize("goal", ["safe", "return"])
+def test_auto_keeps_to_the_cpu_kernel_where_triton_cannot_run(goal, monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(devices, "REPAYS_A_GPU", 1)
+    write("p.toml", WITH_NOISE)
+    options = {"optimizer": "cem", "iterations": 2, **SMALL}
+    on_the_cpu = mock.Mock(wraps=rollouts.CpuKernel)
+    with pretend_gpu(), mock.patch.multiple(rollouts, CudaKernel=no_compiler, CpuKernel=on_the_cpu):
+        distill.fit("p.toml", lambda x: -0.02 * x[:, :1], goal=goal, **options)
+    assert on_the_cpu.called
+
+
+def test_the_gpu_benchmark_compares_the_two_devices_and_judges_auto(monkeypatch):
+    from benchmarks import commands
+
+    monkeypatch.setattr(commands, "GPU_FITS", [("a", "safe"), ("b", "safe")])
+    monkeypatch.setattr(commands, "fit", lambda *_, device="cpu": (1 + (device == "cpu"), 0))
+    monkeypatch.setattr(commands, "chosen_by_auto", lambda name, _: {"a": "cpu", "b": "cuda"}[name])
+    assert list(commands.run_on_gpu().values()) == [0.5, 0, 0.5, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+def test_a_fit_runs_in_a_forked_child_after_one_in_its_parent():
+    script = """
+import multiprocessing, distill
+def fit():
+    distill.fit("pendulum", goal="return", episodes=256, eval_episodes=2, horizon=20, iterations=2)
+fit()
+child = multiprocessing.get_context("fork").Process(target=fit, daemon=True)
+child.start()
+child.join(60)
+assert child.exitcode == 0
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | {"OMP_NUM_THREADS": "2"}
+    )

@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 from scipy.io import savemat
 from torch import nn
 
-from distill import DistillError, DistillWarning, load_teacher
+from distill import DistillError, load_teacher
 from tests.helpers import QUICK, mlp
 from tests.test_checkpoints import MEAN, VAR, clipped, with_statistics
 from tests.test_teachers import ENV, NET, X, gives, to_limits
@@ -105,8 +105,10 @@ class TestOnnx:
 
     def test_an_output_within_one_names_the_flag(self):
         save_graph([hidden(), head("h", "mu"), node("Tanh", ["mu"], ["y"])], **WEIGHTS)
-        with pytest.warns(DistillWarning, match='squash="rescale"'):
+        with pytest.raises(DistillError, match='squash="clip"`, or `squash="rescale"'):
             load_teacher("t.onnx", ENV)
+        with pytest.raises(DistillError, match="would add another"):
+            load_teacher("t.onnx", ENV, squash="tanh")
         with warnings.catch_warnings(action="error"):
             gives(
                 load_teacher("t.onnx", ENV, squash="rescale"), to_limits(NET[4](NET[0](X)).tanh())
@@ -243,3 +245,59 @@ def test_files_cut_short(save, share, refused):
     content = Path("t").read_bytes()
     Path("t").write_bytes(content[: int(share * len(content))])
     refused("evaluate", ENV, "--teacher", "t", naming="teacher t")
+
+
+class TestWhatTheFileShows:
+    LINEAR = NET[4](NET[0](X))
+
+    def test_a_state_that_is_only_passed_through_is_no_memory(self):
+        model = save_graph([hidden(), head("h"), node("Identity", ["state"], ["after"])], **WEIGHTS)
+        model.graph.input.append(helper.make_tensor_value_info("state", TensorProto.DOUBLE, ["b"]))
+        model.graph.output.append(helper.make_tensor_value_info("after", TensorProto.DOUBLE, None))
+        onnx.save(model, "t.onnx")
+        gives(load_teacher("t.onnx", ENV), clipped(self.LINEAR))
+
+    def test_rllibs_means_and_deviations(self):
+        nodes = [hidden("obs"), head("h", "z"), node("Concat", ["z", "z"], ["output"], axis=1)]
+        model = save_graph(nodes, ["output"], **WEIGHTS)
+        model.graph.input[0].name = "obs"
+        onnx.save(model, "t.onnx")
+        gives(load_teacher("t.onnx", ENV), to_limits(self.LINEAR.clamp(-1, 1)))
+
+    def test_the_mean_of_a_gaussian_is_no_action_yet(self):
+        nodes = [hidden(), head("h", "mu"), node("Neg", ["mu"], ["log_std"])]
+        save_graph([*nodes, node("Abs", ["mu"], ["value"])], ["mu", "log_std", "value"], **WEIGHTS)
+        gives(
+            load_teacher("t.onnx", ENV), to_limits(self.LINEAR.clamp(-1, 1))
+        )  # as rl_games has it
+        save_graph(nodes, ["mu", "log_std"], **WEIGHTS)
+        with pytest.raises(DistillError, match="squash="):
+            load_teacher("t.onnx", ENV)
+
+    def test_a_scaling_in_the_metadata_is_a_question(self, refused):
+        model = save_graph([hidden(), head("h")], **WEIGHTS)
+        helper.set_model_props(model, {"action_scale": "0.25", "default_joint_pos": "0.4,1"})
+        onnx.save(model, "t.onnx")
+        flags = '--action-scale "0.25" --action-offset "0.4,1"'
+        refused("evaluate", ENV, "--teacher", "t.onnx", naming=flags)
+
+    def test_an_action_that_depends_on_its_batch_is_refused(self):
+        rounding = [
+            node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+            node("DequantizeLinear", ["q", "scale", "zero"], ["rounded"]),
+        ]
+        save_graph([*rounding, hidden("rounded"), head("h")], **WEIGHTS)
+        with pytest.raises(DistillError, match="depends on the rest of the batch"):
+            load_teacher("t.onnx", ENV)
+
+    @pytest.mark.parametrize("kind", [np.int8, np.float32])
+    def test_a_keras_layer_with_weights_left_over_is_refused(self, kind):
+        options = {"activation": "linear"}
+        save_h5("t.h5", [("Dense", options, [np.ones((3, 2), kind), B3, B3])])
+        with pytest.raises(DistillError, match="leaves weights over"):
+            load_teacher("t.h5", ENV)
+
+    def test_an_nnet_header_of_lone_zeros_scales_nothing(self):
+        numbers = [value for layer in LAYERS for part in layer for value in part.ravel()]
+        Path("t.nnet").write_text("\n".join(["3,3,2,8,", "3,8,8,2,", *"00000", *map(str, numbers)]))
+        gives(load_teacher("t.nnet", ENV), clipped(NET(X)))

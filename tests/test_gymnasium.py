@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -8,9 +9,12 @@ import torch
 
 import distill
 from distill import DistillError
+from distill.core.spaces import Actions
+from distill.laws.law import Law
 from distill.sim.episodes import Driver, run_episodes
 from distill.sim.gym.environment import GymEnvironment
 from distill.sim.gym.source import GymSource
+from distill.sim.gym.workers.jobs import Job, Runner
 from tests.helpers import QUICK, ROOT, controller_for, linear_toml, mlp, write
 from tests.toy_envs import point, with_spaces
 
@@ -163,16 +167,98 @@ class TestWrappers:
 
         assert distill.evaluate(make, teacher=balancing, episodes=2).teacher.return_mean == 500
 
-    def test_normalised_observations_are_frozen_and_called_out(self):
-        def make():
-            env = gym.wrappers.NormalizeObservation(point())
-            env.obs_rms.var[:], env.obs_rms.count = 4, 100
-            return env
+    @staticmethod
+    def normalised(count=100, outside=lambda x: x.clip(-10, 10)):
+        env = gym.wrappers.NormalizeObservation(point())
+        env.obs_rms.mean[:], env.obs_rms.var[:], env.obs_rms.count = 0.5, 4, count
+        return gym.wrappers.TransformObservation(env, outside, None)
 
-        with pytest.warns(distill.DistillWarning, match="not raw observations"):
-            wrapped = distill.evaluate(make, teacher=lambda x: 2 - 2 * x[:, :2]).teacher
-        plain = distill.evaluate(point, teacher=lambda x: 2 - x[:, :2]).teacher
-        assert wrapped.return_mean == pytest.approx(plain.return_mean, rel=1e-5)
+    def test_normalised_observations_are_folded_into_the_law(self):
+        fitted = distill.fit(self.normalised, lambda x: 2 - x[:, :2], episodes=4, eval_episodes=2)
+        np.testing.assert_allclose(
+            fitted.matrix, [[-0.5, 0, 0, 2.25], [0, -0.5, 0, 2.25]], atol=0.01
+        )
+        wrapped, plain = (
+            distill.evaluate(fitted, env=env, teacher=fitted).student
+            for env in (self.normalised, point)
+        )
+        assert wrapped == plain
+
+    def test_a_law_that_was_stored_on_normalised_observations_still_reads_them(self):
+        fitted = distill.fit(self.normalised, lambda x: 2 - x[:, :2], episodes=4, eval_episodes=2)
+        older = replace(
+            fitted,
+            weights=-np.eye(2, 3),
+            bias=np.full(2, 2.0),
+            env={"kind": "python", "name": "Point"},
+        )
+        before, after = (
+            distill.evaluate(law, env=self.normalised, teacher=law).student.return_mean
+            for law in (older, fitted)
+        )
+        assert before == pytest.approx(after, rel=0.01)
+
+    @pytest.mark.parametrize(
+        ("options", "naming"),
+        [({"count": 1e-4}, "still empty"), ({"outside": np.tanh}, "after NormalizeObservation")],
+    )
+    def test_statistics_that_cannot_be_folded(self, options, naming):
+        with pytest.raises(distill.DistillError, match=naming):
+            distill.evaluate(lambda: self.normalised(**options), teacher=lambda x: x[:, :2])
+
+    @pytest.mark.parametrize(
+        ("repeat", "limit", "dt"), [(1, 1000, 0.05), (4, 50, 0.2), (4, 20, 0.2), (3, 1000, 0.15)]
+    )
+    def test_time_limits_and_repeated_actions_are_as_in_gymnasium(self, repeat, limit, dt):
+        class Repeat(gym.Wrapper):
+            def step(self, action):
+                total = 0.0
+                for _ in range(repeat):
+                    seen, reward, ended, cut, info = self.env.step(action)
+                    total += reward
+                    if ended or cut:
+                        break
+                return seen, total, ended, cut, info
+
+        def make():
+            return gym.wrappers.TimeLimit(Repeat(gym.make("Pendulum-v1")), limit)
+
+        env, rewards, cut = make(), [], False
+        env.reset(seed=0)
+        while not cut:
+            _, reward, _, cut, _ = env.step(np.float32([1]))
+            rewards.append(reward)
+        teacher = lambda x: 1 + 0 * x[:, :1]  # noqa: E731
+        run = distill.evaluate(make, teacher=teacher, episodes=1).teacher
+        assert (run.length_mean, run.return_mean) == pytest.approx((len(rewards), sum(rewards)))
+        assert (
+            distill.evaluate(make, teacher=teacher, episodes=1, horizon=300).teacher.length_mean
+            == 300
+        )
+        assert distill.LinearController.from_matrix([[0, 0, 0, 1]], make).dt == pytest.approx(dt)
+
+    def test_integer_actions_are_rounded(self):
+        applied = []
+
+        class Gears(gym.ActionWrapper):
+            action_space = gym.spaces.Box(-5, 5, (2,), np.int64)
+
+            def action(self, action):
+                applied.append(action.tolist())
+                return np.float32([1, 1])
+
+        distill.evaluate(
+            Gears(point()), teacher=lambda x: 0 * x[:, :2] + [2.9999, -0.6], episodes=1, horizon=1
+        )
+        assert applied == [[3, -1]]
+
+    def test_an_episode_does_not_depend_on_those_that_its_box2d_world_has_seen(self):
+        source, rng = GymSource("BipedalWalker-v3"), np.random.default_rng(0)
+        law = Law.of(rng.normal(size=(4, 25)), Actions.box([-1] * 4, [1] * 4))
+        jobs, used = [Job(law, seed, 120) for seed in range(6)], Runner(source)
+        assert [used.run(job).total for job in jobs] == [
+            Runner(source).run(job).total for job in jobs
+        ]
 
     def test_clip_action_leaves_the_limits_and_a_lambda_is_named_by_its_spec(self):
         fitted = distill.fit(

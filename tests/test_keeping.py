@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import distill
+from distill.training.evolve import train_nes
+from distill.training.train import TRAINERS
 from tests.helpers import FIXTURES, QUICK, write
 
 
@@ -86,3 +89,75 @@ def test_a_reader_that_has_gone_gives_the_shells_usual_status():
     )
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["export log.json -o", "compare log.json log.json -o", "evaluate log.json --trajectories"],
+)
+@pytest.mark.parametrize("since", ["nothing", "grown", "moved", "refined"])
+def test_the_log_that_a_controller_came_from_is_kept(command, since, cli, refused):
+    Path("runs").mkdir()
+    log = Path(write("runs/log.csv", "".join(f"{i % 3},{i % 4},{i % 5}\n" for i in range(20))))
+    cli("fit", "pendulum", "--data", log, "-o", "log.json")
+    if since == "grown":
+        log.write_text(log.read_text() + "1,2,3\n")
+    elif since == "moved":
+        log = log.rename("log.csv")
+    elif since == "refined":
+        cli("refine", "log.json", "--state", "0.1,0", "-o", "log.json", *QUICK)
+    before = log.read_bytes()
+    refused(*command.split(), log, naming="is an input here")
+    assert log.read_bytes() == before
+
+
+def test_the_default_output_replaces_only_a_fit_of_the_same_thing(cli, refused):
+    small = "--episodes", 2, "--eval-episodes", 2, "--horizon", 5
+    for _ in range(2):
+        cli("fit", "pendulum", *small)
+    for name in ("a.csv", "b.csv"):
+        write(name, "".join(f"{i % 3},{i % 4}\n" for i in range(20)))
+    refused("fit", "cartpole", *small, naming="-o")
+    refused("fit", "--data", "a.csv", naming="-o")
+    assert distill.load("controller.json").env["name"] == "pendulum"
+    cli("fit", "--data", "a.csv", "-o", "controller.json")
+    cli("fit", "--data", "a.csv")
+    refused("fit", "--data", "b.csv", naming="-o")
+    write("controller.json", '{"my": "notes"}')
+    refused("fit", "pendulum", *small, naming="-o")
+
+
+def test_training_keeps_the_old_teacher_until_the_new_one_is_finished(cli, monkeypatch):
+    def interrupted(*arguments):
+        yield next(train_nes(*arguments))
+        raise KeyboardInterrupt
+
+    old = Path(write("t.safetensors", "the old teacher"))
+    command = "train", "pendulum", "--algo", "nes", "--iterations", 1, "--population", 2, "-o", old
+    with monkeypatch.context() as patch:
+        patch.setitem(TRAINERS, "nes", interrupted)
+        assert "t.unfinished.safetensors" in cli(*command, status=130).err
+    assert old.read_text() == "the old teacher"
+    cli(*command)
+    assert sorted(map(str, Path().iterdir())) == ["t.safetensors", "t.unfinished.safetensors"]
+    assert all(distill.load_teacher(path) for path in Path().iterdir())
+
+
+def test_a_write_protected_output_is_kept(pendulum, refused):
+    output = Path(write("law.csv", "mine"))
+    output.chmod(0o444)
+    refused("export", pendulum, "-o", output, naming="write-protected")
+    assert output.read_text() == "mine"
+
+
+@pytest.mark.parametrize("module", ["gymnasium", "click", "torch"])
+def test_ctrl_c_while_a_library_loads_leaves_no_traceback(module):
+    """A stand-in for that library interrupts the process as it is imported."""
+    write(f"{module}.py", "import signal\nsignal.raise_signal(signal.SIGINT)")
+    ran = subprocess.run(
+        [sys.executable, "-m", "distill", "fit", "pendulum"],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert (ran.returncode, ran.stderr) == (130, "Interrupted.\n")

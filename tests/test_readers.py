@@ -189,7 +189,9 @@ class TestLogs:
 
     def test_faults(self, refused):
         refused("fit", "--data", save_csv(log(), "a,b,c"), "--actions", "d", naming="no column 'd'")
-        refused("fit", "cartpole", "--data", "log.csv", naming="position, velocity")
+        refused(
+            "fit", "cartpole", "--data", "log.csv", "--actions", "c", naming="position, velocity"
+        )
         refused("fit", "--data", "log.csv", "--goal", "safe", naming="always match")
         refused("fit", "--data", save_csv(log(3)), naming="at least 5")
         refused("fit", "--data", save_csv(np.ones((6, 1100))), naming="limit is 1,024")

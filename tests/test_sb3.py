@@ -5,6 +5,7 @@ import json
 import shutil
 import zipfile
 from collections import OrderedDict
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import distill
-from distill import DistillWarning, load_teacher
+from distill import DistillError, DistillWarning, load_teacher
 from tests.helpers import DATA, ROOT, observations, python, write
 from tests.toy_envs import point, with_spaces
 
@@ -100,7 +101,7 @@ def test_critics_take_actions_in_the_environments_units(algorithm):
     np.testing.assert_allclose(load_teacher("agent.zip").critic(X, actions), expected, atol=1e-4)
 
 
-def test_only_data_and_policy_are_needed_and_no_pickle_in_them_is_read():
+def test_only_data_and_policy_are_needed():
     model = saved(TD3)
 
     def age(members):
@@ -253,13 +254,68 @@ def test_missing_statistics_are_an_error(cli, refused):
     cli("evaluate", ENV, "--teacher", "agent.zip")
 
 
-def test_a_frozen_feature_that_moves_gets_a_warning():
+def test_an_input_that_never_varied_keeps_its_value_and_need_not_be_observed():
     env = normalising()
-    env.obs_rms.var[1] = 1e-12
-    saved(PPO, env)
+    env.obs_rms.var[2], env.obs_rms.count = 1e-10, 1e6
+    model = saved(PPO, env)
     env.save("vecnormalize.pkl")
-    with pytest.warns(DistillWarning, match="index 1"):
-        distill.evaluate(ENV, teacher="agent.zip")
+    as_trained = np.column_stack([X[:, :2], np.full(len(X), env.obs_rms.mean[2])])
+    matches(model, env.normalize_obs(as_trained))
+    shorter = load_teacher("agent.zip", ENV, env_kwargs={"size": 2})
+    np.testing.assert_allclose(shorter(X[:, :2]), load_teacher("agent.zip")(X), atol=1e-6)
+
+
+def test_an_input_in_small_units_is_not_taken_for_one_that_never_varied():
+    env = normalising()
+    env.obs_rms.mean[2], env.obs_rms.var[2], env.obs_rms.count = 0, 1e-8, 1e6
+    model = saved(PPO, env)
+    env.save("vecnormalize.pkl")
+    matches(model, env.normalize_obs(X))
+
+
+def test_the_optimiser_shows_an_input_that_was_always_zero():
+    model = saved(TD3)
+    inputs = torch.tensor(X * [1, 1, 0], dtype=torch.float32)
+    model.actor(inputs).sum().backward()
+    model.actor.optimizer.step()
+    for state in model.actor.optimizer.state.values():
+        state["step"] += 5000
+    model.save("agent.zip")
+    matches(model, inputs.numpy())
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("task", ["Pendulum-v1", "MountainCarContinuous-v0"])
+def test_an_off_policy_agent_behind_vecnormalize_needs_its_statistics(task, seed):
+    plain = DummyVecEnv([lambda: gym.make(task)])
+    for env in (plain, VecNormalize(plain)):
+        options = {"buffer_size": 50, "policy_kwargs": {"net_arch": [4]}, "device": "cpu"}
+        SAC("MlpPolicy", env, seed=seed, **options).learn(30).save("agent.zip")
+        with nullcontext() if env is plain else pytest.raises(DistillError, match="VecNormalize"):
+            load_teacher("agent.zip")
+
+
+def test_a_wrapper_of_training_that_the_task_lacks_is_a_question(cli, refused):
+    saved(PPO, gym.make("Pendulum-v1"))
+    write("config.yml", "env_wrapper: rl_zoo3.wrappers.ActionSmoothingWrapper")
+    command = "evaluate", "Pendulum-v1", "--teacher", "agent.zip", "--episodes", 1
+    refused(*command, naming=["ActionSmoothingWrapper", "module:factory", "--expected-return"])
+    cli(*command, "--expected-return", -1500)
+
+
+def test_an_activation_that_the_zip_contradicts_is_refused():
+    model = saved(TD3)
+    matches(model, activation="ReLU")
+    with pytest.raises(DistillError, match=r"no effect.*with relu"):
+        load_teacher("agent.zip", activation="tanh")
+
+
+def test_the_zoos_ant_scores_as_in_training_whatever_its_contact_forces(data):
+    for options in ({}, {"use_contact_forces": True}):
+        run = distill.evaluate(
+            "Ant-v4", teacher=data / "zoo/trpo/Ant-v3_1", env_kwargs=options, episodes=1
+        )
+        assert run.teacher.return_mean == pytest.approx(5100, rel=0.05)
 
 
 def test_time_feature_and_frame_stack_give_the_zoos_view():

@@ -118,7 +118,7 @@ class TestWarnings:
 
     def test_actions_in_other_units(self):
         states = np.random.default_rng(0).normal(size=(50, 2))
-        with pytest.warns(DistillWarning, match="outside its limits"):
+        with pytest.raises(DistillError, match=r"outside its limits.*column_scale"):
             distill.fit("pendulum", data=(states, 1e4 * states[:, 0]))
         with pytest.warns(DistillWarning) as said:
             distill.fit("pendulum", lambda x: 99 + x[:, :1], episodes=2, eval_episodes=2)
@@ -126,7 +126,7 @@ class TestWarnings:
 
     def test_a_key_that_slipped_under_parameters(self):
         text = linear_toml([[0.5]], [[1]]) + "[parameters]\ndt = 0.1\n"
-        with pytest.warns(DistillWarning, match="dt goes at the top"):
+        with pytest.raises(DistillError, match="dt goes at the top"):
             resolve_env(write("p.toml", text))
 
     def test_a_poor_match_on_few_states_suggests_more_states(self, cli):

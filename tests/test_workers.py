@@ -12,9 +12,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +29,7 @@ from distill import DistillError, DistillWarning, LinearController
 from distill.core.spaces import Actions
 from distill.laws.law import Law
 from distill.sim.gym.source import GymSource
+from distill.sim.gym.workers.cluster import RayPool
 from distill.sim.gym.workers.jobs import Job
 from distill.sim.gym.workers.pools import Processes
 from tests import toy_envs
@@ -389,3 +392,19 @@ def test_a_wrong_ray_address_fails_at_once(refused):
     with socket.socket() as ours:  # bound, and not listening
         ours.bind(("127.0.0.1", 0))
         refused(*FLAGS, "--ray", f"127.0.0.1:{ours.getsockname()[1]}", naming="Cannot reach")
+
+
+def test_a_node_lost_from_a_full_cluster_is_an_error_after_the_stated_time(monkeypatch):
+    ray = mock.Mock()
+    ray.available_resources.return_value = {"CPU": 2}
+    ray.cluster_resources.side_effect = [{"CPU": 2}, {"CPU": 2}, {"CPU": 1}]
+    ray.wait.return_value = [], []
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with pytest.raises(DistillError, match="lost a node, and no episode has ended in 60 s"):
+        RayPool(GymSource("Pendulum-v1"), "auto", None).run([mock.Mock()])
+    assert [call.kwargs["timeout"] for call in ray.wait.call_args_list] == [60, 60]
+
+
+def test_the_ray_extra_has_the_client_that_ray_addresses_need():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["ray"] == ["ray[client]"]

@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from distill.evaluation import advice, summaries
 from distill.evaluation.figures import Figures
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller
-from distill.task.sources import plant_for
+from distill.laws.inputs import inputs_of
+from distill.task.sources import env_record, plant_for, resolve_env
 
 
 @click.command(cls=o.Command)
@@ -28,11 +30,12 @@ from distill.task.sources import plant_for
 )
 @o.as_json
 @o.quiet
-def fit(output: Path, report: Path | None, as_json: bool, **flags: Any) -> None:
+def fit(output: Path | None, report: Path | None, as_json: bool, **flags: Any) -> None:
     """Distil a teacher into u = clip(Wx + b).
 
     ENV is a plant's TOML file, a built-in plant, a Gymnasium id or module:factory.
     """
+    output = output or _default_output(flags["env"], flags["env_kwargs"], flags["data"])
     _check_controller_path(output)
     if report is not None:
         from distill.reporting.report import check_report_path
@@ -63,6 +66,23 @@ def refine(controller: Path, output: Path | None, as_json: bool, **flags: Any) -
     refined = distill.refine(controller, output=output, **o.keywords(flags))
     _summarise(refined, output, as_json)
     sys.exit(int(refined.safety == "unsafe"))
+
+
+def _default_output(env: str | None, env_kwargs: dict[str, Any] | None, log: Path | None) -> Path:
+    """It replaces only an earlier fit for the same environment, or without one to the same log."""
+    path = Path("controller.json")
+    if not path.is_file() or (env is None and log is None):
+        return path
+    ours = {} if env is None else env_record(resolve_env(env, env_kwargs))
+    with suppress(DistillError):
+        earlier = distill.load(path)
+        same = all(earlier.env.get(key) == ours.get(key) for key in ("kind", "name", "path"))
+        made_from = {Path(each["path"]) for each in inputs_of(earlier)}
+        if same and (ours or (log and log.resolve() in made_from)):
+            return path
+    raise DistillError(
+        f"{path} is here already, and is not a fit of {env or log}. Say where to save with -o."
+    )
 
 
 def _has_own_config() -> bool:

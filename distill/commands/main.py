@@ -7,6 +7,7 @@ import click
 
 from distill.commands import checking, comparing, console, fitting, one_shot, outputs, plants
 from distill.core.errors import DistillError, first_line
+from distill.core.interrupts import INTERRUPTED
 
 
 class _InOrder(click.Group):
@@ -47,9 +48,9 @@ def main(args: Sequence[str] | None = None) -> None:
         except (DistillError, OSError) as error:
             console.tell(f"Error: {' '.join(str(error).split())}")
             sys.exit(2)
-        except click.Abort as abort:
+        except (click.Abort, KeyboardInterrupt) as abort:
             console.tell(f"Interrupted. {abort.__cause__ or ''}".strip())
-            sys.exit(130)
+            sys.exit(INTERRUPTED)
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "memory" not in str(error):
                 raise

@@ -8,7 +8,7 @@ import click
 
 import distill
 from distill.commands import console
-from distill.core.config import load_config
+from distill.core.config import has_entry, load_config
 from distill.evaluation import summaries
 from distill.evaluation.figures import Figures
 from distill.exporting.csv import to_csv
@@ -31,8 +31,8 @@ FLAGS = ("--env", "--do_eval", "--test_episodes", "--do_retrain")
 @click.option("--do_retrain", is_flag=True, help="First train a new network into this folder.")
 def one_shot(env: str, do_eval: bool, test_episodes: int, do_retrain: bool) -> None:
     """Print the coefficient matrix. A configs.json in this folder is used, with its model_path."""
-    config = Path("configs.json") if Path("configs.json").is_file() else None
     name, teacher = resolve_env(env).name, None
+    config = Path("configs.json") if has_entry(Path("configs.json"), name) else None
     if do_retrain:
         teacher = _claim(re.sub(r"\W+", "_", name))
         try:

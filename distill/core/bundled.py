@@ -17,3 +17,7 @@ def builtin_name(typed: str) -> str | None:
     """Return the built-in plant that `Cartpole` or `self-driving` stands for."""
     name = typed.lower().replace("-", "_").replace(" ", "_")
     return name if name in plant_names() else None
+
+
+def holds(path: Path) -> bool:
+    return path.resolve() == CONFIGS.resolve() or path.resolve().parent == ENVS.resolve()

@@ -42,13 +42,19 @@ def load_config(
     base = (_read_entry(bundled.CONFIGS, env_name) if use_bundled else None) or Config()
     if path is None:
         return base
-    own = _read_entry(Path(path), env_name, warn_if_absent=True) or Config()
+    if (own := _read_entry(Path(path), env_name)) is None:
+        hint = suggest(env_name, read_json(Path(path)))
+        raise DistillError(f"--config: {path} has no entry for {env_name}.{hint}")
     if own.starts is not None and not _same_box(own.starts, initial):
         warn(
             f"{path}: initial_conditions are not used, and differ from the starts of "
             f"{env_name}. To change those, edit a copy of its plant file."
         )
     return Config(base.train | own.train, base.fit | own.fit, own.model_path or base.model_path)
+
+
+def has_entry(path: Path, env_name: str) -> bool:
+    return path.is_file() and _read_entry(path, env_name) is not None
 
 
 def _same_box(starts: Any, initial: np.ndarray | None) -> bool:
@@ -62,7 +68,7 @@ def _same_box(starts: Any, initial: np.ndarray | None) -> bool:
     )
 
 
-def _read_entry(path: Path, env_name: str, warn_if_absent: bool = False) -> Config | None:
+def _read_entry(path: Path, env_name: str) -> Config | None:
     entries = read_json(path)
     if not isinstance(entries, dict):
         raise DistillError(f"{path} should hold an object with one entry per environment.")
@@ -74,8 +80,6 @@ def _read_entry(path: Path, env_name: str, warn_if_absent: bool = False) -> Conf
             )
     key = next((k for k in entries if env_name in (k, bundled.builtin_name(k))), None)
     if key is None:
-        if warn_if_absent:
-            warn(f"{path} has no entry for {env_name}.{suggest(env_name, entries)}")
         return None
     keys = {name: value for name, value in entries[key].items() if name not in _BOX_KEYS}
     entry = validate(_Entry, keys, f"{path}: {key}")

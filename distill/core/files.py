@@ -16,10 +16,13 @@ import numpy as np
 import webencodings
 
 from distill.core.errors import DistillError, blame
+from distill.core.kinds import NOT_THE_FILE, refuse_kinds
 
 PathLike = str | os.PathLike[str]
 MIB = 1 << 20
-_OUTPUTS: ContextVar[tuple[Path, ...]] = ContextVar("outputs", default=())
+# The outputs of the work under way, and its inputs so far.
+_FILES: ContextVar[tuple[tuple[Path, ...], list[Path] | None]]
+_FILES = ContextVar("files", default=((), None))
 
 
 class WouldOverwrite(DistillError):
@@ -27,24 +30,33 @@ class WouldOverwrite(DistillError):
 
 
 @contextmanager
-def writing(*outputs: PathLike | None) -> Iterator[None]:
-    """Around the reading of a command's inputs: no output is one of them, or cannot be written."""
-    paths = tuple(Path(output) for output in outputs if output is not None)
+def writing(*outputs: PathLike | None) -> Iterator[list[Path]]:
+    """Around the reading of a command's inputs: no output is one of them, or cannot be written.
+
+    The list that it gives fills with those inputs.
+    """
+    paths, inputs = tuple(Path(output) for output in outputs if output is not None), list[Path]()
     for path in paths:
         check_output(path)
-    token = _OUTPUTS.set(_OUTPUTS.get() + paths)
+    token = _FILES.set((_FILES.get()[0] + paths, inputs))
     try:
-        yield
+        yield inputs
     finally:
-        _OUTPUTS.reset(token)
+        _FILES.reset(token)
 
 
-def protect(path: Path) -> None:
-    """Say that `path` is an input. Every file that is read passes through here."""
-    for output in _OUTPUTS.get():
-        with suppress(OSError):  # one of them does not exist
-            if output.samefile(path):
+def protect(path: Path, digest: str | None = None) -> None:
+    """Say that `path` is an input. Every file that is read passes through here.
+
+    Where it is gone, an output with its SHA-256 `digest` is that input, moved.
+    """
+    outputs, inputs = _FILES.get()
+    for output in outputs:
+        with suppress(OSError):  # the output does not exist
+            if output.samefile(path) if path.exists() else sha256(output) == digest:
                 raise WouldOverwrite(f"{output} is an input here. Write to another file.")
+    if inputs is not None:
+        inputs.append(path)
 
 
 def require_file(path: Path, limit: int) -> None:
@@ -55,12 +67,14 @@ def require_file(path: Path, limit: int) -> None:
             raise DistillError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
         if path.stat().st_size > limit:
             raise DistillError(f"{path} is larger than the limit of {limit // MIB:,} MiB.")
+        refuse_kinds(path, NOT_THE_FILE)
 
 
 def read_text(path: Path, limit: int = 64 * MIB) -> str:
     """Return the text of a UTF-8 or UTF-16 file, with no byte-order mark and LF line ends."""
     require_file(path, limit)
     with blame(f"Cannot read {path}"):
+        refuse_kinds(path)
         content = path.read_bytes()
     with blame(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8"):
         text, _ = webencodings.decode(content, "utf-8", errors="strict")
@@ -104,6 +118,8 @@ def check_output(path: Path) -> None:
         raise DistillError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if path.exists() and not path.is_file():
         raise DistillError(f"Cannot write {path}: it is not a regular file.")
+    if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        raise DistillError(f"Cannot write {path}: it is write-protected. Write to another file.")
     with blame(f"Cannot write in the folder {path.parent}"):
         tempfile.TemporaryFile(dir=path.parent).close()
 

@@ -42,7 +42,7 @@ def _output(text: str, default: str | None = None) -> Option:
 
 class FitArguments(Schema):
     teacher: _Teacher = None
-    output: Annotated[Path, _output("Where to save it.")] = Path("controller.json")
+    output: Annotated[Path | None, _output("Where to save it.", "controller.json")] = None
     data: Annotated[
         Path | None,
         Option(
@@ -53,7 +53,7 @@ class FitArguments(Schema):
     ] = None
     actions: Annotated[
         list[str] | None,
-        Option("The log's action columns.", LOG, default="u*, action*, else the last"),
+        Option("The log's action columns.", LOG, default="u*, action*; with no header, the last"),
     ] = None
 
 
@@ -112,7 +112,7 @@ class TrainArguments(Schema):
 
 _OPENING = settings.Workers, settings.TeacherOptions, settings.EnvOptions
 SCHEMAS: dict[str, tuple[type[Schema], ...]] = {
-    "fit": (FitArguments, settings.FitSettings, *_OPENING, settings.Compute),
+    "fit": (FitArguments, settings.LogOptions, settings.FitSettings, *_OPENING, settings.Compute),
     "refine": (
         RefineArguments,
         settings.Where,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from distill.core.flags import HARDWARE, LAW, LONG, MAIN, OPENING, OPTIMISER, RUN, Option
+from distill.core.flags import HARDWARE, LAW, LOG, LONG, MAIN, OPENING, OPTIMISER, RUN, Option
 from distill.core.schema import (
     MAX_REGIONS,
     Count,
@@ -28,6 +28,10 @@ EpisodeCount = Annotated[int, Field(ge=1, le=1_000_000)]
 # The keyword `margin`: safety must also hold with the applied action scaled by 1 ± this.
 GainTolerance = Annotated[float, Field(ge=0, lt=1)]
 DEFAULT_GAIN_TOLERANCE = 0.05
+ACTIVATION_NAMES = (
+    "relu", "tanh", "elu", "leaky_relu", "gelu", "silu", "selu", "celu", "mish", "relu6", "sigmoid",
+    "softplus", "softsign", "hardtanh", "hardswish",
+)  # fmt: skip
 
 # Options that several schemas have.
 SeedOption = Annotated[Seed, Option("Seed of every random choice.", RUN)]
@@ -226,7 +230,7 @@ class TeacherOptions(Schema):
             "Between layers: relu, tanh, elu and so on.",
             OPENING,
             "NAME",
-            examples=("relu", "tanh", "elu"),
+            examples=ACTIVATION_NAMES,
         ),
     ] = None
     squash: Annotated[
@@ -252,12 +256,38 @@ class TeacherOptions(Schema):
     ] = None
     normalize: Annotated[
         str | bool | None,
-        Option("The teacher's VecNormalize or RunningMeanStd.", OPENING, "FILE"),
+        Option("The teacher's VecNormalize, or its mean and variance.", OPENING, "FILE"),
         Option("Go on without such statistics.", OPENING, spelling="--no-normalize"),
+    ] = None
+    expected_return: Annotated[
+        Finite | None,
+        Option(
+            "Stop if the teacher scores far below this.",
+            OPENING,
+            default="the return that training saved",
+        ),
     ] = None
     trust: Annotated[
         bool, Option("Allow a teacher or a stored environment that runs code.", OPENING)
     ] = False
+
+
+class LogOptions(Schema):
+    """What a user may say about a log. Each answers a question that its numbers can raise."""
+
+    lag: Annotated[
+        int | None,
+        Field(ge=0, le=1000),
+        Option("Pair each action with the state so many rows before it.", LOG, "ROWS"),
+    ] = None
+    missing: Annotated[
+        str | Finite | None,
+        Option("Leave out rows that hold this value; or none.", LOG, "X", examples=("none",)),
+    ] = None
+    column_scale: Annotated[
+        str | dict[str, Finite] | None,
+        Option('Multiply columns, as in "angle=0.01745,volts=0.001".', LOG, "NAME=X[,…]"),
+    ] = None
 
 
 class EnvOptions(Schema):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -88,6 +88,16 @@ class Actions:
         return f"{self.size} continuous action{'s' * (self.size > 1)}"
 
 
+class Normalisation(NamedTuple):
+    """What an environment's wrapper would do to its observations, from so many samples."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    epsilon: float
+    clip: np.ndarray
+    samples: float
+
+
 @dataclass(frozen=True, eq=False)
 class Interface:
     """An environment as seen from outside."""
@@ -100,6 +110,8 @@ class Interface:
     horizon: int = 1000
     # What numbered states and actions are, where that is known: {"x2": "pole_angle"}.
     titles: Mapping[str, str] = field(default_factory=dict)
+    normalisation: Normalisation | None = None  # left to the teacher: a law reads raw states
+    from_registry: bool = False  # whether it is one of Gymnasium's own, made from its id
 
     @property
     def states(self) -> int:

@@ -13,8 +13,8 @@ _WHOLE_BELOW = 1e9  # larger numbers keep their exponent
 # A flag, and what may be its value: a word, a JSON object in quotes, N, a number or a quotation.
 _FLAG = re.compile(
     r"(?<![^\s(])(?P<name>--[a-z][\w-]*)(?![\w-]|\.\w)"
-    r"(?: (?:(?P<word>[a-z]+)(?P<index>:\d+)?\b|'(?P<table>{[^']*})'"
-    r"""|(?P<value>N\b|\d+(?:\.\d+)?|"[^"]*"|'[^']*')))?"""
+    r"(?: (?:(?P<word>[a-z][a-z_\d]*)(?P<index>:\d+)?\b|'(?P<table>{[^']*})'"
+    r"""|(?P<value>N\b|-?\d+(?:\.\d+)?(?:e[-+]\d+)?|"[^"]*"|'[^']*')))?"""
 )
 _on_command_line = False
 

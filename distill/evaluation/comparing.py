@@ -23,7 +23,7 @@ from distill.evaluation.figures import Comparison, Contender, Figures, Gap, Pool
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.sim.episodes import Episodes
 from distill.task.controllers import open_controller
-from distill.task.guesses import check_guesses
+from distill.task.guesses import check_on_episodes
 from distill.task.opening import reopen_task
 from distill.task.setup import Setup, split_setup
 from distill.task.sources import EnvLike
@@ -121,7 +121,7 @@ def _run(
     task: Task, names: list[str], controllers: list[Controller], chosen: RunSettings
 ) -> Comparison:
     seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
-    check_guesses(task)
+    check_on_episodes(task)
     progress("evaluating the teacher")
     theirs = task.run_teacher(seeds) if task.teacher else None
     rows: list[Contender] = []

@@ -22,7 +22,7 @@ from distill.readers.matrices import SUFFIXES
 from distill.readers.states import parse_numbers
 from distill.sim.episodes import Perturbations
 from distill.task.controllers import open_controller
-from distill.task.guesses import check_guesses
+from distill.task.guesses import check_on_episodes
 from distill.task.opening import config_for, open_task, reopen_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike, need_plant, resolve_env
@@ -67,7 +67,7 @@ def evaluate(
         seeds = first + np.arange((chosen.episodes or 1) if states is None else len(states))
     perturbations = _perturbations(task, chosen, noise)
     with task:
-        check_guesses(task)
+        check_on_episodes(task)
         law = None if controller is None else law_of(controller)
         result, runs = run_both(task, law, seeds, states, perturbations, trajectories is not None)
     if trajectories is not None:

@@ -142,6 +142,7 @@ class HeldOut:
     rows: int
     held_out_rows: int
     fitted_distance: float | None = None
+    columns: dict[str, list[str]] | None = None  # under "states", "actions" and "unused"
     teacher: None = None
     student: None = None
 

@@ -19,6 +19,7 @@ from distill.evaluation.figures import (
 )
 from distill.laws.controller import Controller, law_of
 from distill.loops.linearisation import stability
+from distill.readers.columns import in_words
 from distill.verification.claim import Claim
 from distill.verification.verdicts import Statement
 
@@ -46,6 +47,7 @@ def overview(figures: Figures) -> list[str]:
         lines.append(_distance(figures.distance, figures.baseline))
     if log := figures.held_out:
         lines.append(f"Measured on {log.held_out_rows:,} held-out rows of {log.rows:,}.")
+        lines += [f"In the log, {in_words(log.columns)}."] if log.columns else []
         if log.fitted_distance is not None:  # a wide gap shows that the log is too short
             lines[-1] += f" On the rows that were fitted it is {number(log.fitted_distance)}."
     if run := figures.evaluation:

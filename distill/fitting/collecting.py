@@ -23,8 +23,10 @@ from distill.fitting.regions.by_region import ByRegion
 from distill.fitting.sensors import Trial, choose_sensors
 from distill.laws.controller import Controller, law_of
 from distill.sim.episodes import Episodes, check_recording
-from distill.task.guesses import check_guesses
+from distill.task.guesses import check_on_episodes
 from distill.task.task import Task
+from distill.teachers.guesses import has_guessed_units
+from distill.teachers.teacher import Teacher
 
 _NEIGHBOURS = 32  # starts that `radius` adds
 
@@ -38,7 +40,7 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     free = free_columns(interface, settings)
     episodes = _demonstrate(task, goal)
     samples = Samples(episodes.trace.states, episodes.trace.outputs)
-    _warn_if_stuck(samples.targets, interface.actions)
+    _check_not_stuck(teacher, samples.targets, interface.actions)
     anchor = anchor_along(teacher, episodes.trace.states, episodes.trace.step)
     trial = Trial(task, goal.budget, goal.context.rng)
     plain = Imitation([samples], interface.actions, free, anchor)
@@ -49,13 +51,18 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     return Data(interface, episodes, plain, imitation)
 
 
-def _warn_if_stuck(outputs: Tensor, actions: Actions) -> None:
+def _check_not_stuck(teacher: Teacher, outputs: Tensor, actions: Actions) -> None:
+    """That contradicts a guess at its units. A teacher that was not guessed at may really be so."""
     at_limit = outputs[:, None] == outputs.new_tensor(actions.limits)
-    if at_limit.all(0).any(0).all():
-        warn(
-            "The teacher never leaves its action limit, so the law is a constant. "
-            "If its output is in other units, give --action-scale."
+    if not at_limit.all(0).any(0).all():
+        return
+    fault = f"{teacher.name} never leaves its action limit, so the law would be a constant."
+    if has_guessed_units(teacher):
+        raise DistillError(
+            f"{fault} If its output is in other units, give --action-scale or --action-offset. "
+            "Otherwise pass --action-scale 1."
         )
+    warn(fault)
 
 
 def collect_around(
@@ -100,7 +107,7 @@ def collect_around(
 
 
 def _demonstrate(task: Task, goal: Goal[Any]) -> Episodes:
-    check_guesses(task, goal.budget)
+    check_on_episodes(task, goal.budget)
     count = goal.settings.episodes or task.sizes.fitting
     if (budget := goal.budget) is not None:
         if budget < task.horizon:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distill.core.devices import resolve_device
-from distill.core.progress import progress
+from distill.core.progress import note, progress
 from distill.core.wording import number
 from distill.evaluation.figures import Figure, Point, to_history
 from distill.fitting.plans import Plan
@@ -34,9 +34,14 @@ class Context:
     def seeded(cls, seed: int, device: str = "cpu") -> "Context":
         return cls(seed, np.random.default_rng(seed), device)
 
-    def place(self, work: float) -> torch.device:
-        """The device for a search of about so many operations."""
+    def place(
+        self, work: float, suits: Callable[[torch.device], bool] = lambda _: True
+    ) -> torch.device:
+        """The device for a search of about so many operations. `auto` takes one that `suits` it."""
         device = resolve_device(self.device, work)
+        if self.device == "auto" and device.type != "cpu" and not suits(device):
+            note("The fused kernel does not run on this GPU, so the search runs on the CPU.")
+            device = torch.device("cpu")
         self.used = self.used if device.type == "cpu" else str(device)
         return device
 

@@ -6,6 +6,8 @@ from typing import Any
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike, writing
 from distill.core.options import lists_options
+from distill.core.schema import split_off
+from distill.core.settings import LogOptions, given
 from distill.evaluation.advice import shortfall
 from distill.fitting.collecting import collect
 from distill.fitting.goals import choose_goal
@@ -37,16 +39,18 @@ def fit(
 
     With `regions` above 1 the result is a `ScheduledController`, unless one law does as well.
     """
+    of_the_log, options = split_off(LogOptions, given(**options), "fit")
     request = Request.parse("fit", output, options)
     if data is not None:
-        with writing(output):
-            return request.deliver(*fit_log(data, actions, env, teacher, request))
+        with writing(output) as inputs:
+            fitted = fit_log(data, actions, of_the_log, env, teacher, request)
+        return request.deliver(*fitted, inputs)
     if env is None:
         raise DistillError("fit needs an environment, or a log given with --data.")
-    if actions is not None:
-        raise DistillError("--actions names the action columns of a log; give the log with --data.")
+    for key in given(actions=actions, **of_the_log.model_dump()):
+        raise DistillError(f"--{key.replace('_', '-')} is about a log; give the log with --data.")
 
-    with writing(output):
+    with writing(output) as inputs:
         source = resolve_env(env, request.setup.env_kwargs)
         config = config_for(source, request.setup)
         settings = request.settings(config.fit)
@@ -56,7 +60,7 @@ def fit(
         law = goal.imitate(collected)
         found = goal.improve(task, law, collected)
         controller, figures = measure(task, goal, found, collected)
-    controller = request.deliver(controller, figures)
+    controller = request.deliver(controller, figures, inputs)
     if worse := shortfall(controller, figures, task.plant):
         warn(worse)
     return controller

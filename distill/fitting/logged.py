@@ -1,5 +1,6 @@
 """`fit --data`: fitting logged rows, with no simulator."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distill.core.config import Config
 from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike
 from distill.core.seeds import held_out
+from distill.core.settings import LogOptions
 from distill.core.spaces import Actions, Interface, numbered, titled
 from distill.evaluation.distance import measure_distance
 from distill.evaluation.figures import Baseline, Figures, HeldOut, Switching, Work
@@ -25,26 +28,42 @@ from distill.fitting.regions.scheduling import schedule
 from distill.fitting.request import Request
 from distill.fitting.sensors import choose_sensors
 from distill.laws.controller import Controller, controller_of
+from distill.plants.plant import Plant
 from distill.readers.columns import Choice, Log
+from distill.readers.log_checks import (
+    aligned,
+    check_within_limits,
+    in_units_of,
+    limits_shown,
+    without_gaps,
+)
 from distill.readers.logs import log_of_arrays, read_log
-from distill.task.opening import config_for
-from distill.task.sources import EnvLike, env_record, interface_of, resolve_env
+from distill.readers.tables import to_number
+from distill.task.guesses import check_on_episodes, check_on_log, refuse_open_questions
+from distill.task.opening import config_for, open_task
+from distill.task.setup import Setup
+from distill.task.sources import EnvLike, Source, env_record, interface_of, resolve_env
 from distill.task.teachers import open_teacher
 from distill.teachers import teacher as teachers
+from distill.teachers.teacher import Teacher
 
 Logged = PathLike | tuple[Any, Any]  # a file, or states [N, n] and actions [N, m]
-_MOSTLY = 0.5
+_FEWEST_ROWS = 5
 _TIED, _FAR, _NEXT_TO_NOTHING = 2e-3, 10, 0.05
 
 
 def fit_log(
     data: Logged,
     action_columns: Sequence[str] | None,
+    options: LogOptions,
     env: EnvLike | None,
     teacher: Any,
     request: Request,
 ) -> tuple[Controller, Figures]:
-    """An environment, where given, only supplies the names, the limits and the sample period."""
+    """An environment, where given, supplies the names, the limits and the sample period.
+
+    Its episodes are run only to check a guess about a teacher, where the log has no actions.
+    """
     setup = request.setup
     source = None if env is None else resolve_env(env, setup.env_kwargs)
     settings = request.settings({} if source is None else config_for(source, setup).fit)
@@ -56,24 +75,20 @@ def fit_log(
     device = context.place(work=0)
     known = None if source is None else interface_of(source)
     choice = Choice(action_columns, settings.features, labelled=teacher is None)
-    if isinstance(data, str | os.PathLike):
-        path, log = Path(data), read_log(Path(data), known, choice)
-    else:
-        path, log = Path("data"), log_of_arrays(data, choice)
-    if len(log.states) < 5:
-        raise DistillError(f"{path} has {len(log.states)} rows; at least 5 are needed.")
-    states, interface = torch.tensor(log.states, device=device), _interface(path, log, known)
+    log = _checked_log(data, choice, options, known, source)
+    states, interface = torch.tensor(log.states, device=device), _interface(log, known)
     record: dict[str, Any] = {}
     name, anchor = None, None
-    if teacher is None:
-        targets = _logged_targets(path, log, interface.actions, states)
+    asking = interface if known else replace(interface, actions=Actions.unbounded(0))
+    if (opened := open_teacher(teacher, source, asking, setup)) is None:
+        if not interface.actions.discrete:
+            interface = replace(interface, actions=_limits(log, interface.actions, options))
+        targets = _logged_targets(log, interface.actions, states)
     else:
-        opened = open_teacher(teacher, source, interface, setup)
-        if teachers.needs_episodes(opened):
-            raise DistillError(f"{opened.name} reads time or past frames, which a log's rows lack.")
-        if not interface.actions.size:
-            prefix = "choice" if opened.actions.discrete else "u"
-            names = numbered(prefix, opened.actions.size)
+        _check_teacher(opened, log, source, setup)
+        if not known:
+            prefix, size = "choice" if opened.actions.discrete else "u", opened.actions.size
+            names = log.action_names if len(log.action_names) == size else numbered(prefix, size)
             interface = replace(interface, actions=opened.actions, action_names=names)
         targets = opened.scores(states) if opened.actions.discrete else opened(states)
         record, name = teachers.record(opened), opened.name
@@ -102,7 +117,8 @@ def fit_log(
         for own in (law, imitation.least_squares(imitation.zero()))
     )
     fitted = measure_distance(law, states[~held], targets[~held]).policy_distance
-    rows = HeldOut(imitation.moments.spread.tolist(), len(states), int(held.sum()), fitted)
+    spread = imitation.moments.spread.tolist()
+    rows = HeldOut(spread, len(states), int(held.sum()), fitted, log.taken)
     shares = law.region(states).bincount(minlength=law.regions).double() / len(states)
     figures = Figures(
         distance=ours,
@@ -141,7 +157,64 @@ def _loose(imitation: Imitation) -> np.ndarray:
     )
 
 
-def _interface(path: Path, log: Log, env: Interface | None) -> Interface:
+def _checked_log(
+    data: Logged, choice: Choice, options: LogOptions, env: Interface | None, source: Source | None
+) -> Log:
+    is_file = isinstance(data, str | os.PathLike)
+    log = read_log(Path(str(data)), env, choice) if is_file else log_of_arrays(data, choice)
+    if len(log.states) >= _FEWEST_ROWS:
+        _interface(log, env)
+        log = aligned(without_gaps(log, _marker(options.missing)), options.lag)
+    if len(log.states) < _FEWEST_ROWS:
+        raise DistillError(
+            f"{log.source} has {len(log.states)} rows; at least {_FEWEST_ROWS} are needed."
+        )
+    plant = source if isinstance(source, Plant) else None
+    return in_units_of(log, env, plant, _factors(options.column_scale))
+
+
+def _marker(given: str | float | None) -> str | float | None:
+    if not isinstance(given, str) or given == "none":
+        return given
+    if (value := to_number(given)) is None:
+        raise DistillError(f"--missing takes a number, or none; got {given!r:.40}.")
+    return value
+
+
+def _factors(given: str | dict[str, float] | None) -> dict[str, float] | None:
+    if not isinstance(given, str):
+        return given
+    pairs = [part.rpartition("=")[::2] for part in given.split(",")]
+    factors = {name.strip(): to_number(text) or math.nan for name, text in pairs}
+    if "" in factors or not all(map(math.isfinite, factors.values())):
+        raise DistillError('--column-scale takes names and factors, as in "angle=0.01745,rate=1".')
+    return factors
+
+
+def _limits(log: Log, limits: Actions, options: LogOptions) -> Actions:
+    if log.actions is None or log.actions.shape[1] != limits.size:
+        return limits  # which is refused with the targets
+    if options.column_scale is None:
+        check_within_limits(log, limits)
+    return limits_shown(log, limits)
+
+
+def _check_teacher(teacher: Teacher, log: Log, source: Source | None, setup: Setup) -> None:
+    if teachers.needs_episodes(teacher):
+        raise DistillError(f"{teacher.name} reads time or past frames, which a log's rows lack.")
+    width = 1 if teacher.actions.discrete else teacher.actions.size
+    if log.actions is not None and log.actions.shape[1] == width:
+        check_on_log(teacher, log.states, log.actions)
+    elif source is None:
+        refuse_open_questions(teacher)
+    else:
+        bare = Setup(device=setup.device, workers=setup.workers)
+        with open_task(source, None, bare, Config(), None) as task:
+            check_on_episodes(replace(task, teacher=teacher))
+
+
+def _interface(log: Log, env: Interface | None) -> Interface:
+    path = log.source
     if env is None:
         count = 0 if log.actions is None else log.actions.shape[1]
         actions = Actions.unbounded(count)
@@ -155,20 +228,14 @@ def _interface(path: Path, log: Log, env: Interface | None) -> Interface:
     return env.renamed(log.state_names) if unnamed else env
 
 
-def _logged_targets(path: Path, log: Log, actions: Actions, like: Tensor) -> Tensor:
-    logged = log.actions
+def _logged_targets(log: Log, actions: Actions, like: Tensor) -> Tensor:
+    path, logged = log.source, log.actions
     assert logged is not None
     if logged.shape[1] != (1 if actions.discrete else actions.size):
         raise DistillError(
             f"{path} has {logged.shape[1]} action columns; the environment takes {actions}."
         )
     if not actions.discrete:
-        outside = (~np.isclose(logged, actions.apply(logged))).mean(0).max()
-        if outside > _MOSTLY:
-            warn(
-                f"In {outside:.0%} of the rows of {path}, an action lies outside its limits, "
-                "and is clipped to them. Check that the log is in the environment's units."
-            )
         return like.new_tensor(actions.apply(logged))
     one_hot = logged - actions.start == np.arange(actions.size)
     if not one_hot.any(1).all():

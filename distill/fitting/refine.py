@@ -16,6 +16,7 @@ from distill.fitting.goals import choose_goal
 from distill.fitting.measuring import measure_change
 from distill.fitting.request import Request
 from distill.laws.controller import Controller, kept_settings, law_of
+from distill.laws.inputs import protect_inputs
 from distill.task.controllers import open_controller
 from distill.task.opening import reopen_task
 from distill.task.sources import EnvLike
@@ -48,7 +49,8 @@ def refine(
     settings = replace(request, keywords=rest).settings(_inherited(given))
     if settings.regions != law_of(given).regions:
         raise DistillError("refine keeps a controller's regions. For another number, fit again.")
-    with writing(output):  # it may replace the controller itself, and no other input
+    with writing(output) as inputs:  # it may replace the controller itself, and no other input
+        protect_inputs(given)
         task = reopen_task(given, env, teacher, request.setup, settings.horizon)
         starts = None if state is None else task.parse_starts(state, given.state_names)
     with task, choose_goal(task, settings, request) as goal:
@@ -61,7 +63,7 @@ def refine(
     change = figures.refinement
     if change and is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
         warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
-    return request.deliver(refined, figures)
+    return request.deliver(refined, figures, inputs)
 
 
 def _inherited(given: Controller) -> dict[str, Any]:

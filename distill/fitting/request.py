@@ -10,6 +10,7 @@ from distill.core.schema import split_off, validate
 from distill.core.settings import Compute, FitSettings
 from distill.evaluation.figures import Figures
 from distill.laws.controller import Controller
+from distill.laws.inputs import with_inputs
 from distill.task.setup import Setup, split_setup
 
 
@@ -32,10 +33,10 @@ class Request:
     def settings(self, defaults: dict[str, Any]) -> FitSettings:
         return validate(FitSettings, defaults | self.keywords, self.caller)
 
-    def deliver(self, controller: Controller, figures: Figures) -> Controller:
-        """Store its figures with the time taken, and save it where that was asked for."""
+    def deliver(self, controller: Controller, figures: Figures, inputs: list[Path]) -> Controller:
+        """Store its figures and the files it came from, and save it where that was asked for."""
         timed = replace(figures, seconds=time.perf_counter() - self.began)
-        controller = replace(controller, metrics=timed.to_metrics())
+        controller = with_inputs(replace(controller, metrics=timed.to_metrics()), inputs)
         if self.output is not None:
             controller.save(self.output)
         return controller

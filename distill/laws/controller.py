@@ -162,6 +162,8 @@ def controller_of(law: Law, interface: Interface, **details: Any) -> Controller:
     own = {key: getattr(interface, key) for key in ("state_names", "action_names", "dt")}
     if interface.titles:
         details["env"] = details.get("env", {}) | {"titles": dict(interface.titles)}
+    if interface.normalisation:
+        details["env"] = details.get("env", {}) | {"observations": "raw"}
     return _running(law, own | details)
 
 

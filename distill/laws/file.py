@@ -93,7 +93,11 @@ def _move_paths(fields: dict[str, Any], move: Callable[[str], str]) -> dict[str,
             for key, value in record.items()
         }
 
-    return fields | {"env": moved(fields["env"]), "teacher": moved(fields["teacher"])}
+    settings = fields["settings"]
+    if isinstance(inputs := settings.get("inputs"), list):
+        settings = settings | {"inputs": [moved(each) for each in inputs if isinstance(each, dict)]}
+    paths = {"env": moved(fields["env"]), "teacher": moved(fields["teacher"]), "settings": settings}
+    return fields | paths
 
 
 class _Action(Schema):

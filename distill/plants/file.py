@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from distill.core import bundled
-from distill.core.errors import DistillError, blame, warn
+from distill.core.errors import DistillError, blame
 from distill.core.files import read_text
 from distill.core.schema import MAX_HORIZON, check_format, check_state_count, validate
 from distill.core.spaces import Actions, Interface
@@ -38,10 +38,13 @@ def builtin_plant(name: str) -> Plant:
     return load_plant(bundled.ENVS / f"{name}.toml")
 
 
-def parse_plant(text: str, name: str, source: str, stepping: SteppingName = "continuous") -> Plant:
+def parse_plant(
+    text: str, name: str, source: str, stepping: SteppingName = "continuous", stored: bool = False
+) -> Plant:
     """Parse a plant file's text. Errors are led by `source`.
 
     `stepping` applies where the text gives a dt and names none. Format 1 takes Euler steps.
+    The text that a controller has `stored` opens as it did when it was fitted.
     """
     with blame(f"{source} is not valid TOML"):
         data = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
@@ -54,8 +57,11 @@ def parse_plant(text: str, name: str, source: str, stepping: SteppingName = "con
         data.setdefault("stepping", "euler" if data.get("format") == 1 else stepping)
     file = validate(PlantFile, data, source)
     for key in file.parameters.keys() & PlantFile.model_fields.keys():
-        if len(re.findall(rf"\b{key}\b", str(data))) == 1:
-            warn(f"{source}: the parameter {key} is never used. The key {key} goes at the top.")
+        if not stored and len(re.findall(rf"\b{key}\b", str(data))) == 1:
+            raise DistillError(
+                f"{source}: the parameter {key} is never used. The key {key} goes at the top, "
+                "above the first [table]."
+            )
     try:
         return _build(file, name, text)
     except DistillError as error:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,26 +11,44 @@ import numpy as np
 from distill.core.errors import DistillError, suggest
 from distill.core.progress import note
 from distill.core.spaces import Interface, numbered
+from distill.readers.roles import episodes_shown, is_bookkeeping, named_as_actions
 from distill.readers.tables import Table
+from distill.readers.units import unit_of
 
-_UNIT = r"(\s*[(\[].*)?"
-_ACTION = re.compile(r"(u|act|actions?|control|command|cmd)[ _.]?\d*" + _UNIT, re.I)
-# The row's place, its outcome, or the observation after it.
-_BOOKKEEPING = re.compile(
-    r"(|%?time|t|tout|times|time_?(stamp|step)s?|date|datetime|index|step|episode|unnamed: \d+"
-    r"|(episode|frame|task|step|traj|trajectory)[ _](index|id|number)|__index_level_\d+__"
-    r"|rewards?|dones?|terminals?|terminated|terminations|truncated|truncations|timeouts?"
-    r"|(.*\.)?(header\..*|stamp(\.\w+)?)|.*\.time|(next|new)[ _.](obs|state|reward|done).*)"
-    + _UNIT,
-    re.I,
-)
+_SAMPLED_ROWS = 4000
 
 
 class Log(NamedTuple):
+    source: Path
     states: np.ndarray  # [N, n]
     actions: np.ndarray | None  # [N, m], or the choices as [N, 1]
     state_names: tuple[str, ...]
     action_names: tuple[str, ...]
+    units: tuple[str, ...]  # of each column; empty where the log gives none
+    taken: dict[str, list[str]]  # what the file calls its "states", "actions" and the "unused"
+    episodes: np.ndarray | None = None  # [N], the number of each row's, where a column shows that
+
+    @property
+    def titles(self) -> tuple[str, ...]:
+        return self.state_names + self.action_names
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        return [*self.states.T, *(() if self.actions is None else self.actions.T)]
+
+    def rows(self, index: np.ndarray | slice) -> "Log":
+        actions, episodes = (None if a is None else a[index] for a in (self.actions, self.episodes))
+        return self._replace(states=self.states[index], actions=actions, episodes=episodes)
+
+    def scaled(self, factors: Sequence[float]) -> "Log":
+        """A column that changes loses the unit in its name."""
+        n, pairs = len(self.state_names), zip(self.titles, factors, strict=True)
+        names = tuple(name if k == 1 else re.split(r"\s*[(\[]", name)[0] for name, k in pairs)
+        actions = None if self.actions is None else self.actions * factors[n:]
+        states = self.states * factors[:n]
+        return self._replace(
+            states=states, actions=actions, state_names=names[:n], action_names=names[n:]
+        )
 
 
 class Choice(NamedTuple):
@@ -44,6 +63,7 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
     table, labelled = _without_numbered_header(table), choice.labelled
     width = table.values.shape[1]
     titles = table.header or [str(number) for number in range(1, width + 1)]
+    headed = not all(title.isdigit() or not title for title in titles)
     table = table._replace(header=titles) if choice.actions else table
     if env and env.titles:
         env = replace(
@@ -52,12 +72,17 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
             action_names=table.spelling(env.action_names, env.titles),
         )
     plain = _without_shared_prefix(titles)
-    usable = [i for i in range(width) if not _is_bookkeeping(plain[i], plain)]
-    usable = [i for i in usable if i not in table.remarks]
     known = _all_found(table, env.state_names) if env else None
     picked = _all_found(table, choice.features) if choice.features else None
-    candidates = [i for i in usable if i not in (*(known or ()), *(picked or ()))]
-    actions = _action_columns(table, plain, candidates, env, choice)
+    named = {*(known or ()), *(picked or ())}
+    usable = [
+        index
+        for index, values in enumerate(table.values.T)
+        if index not in table.remarks
+        and not is_bookkeeping(plain[index], plain, values, ask=not named)
+    ]
+    candidates = [index for index in usable if index not in named]
+    actions = _action_columns(table, plain if headed else None, candidates, env, choice)
     states = known or [index for index in usable if index not in actions]
     if picked and not known and _overrules(picked, states, table, env):
         states = picked
@@ -65,16 +90,17 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
         _check_positions(table, states, env)
     if not states:
         raise DistillError(f"{table.source} has no columns left for states, after the actions.")
-    unused = [i for i in range(width) if i not in states + actions * labelled and titles[i]]
-    listed = [", ".join(titles[i] for i in group) for group in (states, actions, unused)]
-    note(
-        f"{table.source.name}: states are columns {listed[0]}"
-        + f"; actions are {listed[1]}" * labelled
-        + f"; not used: {listed[2]}" * bool(unused)
-        + "."
-    )
     if labelled:
         table = table.without_rows_lacking(actions)  # an episode's last state has no action
+    elif np.isnan(table.values[:, actions]).all(0).any():
+        actions = []  # a teacher is asked, and these would only have checked it
+    elif np.isnan(table.values[:, actions]).any():
+        table = table._replace(faults={i: f for i, f in table.faults.items() if i not in actions})
+        table = table.without_rows_lacking(actions)
+    unused = [i for i in range(width) if i not in states + actions and titles[i]]
+    groups = {"states": states, "actions": actions, "unused": unused}
+    taken = {role: [titles[index] for index in group] for role, group in groups.items()}
+    note(f"{table.source.name}: {in_words(taken, 'columns ')}.")
     names = [
         numbered(prefix, len(group))
         if titles[group[0]].isdigit()
@@ -85,11 +111,20 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
     if len(set(names[0])) < len(states):
         raise DistillError(f"{table.source} has more than one column with the same name.")
     return Log(
+        table.source,
         table.columns(states),
-        table.columns(actions) if labelled else None,
+        table.columns(actions) if actions else None,
         names[0],
         names[-1] if actions else (),
+        tuple((table.units and table.units[i]) or unit_of(titles[i]) for i in states + actions),
+        taken,
+        episodes_shown([plain[i] for i in unused], [table.values[:, i] for i in unused]),
     )
+
+
+def in_words(taken: dict[str, list[str]], noun: str = "") -> str:
+    words = {"states": f"states are {noun}", "actions": "actions are ", "unused": "not used: "}
+    return "; ".join(words[role] + ", ".join(taken[role]) for role in words if taken.get(role))
 
 
 def _without_numbered_header(table: Table) -> Table:
@@ -108,11 +143,6 @@ def _without_shared_prefix(titles: list[str]) -> list[str]:
     """Such as a struct's name, or the `field.` of a ROS message."""
     heads = {title.partition(".")[0] + "." for title in titles if title not in ("time", "%time")}
     return [title.removeprefix(min(heads)) for title in titles] if len(heads) == 1 else titles
-
-
-def _is_bookkeeping(title: str, titles: list[str]) -> bool:
-    earlier = re.sub(r"^(next|new)[ _.]|[ _]next", "", title, flags=re.I)
-    return bool(_BOOKKEEPING.fullmatch(title)) or (earlier != title and earlier in titles)
 
 
 def _overrules(picked: list[int], guessed: list[int], table: Table, env: Interface | None) -> bool:
@@ -148,21 +178,36 @@ def _all_found(table: Table, names: Sequence[str]) -> list[int] | None:
 
 def _action_columns(
     table: Table,
-    titles: list[str],
+    titles: list[str] | None,
     candidates: list[int],
     env: Interface | None,
     choice: Choice,
 ) -> list[int]:
-    """Those named; else the environment's; else those that look like actions; else the last."""
+    """Those named; else the environment's; else those whose names say so. With no `titles`, the
+    last."""
     if named := choice.actions:
-        header = table.header or titles
+        header = table.header or []
         for name in named:
             if table.find(name) is None:
                 hint = suggest(name, header) or f" Its columns are {', '.join(header[:20])}."
                 raise DistillError(f"--actions: {table.source} has no column {name!r}.{hint}")
         return _all_found(table, named) or []
-    known = _all_found(table, env.action_names) if env else None
-    if found := known or [index for index in candidates if _ACTION.fullmatch(titles[index])]:
-        return found
-    count = 1 if env is None or env.actions.discrete else env.actions.size
-    return candidates[-count:] if choice.labelled else []
+    if known := _all_found(table, env.action_names) if env else None:
+        return known
+    if titles is None:
+        count = 1 if env is None or env.actions.discrete else env.actions.size
+        return candidates[-count:] if choice.labelled else []
+    sample = table.values[:: max(len(table.values) // _SAMPLED_ROWS, 1), candidates]
+    places, sure = named_as_actions([titles[index] for index in candidates], sample)
+    found = [candidates[place] for place in places]
+    if sure or not choice.labelled:
+        return found if sure else []
+    if not candidates:
+        raise DistillError(f"{table.source} has no column left for --actions.")
+    header = table.header or titles
+    maybe = f" Its names suggest {', '.join(header[i] for i in found[:8])}." if found else ""
+    raise DistillError(
+        f"{table.source} does not say which of {', '.join(header[i] for i in candidates[:20])} are "
+        f"actions. Name them with --actions, and the states with --features if they are not all "
+        f"the rest.{maybe}"
+    )

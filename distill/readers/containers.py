@@ -96,16 +96,19 @@ def _mat_size(path: Path) -> int:
 
 
 def read_parquet(path: Path, limit: int) -> dict[str, np.ndarray]:
-    """Its columns of numbers, and of equally long lists of numbers."""
+    """Its columns of numbers, and of equally long lists of those, or of such lists."""
     parquet = import_extra("pyarrow.parquet", "files", "Reading a Parquet file")
     types = import_extra("pyarrow.types", "files", "Reading a Parquet file")
 
     def is_number(kind: Any) -> bool:
         return bool(types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind))
 
+    def innermost(kind: Any) -> Any:
+        return innermost(kind.value_type) if hasattr(kind, "value_type") else kind
+
     with parquet.ParquetFile(path) as file:
         fields = file.schema_arrow
-        names = [f.name for f in fields if is_number(getattr(f.type, "value_type", f.type))]
+        names = [f.name for f in fields if is_number(innermost(f.type))]
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
         sizes = (max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks)
@@ -114,13 +117,14 @@ def read_parquet(path: Path, limit: int) -> dict[str, np.ndarray]:
     found = {}
     for name in names:
         column = table.column(name).combine_chunks()
-        if is_number(column.type) or types.is_dictionary(column.type):
-            found[name] = column.to_numpy(zero_copy_only=False).astype(float)
-        elif column.null_count or np.ptp(column.value_lengths().to_numpy()):
-            raise DistillError(f"{path}: the lists in column {name!r} are not all of one length.")
-        else:
-            values = column.flatten().to_numpy(zero_copy_only=False)
-            found[name] = values.astype(float).reshape(len(column), -1)
+        shape = [len(column)]
+        while not (is_number(column.type) or types.is_dictionary(column.type)):
+            if column.null_count or np.ptp(lengths := column.value_lengths().to_numpy()):
+                raise DistillError(
+                    f"{path}: the lists in column {name!r} are not all of one length."
+                )
+            column, shape = column.flatten(), [*shape, lengths[0]]
+        found[name] = column.to_numpy(zero_copy_only=False).astype(float).reshape(shape)
     return found
 
 

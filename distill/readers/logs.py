@@ -10,11 +10,12 @@ import numpy as np
 
 from distill.core.errors import DistillError, blame
 from distill.core.files import require_file
+from distill.core.kinds import NETWORKS, refuse_kinds
 from distill.core.progress import note
 from distill.core.schema import check_state_count
 from distill.core.spaces import Interface, numbered
 from distill.readers import containers
-from distill.readers.columns import Choice, Log, log_of
+from distill.readers.columns import Choice, Log, in_words, log_of
 from distill.readers.containers import natural
 from distill.readers.spreadsheets import read_workbook
 from distill.readers.states import parse_numbers
@@ -33,6 +34,7 @@ def read_log(path: Path, env: Interface | None, choice: Choice) -> Log:
     if isinstance(content, Table):
         log = log_of(content, env, choice)
     else:
+        content = _first_of_each_chunk(content, path)
         named = None if _is_columns(content, path) else _by_name(content, path, choice)
         log = named or log_of(_as_table(content, path), env, choice)
     check_state_count(log.states.shape[1], path)
@@ -68,6 +70,7 @@ def log_of_arrays(data: Any, choice: Choice) -> Log:
 def _read(path: Path) -> Table | Arrays:
     with path.open("rb") as file:
         head = file.read(16)
+    refuse_kinds(path, NETWORKS)
     if head.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             workbook = "xl/workbook.xml" in archive.namelist()
@@ -104,6 +107,9 @@ def _unsplit(arrays: Arrays) -> Arrays:
 
 def _joined(arrays: Arrays) -> Arrays:
     """One episode after another, each without a last state that has no action."""
+    if {"observations_0", "actions_0"} <= arrays.keys() and arrays["observations_0"].ndim == 2:
+        # d3rlpy 2 numbers each episode's arrays.
+        arrays = {re.sub(r"^(\D+)_(\d+)$", r"\2/\1", key): values for key, values in arrays.items()}
     # An episode is a group with its own actions, or else one with a number.
     groups = {key.rpartition("/")[0] for key in arrays if key.rpartition("/")[2] in _ACTIONS}
     groups = groups or {match[1] for key in arrays if (match := _NUMBERED.match(key))}
@@ -151,22 +157,35 @@ def _by_name(arrays: Arrays, path: Path, choice: Choice) -> Log | None:
     others = {_find(arrays, (name,)) for name in choice.features or ()} - {None}
     if others or len(choice.actions or ()) > 1:
         return None
-    keys = [state_key, action_key] if action_key and choice.labelled else [state_key]
-    states, *rest = (real_array(_columns(arrays[key]), f"{path}: {key}") for key in keys)
-    if rest and len(states) == len(rest[0]) + 1:
+    if (
+        action_key
+        and not choice.labelled
+        and abs(len(arrays[state_key]) - len(arrays[action_key])) > 1
+    ):
+        action_key = None  # a teacher is asked, and these would only have checked it
+    states = real_array(_columns(arrays[state_key]), f"{path}: {state_key}")
+    actions = (
+        real_array(_columns(arrays[action_key]), f"{path}: {action_key}") if action_key else None
+    )
+    if actions is not None and len(states) == len(actions) + 1:
         note(f"{path.name}: the last state has no action, and is left out.")
         states = states[:-1]
-    if rest and len(states) != len(rest[0]):
-        raise DistillError(f"{path} has {len(states):,} states but {len(rest[0]):,} actions.")
-    unused = ", ".join(key for key in arrays if key not in keys)
-    note(
-        f"{path.name}: states are {state_key}"
-        + f"; actions are {action_key}" * bool(rest)
-        + f"; not used: {unused}" * bool(unused)
-        + "."
-    )
-    action_names = numbered("u", rest[0].shape[1] if rest else 0)
-    return Log(states, rest[0] if rest else None, numbered("x", states.shape[1]), action_names)
+    if actions is not None and len(states) != len(actions):
+        raise DistillError(f"{path} has {len(states):,} states but {len(actions):,} actions.")
+    unused = [key for key in arrays if key not in (state_key, action_key)]
+    taken = {"states": [state_key], "actions": [action_key] if action_key else [], "unused": unused}
+    note(f"{path.name}: {in_words(taken)}.")
+    n, m = states.shape[1], 0 if actions is None else actions.shape[1]
+    return Log(path, states, actions, numbered("x", n), numbered("u", m), ("",) * (n + m), taken)
+
+
+def _first_of_each_chunk(arrays: Arrays, path: Path) -> Arrays:
+    """A row may hold the actions of the next steps too, as LeRobot's do."""
+    key, states = _find(arrays, _ACTIONS), _find(arrays, _STATES)
+    if key is None or arrays[key].ndim != 3 or (states and arrays[states].ndim > 2):
+        return arrays
+    note(f"{path.name}: taking the first of the {arrays[key].shape[1]} actions in each row.")
+    return arrays | {key: arrays[key][:, 0]}
 
 
 def _is_columns(arrays: Arrays, path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,12 @@ _CSV_LIMITS = re.compile(r'^"?# (low|high): ([^,;"\n]*)', re.MULTILINE)
 _OF_A_LAW = ("W", "b", "gate", "gate_bias")
 
 
-def read_matrix(path: Path, interface: Interface) -> np.ndarray:
-    """[W | b] for that environment; or for several laws, their blocks [K, 1 + m, n + 1]."""
+class Matrix(NamedTuple):
+    values: np.ndarray  # [W | b]; or for several laws, their blocks [K, 1 + m, n + 1]
+    may_be_a_gain: bool = False  # it had no bias column, and so may be K, with u = -K x
+
+
+def read_matrix(path: Path, interface: Interface) -> Matrix:
     require_file(path, MAX_BYTES)
     m, n, suffix = interface.actions.size, interface.states, path.suffix.lower()
     if suffix == ".mat":
@@ -42,7 +46,7 @@ def read_matrix(path: Path, interface: Interface) -> np.ndarray:
                 f"{interface.name} needs up to {MAX_REGIONS} of {1 + m} × {n + 1}: the gate's row "
                 "and then a row per action, each with the bias last."
             )
-        return matrix
+        return Matrix(matrix)
     return one_law(matrix, interface, path)
 
 
@@ -67,13 +71,13 @@ def read_limits(path: Path, actions: Actions) -> Actions:
     return Actions.box(low, high)
 
 
-def one_law(matrix: np.ndarray, interface: Interface, source: object) -> np.ndarray:
+def one_law(matrix: np.ndarray, interface: Interface, source: object) -> Matrix:
     """[W | b], from that or from W alone."""
     m, n = interface.actions.size, interface.states
     check_state_count(matrix.shape[1] - 1, source)
     if m == 1 and matrix.shape[1] == 1:  # a column vector
         matrix = matrix.T
-    if matrix.shape == (m, n):
+    if bare := matrix.shape == (m, n):
         warn(f"{source} has no bias column. It is read as W in u = W x; a gain K needs W = -K.")
         matrix = np.column_stack([matrix, np.zeros(m)])
     if matrix.shape != (m, n + 1):
@@ -85,7 +89,7 @@ def one_law(matrix: np.ndarray, interface: Interface, source: object) -> np.ndar
             + (len(matrix) >= 2 * (1 + m))
             * f" With several laws, a row starts with its region's number: {1 + m} of each in turn."
         )
-    return matrix
+    return Matrix(matrix, bare)
 
 
 def _region_column(table: Table, m: int, n: int) -> int | None:

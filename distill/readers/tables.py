@@ -10,7 +10,9 @@ import numpy as np
 
 from distill.core.errors import DistillError, blame
 from distill.core.files import MIB, read_text, require_file
+from distill.core.kinds import refuse_kinds
 from distill.core.spaces import titled
+from distill.readers.units import are_units
 
 MAX_BYTES = 1024 * MIB
 MAX_COLUMNS = 4096
@@ -35,6 +37,7 @@ class Table(NamedTuple):
     faults: dict[int, str]  # by column: its first cell that holds something else, in words
     lines: list[int] | None = None  # the line of each row, where cells may be empty
     remarks: frozenset[int] = frozenset()  # the columns of text, with nothing meant as a number
+    units: list[str] | None = None  # where a row of the header gives them
 
     def columns(self, indices: list[int] | range) -> np.ndarray:
         for index in indices:
@@ -107,6 +110,7 @@ def read_table(path: Path) -> Table:
 def map_npy(path: Path) -> np.ndarray:
     """Mapping checks the stated shape against the file's size before anything is allocated."""
     require_file(path, MAX_BYTES)
+    refuse_kinds(path)
     with blame(f"{path} is not a readable NPY file of numbers"):
         return np.lib.format.open_memmap(path, mode="r")
 
@@ -122,7 +126,7 @@ def parse_table(text: str, source: Path) -> Table:
     first = _first_row(lines, dialect, source)
     rows, numbers = lines[first:], numbers[first:]
     width = len(dialect.cells(rows[0]))
-    header = _header(lines[:first], dialect, width)
+    header, units = _header(lines[:first], dialect, width)
     if not first and numbers[0] > 1 and dialect.delimiter:  # numpy writes its header as a comment
         commented = dialect.cells(every[numbers[0] - 2].lstrip("#% "))
         header = commented if len(commented) == width else None
@@ -138,8 +142,9 @@ def parse_table(text: str, source: Path) -> Table:
         header = [name.removeprefix("'") for name in header] + [""] * (width - len(header))
     values = dialect.quickly(rows)
     if values is not None and values.shape[1] == width:
-        return Table(source, header, values, {})
-    return _cell_by_cell(source, header, dict(zip(numbers, rows, strict=True)), dialect, width)
+        return Table(source, header, values, {}, units=units)
+    table = _cell_by_cell(source, header, dict(zip(numbers, rows, strict=True)), dialect, width)
+    return table._replace(units=units)
 
 
 class _Dialect(NamedTuple):
@@ -192,13 +197,16 @@ class _Dialect(NamedTuple):
         return values if np.isfinite(values).all() else None
 
 
-def _header(above: list[str], dialect: _Dialect, width: int) -> list[str] | None:
-    """The line above the rows, unless that is a title, or holds the units of the line before."""
+def _header(
+    above: list[str], dialect: _Dialect, width: int
+) -> tuple[list[str] | None, list[str] | None]:
+    """The line above the rows, unless that is a title; or the line before, and its units."""
     lines = [dialect.cells(line) for line in above[-2:]]
     if len(lines) == 2 and len(lines[0]) == width:
-        units = len(set(lines[1])) < width or any(re.match(r"[(\[]|\w+/", c) for c in lines[1])
-        return lines[0] if units else lines[1]
-    return None if not lines or len(lines[-1]) == 1 < width else lines[-1]
+        repeats = len(set(lines[1])) < width
+        if repeats or are_units(lines[1]) or any(re.match(r"[(\[]|\w+/", c) for c in lines[1]):
+            return lines[0], lines[1] + [""] * width
+    return None if not lines or len(lines[-1]) == 1 < width else lines[-1], None
 
 
 def _first_row(lines: list[str], dialect: _Dialect, source: Path) -> int:

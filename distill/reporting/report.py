@@ -25,7 +25,7 @@ from distill.reporting.trajectories import Course, commands, requirements, traje
 from distill.sim.episodes import Episodes
 from distill.sim.flow import at_substeps
 from distill.task.controllers import open_controller
-from distill.task.guesses import check_guesses
+from distill.task.guesses import check_on_episodes
 from distill.task.opening import reopen_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike
@@ -77,7 +77,7 @@ def report(
         shown = [coefficients(opened, np.array(spread) if complete else None)]
     else:
         with task:
-            check_guesses(task)
+            check_on_episodes(task)
             seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
         outline = _outline(opened, env, task.horizon) if opened.safety == "proved" else None

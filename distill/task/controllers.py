@@ -5,15 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from distill.core.errors import DistillError
-from distill.core.files import protect, require_file
+from distill.core.files import require_file
 from distill.core.spaces import Actions, Interface
 from distill.laws.controller import Controller, controller_of, load
+from distill.laws.inputs import protect_inputs, with_inputs
 from distill.laws.law import Law
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import operating_point
 from distill.plants.plant import Plant
-from distill.readers.matrices import MAX_BYTES, SUFFIXES, one_law, read_limits, read_matrix
+from distill.readers.matrices import MAX_BYTES, SUFFIXES, Matrix, one_law, read_limits, read_matrix
 from distill.readers.states import parse_numbers
 from distill.readers.tables import real_array
 from distill.task.sources import (
@@ -33,9 +34,7 @@ def open_controller(
 ) -> Controller:
     """The files that it names count as inputs, whether or not they are read."""
     controller = given if isinstance(given, Controller) else _read(given, env, env_kwargs)
-    for record in (controller.env, controller.teacher):
-        if isinstance(path := record.get("path"), str):
-            protect(Path(path))
+    protect_inputs(controller)
     protect_module(controller.env.get("name"))
     return controller
 
@@ -52,7 +51,7 @@ def _read(given: Any, env: EnvLike | None, env_kwargs: dict[str, Any] | None) ->
     source = resolve_env(env, env_kwargs)
     interface = interface_of(source)
     matrix, actions = read_matrix(path, interface), read_limits(path, interface.actions)
-    return _bare(matrix, source, replace(interface, actions=actions))
+    return with_inputs(_bare(matrix, source, replace(interface, actions=actions)), [path])
 
 
 def from_matrix(matrix: Any, env: EnvLike, env_kwargs: dict[str, Any] | None) -> Controller:
@@ -62,8 +61,19 @@ def from_matrix(matrix: Any, env: EnvLike, env_kwargs: dict[str, Any] | None) ->
     return _bare(one_law(values, interface, "matrix"), source, interface)
 
 
-def _bare(matrix: np.ndarray, source: Source, interface: Interface) -> Controller:
-    law = (Law.of_blocks if matrix.ndim == 3 else Law.of)(matrix, interface.actions)
+def _bare(matrix: Matrix, source: Source, interface: Interface) -> Controller:
+    values = matrix.values
+    law = (Law.of_blocks if values.ndim == 3 else Law.of)(values, interface.actions)
+    if matrix.may_be_a_gain and isinstance(source, Plant):
+        as_read, negated = (
+            operating_point(ClosedLoop(source, each)).spectral_radius()
+            for each in (law, Law.of(-values, interface.actions))
+        )
+        if negated < 1 <= as_read:
+            raise DistillError(
+                f"The matrix has no bias column, and looks like a gain K: {source.name} is "
+                "unstable under u = W x, and stable under u = -W x. Give W = -K, or add the bias."
+            )
     return controller_of(law, interface, env=env_record(source))
 
 

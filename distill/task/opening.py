@@ -1,18 +1,24 @@
 """Opening a task: the one place that decides between a plant and a Gymnasium environment."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from distill.core.config import Config, load_config
 from distill.core.devices import check_device
+from distill.core.files import PathLike
 from distill.laws.controller import Controller, kept_settings
 from distill.plants.plant import Plant
 from distill.sim.environment import PlantEnvironment
 from distill.sim.gym.environment import GymEnvironment
-from distill.task.setup import Setup
-from distill.task.sources import EnvLike, Source, is_builtin, source_for
+from distill.sim.gym.source import GymSource
+from distill.task.guesses import refuse_open_questions
+from distill.task.setup import Setup, split_setup
+from distill.task.sources import EnvLike, Source, interface_of, is_builtin, resolve_env, source_for
 from distill.task.task import GymTask, PlantTask, Task
-from distill.task.teachers import as_stored, as_trained, open_teacher, stored_teacher
+from distill.task.teachers import as_trained, open_teacher, stored_teacher
+from distill.teachers.teacher import Teacher
 
 
 def open_task(
@@ -41,9 +47,8 @@ def open_task(
         task = GymTask(replace(source, title=env.interface.name), env, workers=setup.workers)
     if controller is not None:
         controller.check_fits(task.interface)
-    opened = None if teacher is None else open_teacher(teacher, source, task.interface, setup)
-    if opened and controller and stored:
-        opened = as_stored(opened, controller.teacher)
+    record = controller.teacher if controller and stored else None
+    opened = open_teacher(teacher, source, task.interface, setup, record)
     return replace(task, teacher=opened, horizon=horizon or task.interface.horizon)
 
 
@@ -70,3 +75,40 @@ def reopen_task(
     if horizon is None and (kept := kept_settings(controller).horizon) is not None:
         horizon = max(kept, 1)
     return open_task(source, teacher, setup, config, horizon, controller, stored)
+
+
+def load_teacher(
+    path: PathLike,
+    env: EnvLike | None = None,
+    *,
+    activation: str | None = None,
+    squash: str | None = None,
+    normalize: PathLike | bool | None = None,
+    trust: bool = False,
+    env_kwargs: dict[str, Any] | None = None,
+    layers: str | None = None,
+    action_scale: float | Sequence[float] | None = None,
+    action_offset: float | Sequence[float] | None = None,
+) -> Teacher:
+    """Open a trained controller in any supported format.
+
+    `env` is needed where the file does not hold its action limits. `normalize` names a file of
+    VecNormalize statistics, or is False to go without. `trust` allows archives that hold programs.
+    `layers` spells out a state dict's forward pass. The output is multiplied by `action_scale`, and
+    `action_offset` is added, last before the clip.
+    """
+    keywords: dict[str, Any] = {
+        "activation": activation,
+        "squash": squash,
+        "normalize": normalize,
+        "trust": trust,
+    }
+    keywords |= {"layers": layers, "action_scale": action_scale, "action_offset": action_offset}
+    setup, _ = split_setup(keywords, "load_teacher")
+    source = None if env is None else resolve_env(env, env_kwargs)
+    source = as_trained(source, path) if isinstance(source, GymSource) else source
+    teacher = open_teacher(Path(path), source, source and interface_of(source), setup)
+    assert teacher is not None
+    # A scale of 1 is its library's default, which stands until episodes or a log can check it.
+    refuse_open_questions(teacher, but=["action_scale"])
+    return teacher

@@ -63,7 +63,7 @@ def interface_of(source: Source) -> Interface:
     if isinstance(source, Plant):
         return source.interface
     with closing(source.make()) as env:
-        return describe(env, source.name)
+        return describe(env, source)
 
 
 def is_builtin(source: Source) -> bool:
@@ -95,10 +95,15 @@ def source_for(
 ) -> Source:
     """The environment to use a controller on: the one given, or else the one it stored."""
     record = controller.env
+    same = env is None or (record.get("kind") == "gymnasium" and record.get("name") == env)
     if env is None:
-        return _restore(record | ({"kwargs": kwargs} if kwargs else {}), trust)
-    same = record.get("kind") == "gymnasium" and record.get("name") == env
-    return resolve_env(env, kwargs or (record.get("kwargs") if same else None))
+        source = _restore(record | ({"kwargs": kwargs} if kwargs else {}), trust)
+    else:
+        source = resolve_env(env, kwargs or (record.get("kwargs") if same else None))
+    # On its own environment, a law that does not say "raw" reads what the wrappers give.
+    if isinstance(source, GymSource) and (same or record.get("kind") == "python"):
+        return replace(source, raw=record.get("observations") == "raw")
+    return source
 
 
 def names_a_plant(controller: Controller, env: EnvLike | None) -> bool:
@@ -151,5 +156,7 @@ def _stored_plant(record: dict[str, Any], name: str) -> Plant:
             return load_plant(Path(path))
     # A record with no stepping is from a release in which dt alone meant Euler steps.
     stepping: SteppingName = "continuous" if record.get("stepping") == "continuous" else "euler"
-    plant = parse_plant(record["toml"], name, "The plant stored in the controller", stepping)
+    plant = parse_plant(
+        record["toml"], name, "The plant stored in the controller", stepping, stored=True
+    )
     return replace(plant, path=path)

@@ -116,8 +116,7 @@ class Task(ABC):
             lambda now: teachers.outputs(teacher, now.frames, now.step),
             teachers.depth(teacher),
         )
-        record = record or teachers.normalises(teacher)  # the warning reads the states
-        episodes = run_episodes(
+        return run_episodes(
             self.env,
             driver,
             seeds,
@@ -126,9 +125,6 @@ class Task(ABC):
             perturbations=perturbations,
             record=record,
         )
-        if record:
-            teachers.warn_of_frozen_features(teacher, episodes.trace.states)
-        return episodes
 
     def run_student(
         self,

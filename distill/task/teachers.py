@@ -2,32 +2,59 @@
 
 import json
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distill.core import bundled
 from distill.core.errors import DistillError, warn
-from distill.core.files import PathLike, sha256
+from distill.core.files import sha256
 from distill.core.progress import note
 from distill.core.schema import validate
 from distill.core.settings import given
 from distill.core.spaces import Interface
 from distill.sim.gym.source import GymSource, versions_with
-from distill.task.setup import Setup, split_setup
-from distill.task.sources import EnvLike, Source, interface_of, resolve_env
+from distill.task.setup import Setup
+from distill.task.sources import Source
 from distill.teachers import teacher as teachers
-from distill.teachers.binding import SizeMismatch, task_of
+from distill.teachers.binding import (
+    SizeMismatch,
+    refuse_idle_flags,
+    refuse_missing_wrappers,
+    task_of,
+)
+from distill.teachers.guesses import expecting, taken_as_read
 from distill.teachers.loading import KEPT_OPTIONS, locate, teacher_from_file, teacher_from_object
 from distill.teachers.surroundings import trained_with
 from distill.teachers.teacher import Teacher
 
 
-def open_teacher(teacher: Any, source: Source | None, env: Interface, setup: Setup) -> Teacher:
+def open_teacher(
+    teacher: Any,
+    source: Source | None,
+    env: Interface | None,
+    setup: Setup,
+    stored: dict[str, Any] | None = None,
+) -> Teacher | None:
+    """One that a controller `stored` was looked into then, and is taken as it was."""
+    opened = None if teacher is None else _opened(teacher, source, env, setup)
+    flags = given(**{key: getattr(setup, key) for key in (*KEPT_OPTIONS, "expected_return")})
+    kept = stored or {}
+    refuse_idle_flags(opened, {key: flags[key] for key in flags if flags[key] != kept.get(key)})
+    if opened and stored:
+        opened = _as_stored(opened, stored)
+    elif opened and setup.expected_return is None:
+        refuse_missing_wrappers(opened, env)
+    if opened and setup.expected_return is not None:
+        opened = expecting(opened, setup.expected_return)
+    return opened
+
+
+def _opened(teacher: Any, source: Source | None, env: Interface | None, setup: Setup) -> Teacher:
     try:
         if isinstance(teacher, str | os.PathLike):
             return teacher_from_file(locate(Path(teacher)), env, setup)
+        assert env is not None
         return teacher_from_object(teacher, env, setup)
     except SizeMismatch as error:
         ids = [source.name] if isinstance(source, GymSource) else []
@@ -35,41 +62,6 @@ def open_teacher(teacher: Any, source: Source | None, env: Interface, setup: Set
         fitting = next(filter(None, (versions_with(name, error.states) for name in ids)), None)
         hint = f" It was trained on {error.trained_on}." if error.trained_on else ""
         raise DistillError(f"{error}{hint}{f' Try {fitting}.' if fitting else ''}") from None
-
-
-def load_teacher(
-    path: PathLike,
-    env: EnvLike | None = None,
-    *,
-    activation: str | None = None,
-    squash: str | None = None,
-    normalize: PathLike | bool | None = None,
-    trust: bool = False,
-    env_kwargs: dict[str, Any] | None = None,
-    layers: str | None = None,
-    action_scale: float | Sequence[float] | None = None,
-    action_offset: float | Sequence[float] | None = None,
-) -> Teacher:
-    """Open a trained controller in any supported format.
-
-    `env` is needed where the file does not hold its action limits. `normalize` names a file of
-    VecNormalize statistics, or is False to go without. `trust` allows archives that hold programs.
-    `layers` spells out a state dict's forward pass. The output is multiplied by `action_scale`, and
-    `action_offset` is added, last before the clip.
-    """
-    keywords: dict[str, Any] = {
-        "activation": activation,
-        "squash": squash,
-        "normalize": normalize,
-        "trust": trust,
-    }
-    keywords |= {"layers": layers, "action_scale": action_scale, "action_offset": action_offset}
-    setup, _ = split_setup(keywords, "load_teacher")
-    if env is None:
-        return teacher_from_file(locate(Path(path)), None, setup)
-    source = resolve_env(env, env_kwargs)
-    source = as_trained(source, path) if isinstance(source, GymSource) else source
-    return open_teacher(path, source, interface_of(source), setup)
 
 
 def as_trained(source: GymSource, teacher: Any) -> GymSource:
@@ -90,7 +82,7 @@ def as_trained(source: GymSource, teacher: Any) -> GymSource:
     return replace(source, kwargs=kwargs | source.kwargs)
 
 
-def as_stored(teacher: Teacher, record: dict[str, Any]) -> Teacher:
+def _as_stored(teacher: Teacher, record: dict[str, Any]) -> Teacher:
     """Refuse it where its weights or statistics, in files of their own, have changed."""
     now = teachers.record(teacher)
     same_statistics = now.get("normalize") == record.get("normalize")
@@ -100,7 +92,7 @@ def as_stored(teacher: Teacher, record: dict[str, Any]) -> Teacher:
             f"The weights or statistics beside {teacher.name} have changed since this controller "
             "was fitted. To use them as they are now, name it with --teacher."
         )
-    return teachers.without_doubts(teacher)
+    return taken_as_read(teacher)
 
 
 def stored_teacher(record: dict[str, Any], setup: Setup) -> tuple[Path | None, Setup]:

@@ -20,9 +20,8 @@ from torch.distributions import (
 
 from distill.core.errors import DistillError, first_line
 from distill.core.spaces import Interface
-from distill.teachers.binding import probe_inputs
 from distill.teachers.normalization import from_vec_normalize
-from distill.teachers.teacher import Stored
+from distill.teachers.teacher import Stored, probe_inputs
 
 Batched = Callable[[Tensor], Tensor]
 

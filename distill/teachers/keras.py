@@ -14,12 +14,11 @@ from distill.core.errors import DistillError
 from distill.core.settings import TeacherOptions
 from distill.core.spaces import Interface
 from distill.readers.containers import hdf5_arrays, natural, open_hdf5
+from distill.teachers.checkpoints import MAX_BYTES, Tensors, check_archive
 from distill.teachers.keras_config import layers_of, network_of
-from distill.teachers.layers import Tensors
 from distill.teachers.network import tensor
 from distill.teachers.state_dict import read_state_dict
-from distill.teachers.teacher import Stored
-from distill.teachers.torch_files import MAX_BYTES, check_archive
+from distill.teachers.teacher import Stored, guess_of_units
 
 Weights = dict[str, list[np.ndarray]]  # by layer
 _NORM_EPSILON = 1e-3  # Keras's default
@@ -42,12 +41,16 @@ def read_keras(path: Path, env: Interface | None, options: TeacherOptions) -> St
         )
     if not weights:
         raise DistillError("it is an HDF5 file with no Keras weights. Give a log with --data.")
+    for name, arrays_of_layer in weights.items():
+        if any(array.ndim > 1 and array.dtype.kind != "f" for array in arrays_of_layer):
+            raise DistillError(
+                f"its layer {name} is quantised, and leaves weights over: the scales of its "
+                "integers. Save the model as it was before quantising."
+            )
     if config is None or options.layers:
         return read_state_dict(_as_state_dict(weights), path, env, options, ordered=True)
     network = network_of(config, weights)
-    return Stored(
-        network, network.inputs, "clip", assumed=("squash",), unit_output=network.ends_in_tanh
-    )
+    return Stored(network, network.inputs, "clip", guesses=guess_of_units(network))
 
 
 def _by_name(group: Any, arrays: dict[str, np.ndarray]) -> Weights:

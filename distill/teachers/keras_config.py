@@ -32,9 +32,14 @@ def layers_of(config: dict[str, Any]) -> list[Layer]:
 
 def network_of(config: dict[str, Any], weights: dict[str, list[np.ndarray]]) -> Network:
     layers = layers_of(config) if config["class_name"] == "Sequential" else _path(config)
-    return Network(
-        [s for own in layers for s in _steps(own, weights.get(own["config"].get("name"), []))]
-    )
+    steps = []
+    for layer in layers:
+        name = layer["config"].get("name")
+        unused = iter(weights.get(name, []))
+        steps += _steps(layer, unused)
+        if layer["class_name"] not in _PASSING and next(unused, None) is not None:
+            raise DistillError(f"its layer {name} leaves weights over. Export it to ONNX.")
+    return Network(steps)
 
 
 def _path(config: dict[str, Any]) -> list[Layer]:
@@ -70,14 +75,14 @@ def _activation(name: Any) -> Step:
     return Step(operation)
 
 
-def _steps(layer: Layer, weights: list[np.ndarray]) -> list[Step]:
-    kind, options, own = layer["class_name"], layer["config"], iter(weights)
+def _steps(layer: Layer, weights: Iterator[np.ndarray]) -> list[Step]:
+    kind, options = layer["class_name"], layer["config"]
     slope = options.get("negative_slope", options.get("alpha"))
     if kind in _PASSING:
         return []
     if kind == "Dense":
-        kernel = next(own)
-        dense = linear(kernel.T.copy(), next(own, np.zeros_like(kernel[0])))
+        kernel, biased = next(weights), options.get("use_bias", True)
+        dense = linear(kernel.T.copy(), next(weights) if biased else np.zeros_like(kernel[0]))
         return [dense, _activation(options["activation"])]
     if kind in ("Activation", "Softmax"):
         return [_activation(options.get("activation", "softmax"))]
@@ -87,14 +92,16 @@ def _steps(layer: Layer, weights: list[np.ndarray]) -> list[Step]:
         most = np.inf if options.get("max_value") is None else options["max_value"]
         return [Step("leaky_relu", (float(slope or 0),)), clamp(-np.inf, most)]
     if kind in ("BatchNormalization", "LayerNormalization") and not options.get("rms_scaling"):
-        scale = next(own) if options.get("scale", True) else 1.0
-        shift = next(own) if options.get("center", True) else 0.0
+        scale = next(weights) if options.get("scale", True) else 1.0
+        shift = next(weights) if options.get("center", True) else 0.0
         norm = Step("layer_norm", (options["epsilon"],))
         if kind == "BatchNormalization":
-            norm = standardising(next(own), next(own), options["epsilon"])
+            norm = standardising(next(weights), next(weights), options["epsilon"])
         return [norm, affine(scale, shift)]
     if kind == "Normalization" and not options.get("invert"):
-        mean, variance = weights[:2] or (_numbers(options[key]) for key in ("mean", "variance"))
+        mean, variance = list(weights)[:2] or (
+            _numbers(options[key]) for key in ("mean", "variance")
+        )
         return [standardising(mean, np.maximum(variance, 1e-14), 0)]
     if kind == "Rescaling":
         return [affine(_numbers(options["scale"]), _numbers(options["offset"]))]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from distill.core.errors import DistillError, suggest
 from distill.readers.containers import natural
+from distill.teachers.checkpoints import Tensors
 from distill.teachers.network import (
     RECURRENT,
     Layer,
@@ -19,7 +20,6 @@ from distill.teachers.network import (
     standardising,
 )
 
-Tensors = dict[str, Tensor]
 _TORCH_EPSILON = 1e-5  # of its batch norm and layer norm, which a state dict does not keep
 _NOT_THE_ACTOR = re.compile(r"critic|target|_old|optim|value|^(v|vf|V)[._]")
 

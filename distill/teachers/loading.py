@@ -11,6 +11,7 @@ from safetensors import safe_open
 from distill.core import bundled
 from distill.core.errors import DistillError, first_line
 from distill.core.files import require_file, sha256
+from distill.core.kinds import LOGS, refuse_kinds
 from distill.core.settings import TeacherOptions
 from distill.core.spaces import Interface
 from distill.readers.containers import HDF5_MAGIC
@@ -18,22 +19,23 @@ from distill.readers.matrices import SUFFIXES, read_matrix
 from distill.teachers import tensor_bundle
 from distill.teachers.binding import bind
 from distill.teachers.callables import read_callable
+from distill.teachers.checkpoints import MAX_BYTES, load_checkpoint
 from distill.teachers.keras import read_keras
 from distill.teachers.matlab import read_matlab
 from distill.teachers.native import read_native
 from distill.teachers.network import Network, linear
 from distill.teachers.nnet import read_nnet
-from distill.teachers.normalization import find_normalizer
+from distill.teachers.normalization import find_normalizer, refuse_statistics_beside
 from distill.teachers.onnx import read_onnx
 from distill.teachers.programs import read_program
 from distill.teachers.sb3 import read_sb3
 from distill.teachers.state_dict import read_state_dict
-from distill.teachers.teacher import Stored, Teacher, record
+from distill.teachers.surroundings import evaluated_returns
+from distill.teachers.teacher import Confidence, Stored, Teacher, record
 from distill.teachers.tflearn import read_tflearn
-from distill.teachers.torch_files import MAX_BYTES, load_weights
 
-# A controller stores these. Trust is never stored: the user gives it each time.
-KEPT_OPTIONS = tuple(name for name in TeacherOptions.model_fields if name != "trust")
+# How to run it, which a controller stores. Trust is never stored: the user gives it each time.
+KEPT_OPTIONS = ("activation", "squash", "layers", "action_scale", "action_offset", "normalize")
 _LAYERS_MISPLACED = "--layers is for state dicts and Keras weights; this has its own forward pass."
 
 
@@ -41,6 +43,11 @@ def teacher_from_file(path: Path, env: Interface | None, options: TeacherOptions
     require_file(path, MAX_BYTES)
     try:
         stored = _with_named_statistics(_read(path, env, options), options)
+        bare = stored.guesses and not stored.reads_raw  # it says nothing of its training
+        if bare and stored.normalizer is None and options.normalize is None:
+            refuse_statistics_beside(path, stored.inputs)
+        if bare:
+            stored = replace(stored, saved_returns=evaluated_returns(path))
     except DistillError as error:
         raise DistillError(f"Cannot use the teacher {path}: {error}") from None
     except Exception as error:  # every format's parser fails in its own way
@@ -56,14 +63,17 @@ def teacher_from_file(path: Path, env: Interface | None, options: TeacherOptions
 
 
 def teacher_from_object(policy: Any, env: Interface, options: TeacherOptions) -> Teacher:
+    if options.layers:
+        raise DistillError(_LAYERS_MISPLACED)
     if isinstance(policy, Teacher):  # loaded earlier, maybe without this environment
-        stored = replace(policy._stored, assumed=(), unit_output=False)
+        stored = _with_named_statistics(replace(policy._stored, assumed=()), options)
+        if options.activation and "activation" in stored.guesses:
+            assert isinstance(stored.network, Network)
+            stored = replace(stored, network=Network(stored.network.steps, options.activation))
         keys = "action_scale", "action_offset"
         scaling = {key: getattr(options, key) or record(policy).get(key) for key in keys}
         options = options.model_copy(update=scaling)
         return bind(stored, policy.name, env, options, record(policy) | _kept_options(options))
-    if options.layers:
-        raise DistillError(_LAYERS_MISPLACED)
     name = getattr(policy, "__name__", type(policy).__name__)
     stored = _with_named_statistics(read_callable(policy, name, env), options)
     return bind(stored, name, env, options, {"python": name} | _kept_options(options))
@@ -96,12 +106,12 @@ def _read(path: Path, env: Interface | None, options: TeacherOptions) -> Stored:
             metadata = file.metadata() or {}
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         if metadata.get("producer") == "distill" and not options.layers:
-            return read_native(tensors, metadata, options)
+            return read_native(tensors, metadata)
         return read_state_dict(tensors, path, env, options, ordered=False)
     if head.startswith(b"PK"):
         return _read_archive(path, env, options)
     if head.startswith(b"\x80"):
-        return read_state_dict(load_weights(path), path, env, options, ordered=True)
+        return read_state_dict(load_checkpoint(path), path, env, options, ordered=True)
     if head.startswith(HDF5_MAGIC):
         return read_keras(path, env, options)
     if options.layers:
@@ -115,14 +125,15 @@ def _read(path: Path, env: Interface | None, options: TeacherOptions) -> Stored:
     if tail == tensor_bundle.MAGIC or head.startswith(b"\x00\x00\x06\x08"):
         return read_tflearn(path, options)
     if head.startswith(b"\x08"):
-        return read_onnx(path, env)
+        return read_onnx(path, env, options)
     if b'"format"' in head or b'"weights"' in head:
         raise DistillError("it is a linear controller. Give it as CONTROLLER, not with --teacher.")
-    if head.startswith(b"version https://git-lfs"):
-        raise DistillError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    refuse_kinds(path, LOGS)
     if env is not None and path.suffix.lower() in SUFFIXES:
-        matrix = read_matrix(path, env)
-        return Stored(Network([linear(matrix[:, :-1], matrix[:, -1])]), env.states, "clip")
+        matrix, may_be_a_gain = read_matrix(path, env)
+        network = Network([linear(matrix[:, :-1], matrix[:, -1])])
+        sign = {"action_scale": Confidence.USUAL} if may_be_a_gain else {}
+        return Stored(network, env.states, "clip", guesses=sign, other_scale=-1, reads_raw=True)
     raise DistillError(
         "it is empty, corrupt or in no known format (safetensors, torch, Stable-Baselines3, ONNX, "
         "TorchScript, torch.export, TensorFlow 1, Keras, .nnet, MAT)."
@@ -144,7 +155,7 @@ def _read_archive(path: Path, env: Interface | None, options: TeacherOptions) ->
     if "constants.pkl" in names:
         return read_program(path, "TorchScript", env, options)
     if "data.pkl" in names:
-        return read_state_dict(load_weights(path), path, env, options, ordered=True)
+        return read_state_dict(load_checkpoint(path), path, env, options, ordered=True)
     raise DistillError(
         f"it is a zip of {', '.join(members[:4]) or 'nothing'}, where a Stable-Baselines3 agent "
         "has data and policy.pth at the top."
@@ -156,7 +167,7 @@ def _with_named_statistics(stored: Stored, options: TeacherOptions) -> Stored:
     normalizer = stored.normalizer
     if options.normalize not in (None, True):
         normalizer = find_normalizer([], options, None)
-    if normalizer and stored.inputs:
+    if normalizer and stored.inputs and not normalizer.is_constant_from(stored.inputs):
         size = len(normalizer.mean)
         if stored.inputs not in (size, size * stored.view.frames):
             raise DistillError(

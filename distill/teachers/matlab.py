@@ -9,10 +9,10 @@ import numpy as np
 from distill.core.errors import DistillError
 from distill.core.settings import TeacherOptions
 from distill.readers.containers import read_mat
+from distill.teachers.checkpoints import MAX_BYTES
 from distill.teachers.network import HIDDEN, Network, Step, clamp, linear, need_activation
-from distill.teachers.normalization import warn_of_unused_statistics
-from distill.teachers.teacher import Stored
-from distill.teachers.torch_files import MAX_BYTES
+from distill.teachers.normalization import refuse_unused_statistics
+from distill.teachers.teacher import Confidence, Stored, guess_of_units
 
 _OWN_NAMES = {
     "purelin": Step("identity"),
@@ -51,18 +51,11 @@ def read_matlab(path: Path, options: TeacherOptions) -> Stored:
     steps = []
     for weight, bias, activation in zip(weights, biases, after, strict=True):
         steps += [linear(weight.reshape(len(weight), -1), bias), activation]
-    network = Network(steps, options.activation or "relu")
-    if options.normalize is None:
-        warn_of_unused_statistics(everything, path.name, network.inputs)
-    guessed = HIDDEN in [step for step in after if not step.constants] and not options.activation
-    return Stored(
-        network,
-        network.inputs,
-        "clip",
-        assumed=(*["ReLU between layers (--activation)"] * guessed, "squash"),
-        doubts=("activation",) * guessed,
-        unit_output=network.ends_in_tanh,
-    )
+    guessed = named is None and len(weights) > 1
+    network = Network(steps, (options.activation or "relu") if named is None else "identity")
+    refuse_unused_statistics(everything, network.inputs, options)
+    guesses = ({"activation": Confidence.USUAL} if guessed else {}) | guess_of_units(network)
+    return Stored(network, network.inputs, "clip", guesses=guesses)
 
 
 def _cells(variable: Any) -> list[np.ndarray]:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from distill.core.files import write_atomically
 from distill.core.schema import check_format
-from distill.core.settings import TeacherOptions
 from distill.core.spaces import Actions, Interface
 from distill.teachers.layers import refuse_leftovers, take_chain
 from distill.teachers.network import Layer, Network
@@ -36,6 +35,7 @@ def write_native(
     }
     metadata = {"producer": "distill", "format": str(FORMAT), "env": env.name}
     metadata |= {"activation": activation, "kind": actions.kind}
+    metadata |= {"observations": "raw"} if env.normalisation else {}
     if actions.discrete:
         metadata |= {"squash": "clip", "start": str(actions.start)}
     else:
@@ -56,13 +56,9 @@ def _sorted_header(content: bytes) -> bytes:
     return len(padded).to_bytes(8, "little") + padded + content[8 + size :]
 
 
-def read_native(
-    tensors: dict[str, Tensor], metadata: dict[str, str], options: TeacherOptions
-) -> Stored:
+def read_native(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Stored:
     check_format(json.loads(metadata["format"]), FORMAT, "the file")
-    actor = Network.plain(
-        take_chain(tensors, "actor."), options.activation or metadata["activation"]
-    )
+    actor = Network.plain(take_chain(tensors, "actor."), metadata["activation"])
     layers = take_chain(tensors, "critic.")
     refuse_leftovers(tensors)
     if metadata["kind"] == "discrete":
@@ -71,5 +67,11 @@ def read_native(
         actions = Actions.box(json.loads(metadata["low"]), json.loads(metadata["high"]))
     critic = concatenating(Network.plain(layers, actor.activation)) if layers else None
     return Stored(
-        actor, actor.inputs, metadata["squash"], actions, critic, trained_on=metadata["env"]
+        actor,
+        actor.inputs,
+        metadata["squash"],
+        actions,
+        critic,
+        trained_on=metadata["env"],
+        reads_raw=metadata.get("observations") == "raw",
     )

@@ -9,26 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from distill.core.errors import DistillError, suggest
+from distill.core.settings import ACTIVATION_NAMES
 
 RECURRENT = "it is a recurrent policy; a linear law has no memory to match it."
 
 Layer = tuple[Tensor, Tensor]  # weight [out, in] and bias [out]
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(functional, name) for name in ACTIVATION_NAMES},
     "relu": torch.relu_,
     "tanh": torch.tanh_,
-    "elu": functional.elu,
-    "leaky_relu": functional.leaky_relu,
-    "gelu": functional.gelu,
-    "silu": functional.silu,
-    "selu": functional.selu,
-    "celu": functional.celu,
-    "mish": functional.mish,
-    "relu6": functional.relu6,
-    "sigmoid": torch.sigmoid,
-    "softplus": functional.softplus,
-    "softsign": functional.softsign,
-    "hardtanh": functional.hardtanh,
-    "hardswish": functional.hardswish,
     "identity": lambda x: x,
 }
 _OPERATIONS: dict[str, Callable[..., Tensor]] = ACTIVATIONS | {
@@ -37,6 +26,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = ACTIVATIONS | {
     "layer_norm": lambda x, epsilon: functional.layer_norm(x, x.shape[-1:], eps=epsilon),
     "clamp": torch.clamp,
     "softmax": lambda x: x.softmax(-1),
+    "first": lambda x, count: x[..., :count],
 }
 _ALIASES = {"swish": "silu", "lrelu": "leaky_relu", "linear": "identity"}
 
@@ -110,7 +100,13 @@ class Network:
 
     @property
     def ends_in_tanh(self) -> bool:
-        return self.steps[-1].operation == "tanh"
+        return [step.operation for step in self.steps if step.operation != "first"][-1] == "tanh"
+
+    @property
+    def activations(self) -> set[str]:
+        """Those that it was given, or has as steps."""
+        named = {self.activation, *(step.operation for step in self.steps)}
+        return (named & ACTIVATIONS.keys()) - {"identity"} or {"identity"}
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.device not in self._on_device:

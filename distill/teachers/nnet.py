@@ -9,11 +9,10 @@ from distill.core.errors import DistillError
 from distill.core.files import read_text
 from distill.core.settings import TeacherOptions
 from distill.teachers.network import HIDDEN, Network, affine, clamp, linear
-from distill.teachers.teacher import Stored
+from distill.teachers.teacher import Stored, guess_of_units
 
-_HEADER_LINES = (
-    7  # counts, sizes, an unused flag, and then each input's least, most, mean and range
-)
+# Counts, sizes, an unused flag, and then each input's least, most, mean and range.
+_HEADER_LINES = 7
 
 
 def read_nnet(path: Path, options: TeacherOptions) -> Stored:
@@ -24,6 +23,9 @@ def read_nnet(path: Path, options: TeacherOptions) -> Stored:
     sizes = [int(size) for size in rows[1]]
     low, high, means, ranges = (np.array(row, float) for row in rows[3:_HEADER_LINES])
     n, shapes = sizes[0], list(itertools.pairwise(sizes))
+    if all(len(row) == 1 and not row.any() for row in (low, high, means, ranges)):  # no scaling
+        low, high = np.full(n, -np.inf), np.full(n, np.inf)
+        means, ranges = np.zeros(n + 1), np.ones(n + 1)
     if [len(low), len(high), len(means), len(ranges)] != [n, n, n + 1, n + 1] or not ranges.all():
         raise DistillError(
             f"its header should hold {n} minima and maxima, and {n + 1} means and ranges, "
@@ -42,4 +44,4 @@ def read_nnet(path: Path, options: TeacherOptions) -> Stored:
     for weight, bias in zip(parts[::2], parts[1::2], strict=True):
         steps += [linear(weight.reshape(len(bias), -1), bias), HIDDEN]
     network = Network([*steps[:-1], affine(ranges[n], means[n])], options.activation or "relu")
-    return Stored(network, n, "clip", assumed=("squash",))
+    return Stored(network, n, "clip", guesses=guess_of_units(network))

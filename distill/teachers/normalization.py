@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from distill.core.errors import DistillError, blame, warn
-from distill.core.files import MIB, require_file
+from distill.core.errors import DistillError, blame
+from distill.core.files import MIB, read_json, require_file, writing
 from distill.core.progress import note
 from distill.core.settings import TeacherOptions
-from distill.teachers.pickles import Unpickler
+from distill.readers.containers import read_npz
+from distill.teachers.checkpoints import Leaves, leaves, load_checkpoint
 from distill.teachers.teacher import Normalizer
-from distill.teachers.torch_files import leaves
 
 FILE_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
+_MAX_BYTES = 64 * MIB
 _USUAL_EPSILON = 1e-8
+# Running statistics start from a variance of 1 with this weight. For an input that never varies,
+# that start is all that is left. Where the count is not known, that of a short training is taken.
+_PRIOR_WEIGHT, _SHORT_TRAINING = 1.1e-4, 1e5
 _MEAN = re.compile(r"(?<![a-z])(means?|mu)(?=_?$|_[a-z]+$)", re.I)
 _PARTS = {
     "variance": ("var", "vars", "variance"),
@@ -25,22 +29,37 @@ _PARTS = {
     "epsilon": ("eps", "epsilon"),
     "clip": ("clip", "clip_max", "clip_obs", "clip_range"),
     "count": ("count",),
+    "squares": ("sumsq",),
 }
 _OF_OBSERVATIONS = re.compile(r"obs|state(?!_dict)|input|norm|rms|scaler|(^|\.)(ob|s|x)_", re.I)
 _OF_OTHERS = re.compile(
-    r"ret(urn)?s?[._]|rew|val|critic|privileged|adv|target|optim|noise|init|goal|grad|loss|reset"
+    r"ret(urn)?s?[._]|rew|cost|val|critic|privileged|adv|target|optim|noise|init|goal|grad|loss"
+    r"|reset"
 )
+_FILE_OF_STATISTICS = re.compile(r"norm|rms|scaler|stat(s|istics)|mean|preprocessor", re.I)
 
 
-def normalizer_of(mean: Any, variance: Any, epsilon: float, clip: float = np.inf) -> Normalizer:
+def normalizer_of(
+    mean: Any,
+    variance: Any,
+    epsilon: float,
+    clip: Any = np.inf,
+    added: float = 0.0,
+    count: float = 0.0,
+) -> Normalizer:
+    """It divides by √(variance + epsilon) + added. `count` is that of the samples, if known."""
     mean, variance = (np.asarray(values, float).ravel() for values in (mean, variance))
-    usable = mean.shape == variance.shape and (variance + epsilon > 0).all()
+    usable = mean.shape == variance.shape and (variance >= 0).all()
     if not (usable and np.isfinite([mean, variance]).all()):
         raise DistillError("its observation statistics are not finite, or not of one size.")
-    return Normalizer(mean, variance, float(epsilon), float(clip))
+    left_over = _PRIOR_WEIGHT * (1 + mean**2) / (count if count >= 100 else _SHORT_TRAINING)
+    reach = np.where(variance <= left_over, 10 * np.sqrt(variance), np.inf)
+    spread = np.sqrt(variance + epsilon) + added
+    bound = np.broadcast_to(np.asarray(clip, float).ravel(), mean.shape)
+    return Normalizer(mean, np.where(spread > 0, spread, 1), bound, reach)
 
 
-def stored_statistics(content: dict[str, Any]) -> tuple[Normalizer | None, list[str]]:
+def stored_statistics(content: Leaves) -> tuple[Normalizer | None, list[str]]:
     """A mean with a variance or a deviation, named as those of observations are; and their keys."""
     found = [
         (key, parts)
@@ -53,33 +72,60 @@ def stored_statistics(content: dict[str, Any]) -> tuple[Normalizer | None, list[
             f"it holds several statistics of observations ({', '.join(key for key, _ in found)}). "
             "Name the right ones with --normalize, or pass --no-normalize."
         )
-    switches = (on for key, on in content.items() if re.search(r"norm\w*_obs|obs_norm", key))
-    if not found or any(on is False for on in switches):
+    if not found:
         return None, []
     ((key, parts),) = found
-    values = {part: np.asarray(content[name], float) for part, name in parts.items()}
-    epsilon = float(values.get("epsilon", _USUAL_EPSILON))
-    clip = float(values.get("clip", 0)) or np.inf
-    variance = (
-        values["variance"] + epsilon
-        if "variance" in values
-        else (values["deviation"] + epsilon) ** 2
-    )
-    return normalizer_of(content[key], variance, 0, clip), [key, *parts.values()]
+    switches = (on for name, on in content.items() if re.search(r"norm\w*_obs|obs_norm", name))
+    switched_off = any(on is False for on in switches)
+    return None if switched_off else statistics_at(content, key), [key, *parts.values()]
 
 
-def warn_of_unused_statistics(content: dict[str, Any], name: str, inputs: int | None) -> None:
+def statistics_at(content: Leaves, key: str) -> Normalizer:
+    """From the key of their mean."""
+    values = {
+        p: np.asarray(content[name], float) for p, name in _parts_beside(content, key).items()
+    }
+    epsilon = values.get("epsilon", np.array(_USUAL_EPSILON)).item()
+    by_variance = "variance" in values
+    if key.rpartition(".")[2] == "_mean":  # PFRL's module, and its descendants
+        by_variance = "deviation" not in values  # in rsl_rl and OmniSafe
+        epsilon = 0.0 if "squares" in values else 0.01  # OmniSafe's deviation has a floor instead
+    clip = values.get("clip", np.zeros(1))
+    clip, count = np.where(clip > 0, clip, np.inf), values.get("count", np.zeros(1)).max()
+    if by_variance:
+        return normalizer_of(content[key], values["variance"], epsilon, clip, count=count)
+    return normalizer_of(content[key], values["deviation"] ** 2, 0, clip, epsilon, count)
+
+
+def refuse_unused_statistics(content: Leaves, inputs: int | None, options: TeacherOptions) -> None:
     """For a teacher with no normaliser: what looks like one, or like a scaling of its actions."""
-    sizes = _vectors_of_statistics(content)
-    if unused := [key for key, size in sizes.items() if size == inputs or "action" in key]:
-        warn(
-            f"{name} holds {', '.join(unused[:4])}, which is not applied. If it normalises "
-            "observations, give a mean and a variance with --normalize, and else pass "
-            "--no-normalize. If it scales actions, give --action-scale and --action-offset."
+    if options.normalize is not None:
+        return
+    scaled = options.action_scale or options.action_offset
+    sizes = _vectors_of_statistics(content).items()
+    if unused := [k for k, size in sizes if (not scaled if "action" in k else size == inputs)]:
+        raise DistillError(
+            f"it holds {', '.join(unused[:4])}, and does not say how that is applied. If it "
+            "normalises observations, give a mean and a variance with --normalize. If it scales "
+            "actions, give --action-scale and --action-offset. Otherwise pass --no-normalize."
         )
 
 
-def _vectors_of_statistics(content: dict[str, Any]) -> dict[str, int]:
+def refuse_statistics_beside(path: Path, inputs: int | None) -> None:
+    """A file in the same folder may hold this teacher's statistics, or another's."""
+    for other in sorted(path.parent.iterdir()):
+        if other.name != path.name and _FILE_OF_STATISTICS.search(other.stem):
+            normalizer = None
+            with suppress(DistillError), writing():  # a look at it does not make it an input
+                normalizer = read_normalizer(other)
+            if normalizer and inputs in (None, len(normalizer.mean)):
+                raise DistillError(
+                    f"{other.name} beside it holds statistics of observations. If it was trained "
+                    f'with them, pass --normalize "{other}", and otherwise --no-normalize.'
+                )
+
+
+def _vectors_of_statistics(content: Leaves) -> dict[str, int]:
     """The size of each mean, or tuple of moments, that is no layer's and no critic's."""
     sizes = {}
     for key, value in content.items():
@@ -87,18 +133,18 @@ def _vectors_of_statistics(content: dict[str, Any]) -> dict[str, int]:
         a_layer = f"{group}num_batches_tracked" in content or (
             f"{group}running_mean" == key and f"{group}weight" in content
         )
-        if not a_layer and not _OF_OTHERS.search(key):
+        if not a_layer and not _OF_OTHERS.search(key) and not key.endswith(("weight", "bias")):
             if isinstance(value, tuple) and value and re.search(r"rms|norm|stats", key):
                 value = value[0]
             elif not _MEAN.search(key):
                 continue
             with suppress(TypeError, ValueError, RuntimeError):
-                if (vector := np.asarray(value, float)).ndim:
+                if (vector := np.asarray(value, float)).ndim and vector.size:
                     sizes[key] = vector.size
     return sizes
 
 
-def _parts_beside(content: dict[str, Any], key: str) -> dict[str, str]:
+def _parts_beside(content: Leaves, key: str) -> dict[str, str]:
     """The keys that are this mean's with another word in its place."""
     if (match := _MEAN.search(key)) is None:
         return {}
@@ -107,7 +153,7 @@ def _parts_beside(content: dict[str, Any], key: str) -> dict[str, str]:
         (part, name)
         for part, words in _PARTS.items()
         for word in words
-        for name in (before + word + after, before.removesuffix("running_") + word)
+        for name in (before + word + after, re.sub(r"(running_|(?<=\.)_)$", "", before) + word)
     )
     return {part: name for part, name in names if content.get(name) is not None}
 
@@ -127,28 +173,35 @@ def find_normalizer(
             return normalizer
     if why_expected:
         raise DistillError(
-            f"{why_expected}, and there is no {FILE_NAMES[0]}. Name that file with --normalize, "
-            "or go on without it with --no-normalize."
+            f"{why_expected}, and there is no {FILE_NAMES[0]}. Name a file of statistics with "
+            "--normalize, or go on without it with --no-normalize."
         )
     return None
 
 
 def read_normalizer(path: Path) -> Normalizer | None:
-    """From a pickled VecNormalize or RunningMeanStd. None where only rewards were normalised."""
-    require_file(path, 64 * MIB)
-    with blame(f"{path} is not a readable file of statistics"), path.open("rb") as file:
-        saved = Unpickler(file).load()
+    """A VecNormalize, or any mean with a variance. None where only rewards were normalised."""
+    require_file(path, _MAX_BYTES)
+    with blame(f"{path} is not a readable file of statistics"):
+        if path.suffix.lower() in (".json", ".npz"):
+            saved = (
+                read_json(path) if path.suffix.lower() == ".json" else read_npz(path, _MAX_BYTES)
+            )
+        else:
+            saved = load_checkpoint(path)
         if hasattr(saved, "norm_obs"):
             normalizer = from_vec_normalize(saved)
         elif (normalizer := stored_statistics(leaves({"obs": saved}))[0]) is None:
             raise ValueError("it holds no mean and variance")
+        elif hasattr(saved, "keys") and "current_count" in saved:  # skrl clips them
+            normalizer = normalizer._replace(clip=np.full(len(normalizer.mean), 5.0))
     return normalizer and normalizer._replace(path=path)
 
 
 def from_vec_normalize(wrapper: Any) -> Normalizer | None:
     if not wrapper.norm_obs:
         return None
-    if isinstance(wrapper.obs_rms, dict):
+    if isinstance(moments := wrapper.obs_rms, dict):
         raise DistillError("its VecNormalize is for Dict observations.")
-    moments = wrapper.obs_rms
-    return normalizer_of(moments.mean, moments.var, wrapper.epsilon, wrapper.clip_obs)
+    epsilon, clip = wrapper.epsilon, wrapper.clip_obs
+    return normalizer_of(moments.mean, moments.var, epsilon, clip, count=moments.count)

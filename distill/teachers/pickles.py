@@ -2,20 +2,25 @@
 
 import pickle
 import re
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Any
 
 import numpy as np
 
 
 class Inert:
-    """Stands in for an allowed class: it keeps the attributes and has none of the behaviour."""
+    """Stands in for a class: it keeps what it is given, and has none of the behaviour."""
 
-    def __init__(self, *args: Any) -> None:
-        pass
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
+        self = super().__new__(cls)
+        vars(self).update(enumerate(args))  # type: ignore[arg-type]
+        return self
 
     def __setstate__(self, state: Any) -> None:
-        self.__dict__.update(state if isinstance(state, dict) else {})
+        vars(self).update(state if isinstance(state, dict) else {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        vars(self)[key] = value
 
 
 def _numeric_dtype(*args: Any) -> np.dtype:
@@ -24,6 +29,13 @@ def _numeric_dtype(*args: Any) -> np.dtype:
     if dtype.kind not in "biuf":
         raise pickle.UnpicklingError(f"it holds an array of {dtype}, not of numbers")
     return dtype
+
+
+def _jax_array(_build: Any, _arguments: Any, state: Any, _traits: Any) -> np.ndarray:
+    """JAX pickles the state of a numpy array."""
+    array = np.zeros(0)
+    array.__setstate__(state)
+    return array
 
 
 _FUNCTIONS = {
@@ -36,6 +48,8 @@ _RECORDS = (
     "types.SimpleNamespace",
     "pathlib.PosixPath",
     "pathlib.WindowsPath",
+    "pathlib._local.PosixPath",  # as Python 3.13 names them
+    "pathlib._local.WindowsPath",
     "gym.wrappers.normalize.RunningMeanStd",
     "gymnasium.wrappers.normalize.RunningMeanStd",
     "gymnasium.wrappers.utils.RunningMeanStd",
@@ -50,16 +64,27 @@ ALLOWED: dict[str, Any] = {
     "numpy.dtype": _numeric_dtype,
 }
 NUMERIC_DTYPES = list({type(np.dtype(code)) for code in "?bhilqBHILQefd"})
-_AROUND_STATISTICS = re.compile(
+# torch's own unpickler has the first two already.
+_IN_PLAIN_PICKLES = ALLOWED | {
+    "collections.OrderedDict": OrderedDict,
+    "_codecs.encode": str.encode,
+    "collections.deque": deque,
+    "jax._src.array._reconstruct_array": _jax_array,
+    "jax._src.device_array.reconstruct_device_array": _jax_array,
+}
+_RECORDS_OF_LIBRARIES = re.compile(
     r"stable_baselines3?\.[\w.]+\.(VecNormalize|RunningMeanStd)"
-    r"|gym(nasium)?\.(spaces\.\w+|utils\.seeding)\.[\w.]+|numpy\.random\.[\w.]+"
+    r"|(gym(nasium)?\.(spaces|utils\.seeding)|numpy\.random|brax|flax|ray\.rllib)\.[\w.]+"
 )
+
+
+class NotAllowed(pickle.UnpicklingError):
+    """Its text is the name of the class or the function."""
 
 
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}"
-        allowed = ALLOWED | {"collections.OrderedDict": OrderedDict, "_codecs.encode": str.encode}
-        if full not in allowed and not _AROUND_STATISTICS.fullmatch(full):
-            raise pickle.UnpicklingError(f"it names {full}, which is not an allowed class")
-        return allowed.get(full, Inert)
+        if full not in _IN_PLAIN_PICKLES and not _RECORDS_OF_LIBRARIES.fullmatch(full):
+            raise NotAllowed(full)
+        return _IN_PLAIN_PICKLES.get(full, Inert)

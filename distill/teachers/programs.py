@@ -11,8 +11,8 @@ from distill.core.errors import DistillError
 from distill.core.settings import TeacherOptions
 from distill.core.spaces import Interface
 from distill.teachers.callables import adapt
-from distill.teachers.teacher import Stored
-from distill.teachers.torch_files import check_archive
+from distill.teachers.checkpoints import check_archive
+from distill.teachers.teacher import Stored, guess_of_units
 
 
 def read_program(path: Path, kind: str, env: Interface | None, options: TeacherOptions) -> Stored:
@@ -30,4 +30,4 @@ def read_program(path: Path, kind: str, env: Interface | None, options: TeacherO
             module = torch.jit.load(file, map_location="cpu").eval()
         else:
             module = torch.export.load(file).module()
-    return Stored(adapt(module, env, path.name), None, "clip", assumed=("squash",))
+    return Stored(adapt(module, env, path.name), None, "clip", guesses=guess_of_units(module))

@@ -1,6 +1,6 @@
-"""Stable-Baselines3 and sb3-contrib zips, read from `data` and `policy.pth` alone.
+"""Stable-Baselines3 and sb3-contrib zips, from any release.
 
-The pickles inside `data` are never opened: each has its fields beside it as plain JSON.
+The network comes from `policy.pth`, and from the plain JSON that `data` keeps beside its pickles.
 """
 
 import io
@@ -8,6 +8,7 @@ import json
 import re
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from distill.core.errors import DistillError
 from distill.core.settings import TeacherOptions
 from distill.core.spaces import Actions
 from distill.readers.containers import check_unpacked
+from distill.teachers.checkpoints import MAX_BYTES, leaves, load_checkpoint, tensors_of
 from distill.teachers.layers import refuse_leftovers, take_chain
-from distill.teachers.network import RECURRENT, Network, find_activation
+from distill.teachers.network import RECURRENT, Layer, Network, clamp, find_activation
 from distill.teachers.normalization import find_normalizer
-from distill.teachers.surroundings import read_surroundings
-from distill.teachers.teacher import Stored, concatenating
-from distill.teachers.torch_files import MAX_BYTES, flatten, load_weights
+from distill.teachers.sb3_traces import holding_idle_inputs, training_returns, was_normalised
+from distill.teachers.surroundings import evaluated_returns, read_surroundings
+from distill.teachers.teacher import SavedReturns, Stored, concatenating
 
 # For each family, the prefixes of its actor's layers, and those of tensors that no action needs.
 _FAMILIES = {
@@ -54,32 +56,42 @@ def read_sb3(path: Path, options: TeacherOptions) -> Stored:
         size = sum(archive.getinfo(name).file_size for name in ("data", "policy.pth"))
         check_unpacked(size, MAX_BYTES, "it")
         data = json.loads(archive.read("data"))
-        tensors = flatten(load_weights(io.BytesIO(archive.read("policy.pth"))))
+        tensors = tensors_of(leaves(load_checkpoint(io.BytesIO(archive.read("policy.pth")))))
     kwargs = data.get("policy_kwargs") or {}
     _check_observations(data["observation_space"], kwargs, tensors)
     actions = _actions(data["action_space"])
     family = _family(data["policy_class"], tensors)
-    activation = options.activation or _activation(kwargs, family)
+    activation = _activation(kwargs, family, options)
     actor_prefixes, unneeded = _FAMILIES[family]
-    actor = Network.plain(take_chain(tensors, *actor_prefixes), activation)
+    layers = take_chain(tensors, *actor_prefixes)
+    actor = _actor(layers, activation, family, data, actions)
     critic = _critic(tensors, activation, actions)
     refuse_leftovers({key: value for key, value in tensors.items() if not key.startswith(unneeded)})
 
-    around = read_surroundings(path)
-    why = None
+    around, why = read_surroundings(path), None
     if around.normalized:
         why = "its config.yml says that observations were normalised"
-    elif family in ("on-policy", "ars") and data.get("_last_original_obs") is not None:
+    elif was_normalised(data, on_policy=family in ("on-policy", "ars")):
         why = "it was trained behind VecNormalize"
+    normalizer = find_normalizer(around.statistics, options, why)
+    if normalizer is None and options.normalize is None:
+        with zipfile.ZipFile(path) as archive, suppress(Exception):  # no action needs that part
+            normalizer = holding_idle_inputs(archive, layers[0][0].shape)
+    saved = evaluated_returns(path, data.get("num_timesteps"))
+    if saved is None and (returns := training_returns(data)) is not None:
+        # Those were with exploration, which some agents lean on.
+        saved = SavedReturns(returns, "its last episodes of training", far_below=0.9)
     return Stored(
-        _head(actor, family, data, actions),
+        actor,
         actor.inputs,
         _squash(family, data),
         actions,
         critic,
-        find_normalizer(around.statistics, options, why),
+        normalizer,
         around.view,
         around.trained_on,
+        saved_returns=saved,
+        other_wrappers=tuple(around.other_wrappers),
     )
 
 
@@ -122,14 +134,14 @@ def _family(policy: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     return family
 
 
-def _activation(kwargs: dict[str, Any], family: str) -> str:
+def _activation(kwargs: dict[str, Any], family: str, options: TeacherOptions) -> str:
     if "activation_fn" not in kwargs:
         return "tanh" if family == "on-policy" else "relu"
     text = str(kwargs["activation_fn"])
     known = text.startswith("<class 'torch.nn.") and find_activation(_class_name(text))
-    if not known:
-        raise DistillError(f"its activation_fn is {text[:80]}. Say what that is with --activation.")
-    return known
+    if name := known or options.activation:
+        return name
+    raise DistillError(f"its activation_fn is {text[:80]}. Say what that is with --activation.")
 
 
 def _squash(family: str, data: dict[str, Any]) -> str:
@@ -143,16 +155,17 @@ def _squash(family: str, data: dict[str, Any]) -> str:
     return "tanh" if family in ("td3", "sac") else "clip"
 
 
-def _head(
-    actor: Network, family: str, data: dict[str, Any], actions: Actions
-) -> Callable[[Tensor], Tensor]:
+def _actor(
+    layers: list[Layer], activation: str, family: str, data: dict[str, Any], actions: Actions
+) -> Network:
     kwargs = data.get("policy_kwargs") or {}
     if family == "qrdqn":  # the mean over quantiles
-        return lambda x: actor(x).unflatten(-1, (-1, actions.size)).mean(-2)
-    bound = float(kwargs.get("clip_mean", 2.0))
+        weight, bias = (part.unflatten(0, (-1, actions.size)).mean(0) for part in layers[-1])
+        layers = [*layers[:-1], (weight, bias)]
+    network, bound = Network.plain(layers, activation), float(kwargs.get("clip_mean", 2.0))
     if family == "sac" and kwargs.get("use_sde", data.get("use_sde")) and bound > 0:
-        return lambda x: actor(x).clamp(-bound, bound)
-    return actor
+        return Network([*network.steps, clamp(-bound, bound)], activation)
+    return network
 
 
 def _critic(

@@ -1,86 +1,99 @@
 """State dicts and training checkpoints: by a library's layout, by `--layers`, or as a plain MLP."""
 
+import io
+import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distill.core.errors import DistillError, warn
+from distill.core.errors import DistillError
 from distill.core.progress import note
 from distill.core.settings import TeacherOptions
-from distill.core.spaces import Actions, Interface
-from distill.teachers.layers import (
+from distill.core.spaces import Interface
+from distill.teachers.actors import critics, find_actor, has_free_deviation, under
+from distill.teachers.checkpoints import (
+    Leaves,
     Tensors,
-    first_guess,
-    in_order,
-    refuse_leftovers,
-    spelt_out,
-    take_layers,
+    leaves,
+    load_checkpoint,
+    tensors_of,
+    unwrapped,
+    walk,
 )
-from distill.teachers.libraries import RECOGNISERS, Layout, Leaves
-from distill.teachers.network import Layer, Network, is_chain, linear
+from distill.teachers.layers import first_guess, in_order, refuse_leftovers, spelt_out, take_layers
+from distill.teachers.layouts import Checkpoint, Layout, Settings, open_to_question, usual
+from distill.teachers.libraries import RECOGNISERS
+from distill.teachers.network import HIDDEN, Network, is_chain, linear
 from distill.teachers.normalization import (
     find_normalizer,
+    refuse_unused_statistics,
     stored_statistics,
-    warn_of_unused_statistics,
 )
-from distill.teachers.surroundings import configured
-from distill.teachers.teacher import Stored, concatenating
-from distill.teachers.torch_files import flatten, leaves, load_weights
+from distill.teachers.teacher import Confidence, Normalizer, Stored, concatenating
 
-_ACTOR = re.compile(
-    r"(actor|policy|pi|model|agent|net|online|eval|q)"
-    r"(_?(net|network|mean|state|dict|local|model|weights))*|state_dict"
-)
-_BESIDE_ACTOR = re.compile(r"critic|target|optim|value|sched|rng|log_?std|alpha|^(qf?|vf?)\d*(_|$)")
-_DEVIATION = r"(.*[._])?(log_?(std|sigma)|std|sigma)(_?(layer|linear|head|net|fc))?(\.|$)"
+_OF_A_LAYER = re.compile(r"(^|\.)(weight|bias|running_var)")
+# The libraries whose critics read actions in the environment's units. Others give them ±1.
+_CRITIC_IN_ITS_UNITS = ("", "CleanRL", "skrl")
 
 
 def read_state_dict(
     content: Any, path: Path, env: Interface | None, options: TeacherOptions, ordered: bool
 ) -> Stored:
     """`ordered` says that the file kept the order in which its layers were defined."""
-    if isinstance(content, tuple | list):  # CleanRL saves (actor, critic, ...)
-        content = dict(zip(("actor", "critic"), content, strict=False))
-    everything, tensors = leaves(content), flatten(content)
+    content, file = _opened(content, path)
+    tensors = tensors_of(file.leaves)
     if not tensors:
         raise DistillError(
             "it holds no tensors. Save a state dict: torch.save(actor.state_dict())."
         )
-    layout = next(filter(None, (recognise(everything) for recognise in RECOGNISERS)), None)
+    layout = next(filter(None, (recognise(file) for recognise in RECOGNISERS)), None)
     normalizer, statistics = layout.normalizer if layout else None, list[str]()
     if normalizer is None:
-        normalizer, statistics = _statistics(everything, options)
-    plain = {key: tensor for key, tensor in tensors.items() if key not in statistics}
-    root, beside = _find_actor(plain)
-    layout = layout or Layout("", None, _DEVIATION, "relu", "tanh", ("activation", "squash"))
-    root = root if layout.root is None else layout.root
+        normalizer, statistics = _statistics(file.leaves, options)
+    plain = _of_networks({k: t for k, t in tensors.items() if k not in statistics}, content)
+    layout = layout or _plain_layout(plain)
+    own = {k: t for k, t in under(plain, layout.root).items() if not re.match(layout.ignored, k)}
+    actor = find_actor(own, env)
+    shared = "".join(os.path.commonprefix(list(actor)).rpartition(".")[:2])  # noqa: RUF071
 
     if options.layers:
-        steps, used = spelt_out(options.layers, tensors, root)
-        if options.activation:
-            warn("--activation has no effect with --layers, which names each activation.")
+        steps, used = spelt_out(options.layers, tensors, layout.root + shared)
         if used and f"{used[0]}.weight" not in tensors:
             normalizer, statistics = None, used[:1]  # they are named as the first step already
         network = Network(steps)
-        stored = Stored(network, network.inputs, "clip", assumed=("squash",) * network.ends_in_tanh)
+        guesses = {"squash": Confidence.LIKELY}
+        stored = Stored(network, network.inputs, "clip", guesses=guesses)
     else:
         refuse_leftovers({key: tensor for key, tensor in plain.items() if "weight_hh" in key})
-        stored = _by_layout(layout, _under(plain, root), path, env, options, ordered)
-        stored = _with_critic(stored, _critics(beside, plain, path), ordered)
+        stored = _by_layout(layout, under(actor, shared), env, options, ordered)
+        stored = _with_critic(stored, plain | _critic_beside(path, plain))
     if normalizer and options.normalize is None:
-        note(f"{path.name}: normalising observations with the statistics stored in it.")
-    elif options.normalize is None and not statistics:
-        warn_of_unused_statistics(everything, path.name, stored.inputs)
-    if "actor_logstd" in beside and normalizer is None:
-        why = "CleanRL's PPO normalises observations but does not save the statistics"
-        normalizer = find_normalizer([], options, why)
-    _check_separate_statistics(path, options)
-    return replace(stored, normalizer=normalizer)
+        note(f"{path.name}: normalising observations with the statistics stored with it.")
+    elif not statistics:
+        refuse_unused_statistics(file.leaves, stored.inputs, options)
+    if normalizer is None:
+        normalizer = find_normalizer([], options, layout.lacks)
+    return replace(stored, normalizer=normalizer, input_bound=layout.input_bound)
 
 
-def _statistics(everything: Leaves, options: TeacherOptions) -> tuple[Any, list[str]]:
+def _opened(content: Any, path: Path) -> tuple[Any, Checkpoint]:
+    """With the parts that some libraries leave unnamed, or pack once more."""
+    settings: Leaves = {}
+    if isinstance(content, dict) and isinstance(content.get("torch"), bytes):  # d3rlpy 2
+        settings = leaves(json.loads(content["config"]))
+        content = load_checkpoint(io.BytesIO(content["torch"]))
+    elif isinstance(content, dict) and {"weights", "policy_spec"} <= content.keys():  # RLlib
+        settings, content = leaves(content["policy_spec"]), content["weights"]
+    elif isinstance(content, tuple | list) and content and isinstance(content[0], dict):
+        content = dict(zip(("actor", "critic"), content, strict=False))  # CleanRL
+    keys = [prefix + key for prefix, key, _ in walk(content)]
+    return content, Checkpoint(path, leaves(content), keys, Settings(settings))
+
+
+def _statistics(everything: Leaves, options: TeacherOptions) -> tuple[Normalizer | None, list[str]]:
     """A fault in them does not matter where the user has overridden them."""
     try:
         return stored_statistics(everything)
@@ -90,94 +103,49 @@ def _statistics(everything: Leaves, options: TeacherOptions) -> tuple[Any, list[
         return None, []
 
 
-def _check_separate_statistics(path: Path, options: TeacherOptions) -> None:
-    """skrl can save each module in a file of its own."""
-    for name in ("state_preprocessor", "observation_preprocessor"):
-        sibling = path.with_name(path.name.replace("policy", name))
-        if sibling != path and sibling.is_file() and options.normalize is None:
-            raise DistillError(
-                f"its statistics are in {sibling.name}. Give the checkpoint of the whole agent, "
-                "or pass --no-normalize."
-            )
+def _of_networks(tensors: Tensors, content: Any) -> Tensors:
+    """Less those that lie beside the state dicts, such as the best return or the last states."""
+    homes = {unwrapped(prefix + key): prefix for prefix, key, _ in walk(content)}
+    modules = {home for key, home in homes.items() if _OF_A_LAYER.search(key)}
+    return {key: t for key, t in tensors.items() if key not in homes or homes[key] in modules}
 
 
-def _under(tensors: Tensors, root: str) -> Tensors:
-    return {key[len(root) :]: tensor for key, tensor in tensors.items() if key.startswith(root)}
-
-
-def _find_actor(tensors: Tensors) -> tuple[str, dict[str, Tensors]]:
-    """Go down through a training checkpoint to the actor's prefix. Also gives what is beside it."""
-    root, beside = "", dict[str, Tensors]()
-    while True:
-        shared, dot, _ = os.path.commonprefix(list(tensors)).rpartition(".")  # noqa: RUF071
-        root += shared + dot
-        groups: dict[str, Tensors] = {}
-        for key, tensor in _under(tensors, shared + dot).items():
-            head, _, tail = key.partition(".")
-            groups.setdefault(head, {})[tail] = tensor
-        main = [name for name in groups if not _BESIDE_ACTOR.search(name)]
-        # A lone scalar, such as the best return so far, is no part of a network.
-        main = [name for name in main if set(groups[name]) != {""} or groups[name][""].ndim]
-        main = main or [
-            name for name in groups if re.fullmatch(r"q_net(work)?(_state_dict)?", name)
-        ]
-        if len(main) != 1 or len(groups) == 1 or not _ACTOR.fullmatch(main[0]):
-            return root, beside
-        root, tensors = f"{root}{main[0]}.", groups.pop(main[0])
-        beside |= {name: group for name, group in groups.items() if "target" not in name}
+def _plain_layout(tensors: Tensors) -> Layout:
+    """A DDPG actor. One with a free deviation is no such thing, and has no usual form."""
+    if has_free_deviation(tensors):
+        return Layout("", "tanh", "clip", open_to_question("activation", "squash"))
+    return Layout("", "relu", "tanh", usual("activation", "squash"))
 
 
 def _by_layout(
-    layout: Layout,
-    actor: Tensors,
-    path: Path,
-    env: Interface | None,
-    options: TeacherOptions,
-    ordered: bool,
+    layout: Layout, actor: Tensors, env: Interface | None, options: TeacherOptions, ordered: bool
 ) -> Stored:
-    actor = {key: tensor for key, tensor in actor.items() if not re.match(layout.ignored, key)}
     if env and {key.partition(".")[0] for key in actor} >= {"l1", "l2", "l3"}:
         _refuse_td3_critic(actor, env)
-    known = options.activation or configured(path, layout.activation_keys)
-    activation = known or layout.activation
+    activation = options.activation or layout.activation
     words = first_guess(actor, activation, env.actions.size if env else None)
-    squash = f" --squash {layout.squash}" * (
-        layout.squash != "clip" and not (env and env.actions.discrete)
-    )
-    advice = (
-        f'Spell out its forward pass as your code has it, starting from --layers "{words}"{squash}.'
-    )
+    words += "".join(f" {step.operation}" for step in layout.ending if not step.constants)
+    scaled = layout.squash != "clip" and not (env and env.actions.discrete)
+    flags = f'--layers "{words}"' + (f" --squash {layout.squash}" if scaled else "")
+    advice = f"Spell out its forward pass as your code has it, starting from {flags}."
+    if layout.fault:
+        raise DistillError(f"{layout.fault} Export the policy to ONNX. Or: {advice}")
     named = take_layers(actor)
     refuse_leftovers(actor, advice)
-    layers = [named[name] for name in in_order(named, ordered)]
-    if layers and not is_chain([linear(*layer) for layer in layers]):
+    steps = [step for name in in_order(named, ordered) for step in (linear(*named[name]), HIDDEN)]
+    if not is_chain(steps):
         raise DistillError(f"its layers ({' '.join(named)}) do not form one chain. {advice}")
-    if layers and layout.means_first:
-        if "Beta" in (configured(path, ["actor.distribution_cfg.class_name"]) or ""):
-            raise DistillError("it acts by a Beta distribution's mean. Export the policy to ONNX.")
-        layers[-1] = _first_half(layers[-1])
-    network = Network.plain(layers, activation)
-
-    settled = {"activation"} if known or len(layers) == 1 else set()
-    settled |= {"scale"} if options.action_scale else set()
-    doubts = tuple(doubt for doubt in layout.doubts if doubt not in settled)
-    usual = f", as is usual with {layout.library}" * bool(layout.library)
-    shown = {"relu": "ReLU", "elu": "ELU"}.get(activation, activation)
-    assumed = [f"{shown} between layers{usual} (--activation)"] * ("activation" in doubts)
-    assumed += ["squash"] * ("squash" in doubts)
-    assumed += ["a max_action of 1 (--action-scale)"] * ("scale" in doubts)
-    assumed += ["that its last layer starts with a Gaussian's mean"] * layout.means_first
-    limits = layout.actions
-    if limits and limits.size == 1:
-        limits = Actions.box(*limits.limits.repeat(network.outputs, axis=1))
+    ending = () if env and env.actions.discrete else layout.ending
+    network = Network([*steps[:-1], *ending], activation)
     return Stored(
-        network, network.inputs, layout.squash, limits, assumed=tuple(assumed), doubts=doubts
+        network,
+        network.inputs,
+        layout.squash,
+        layout.actions,
+        library=layout.library,
+        guesses=layout.guesses,
+        means_first=layout.means_first,
     )
-
-
-def _first_half(layer: Layer) -> Layer:
-    weight, bias = layer
-    return weight.chunk(2)[0], bias.chunk(2)[0]
 
 
 def _refuse_td3_critic(tensors: Tensors, env: Interface) -> None:
@@ -189,29 +157,21 @@ def _refuse_td3_critic(tensors: Tensors, env: Interface) -> None:
         )
 
 
-def _critics(beside: dict[str, Tensors], tensors: Tensors, path: Path) -> list[Tensors]:
-    """Those stored beside the actor, and the file that the TD3 reference code saves next to it."""
-    critics = [value for key, value in beside.items() if re.fullmatch(r"critic\w*|qf?1?", key)]
-    if "l3.weight" in tensors and path.name.endswith("_actor"):
-        sibling = path.with_name(path.name.removesuffix("actor") + "critic")
-        critics += [flatten(load_weights(sibling))] if sibling.is_file() else []
-    return critics
+def _critic_beside(path: Path, tensors: Tensors) -> Tensors:
+    """The file that the TD3 reference code saves next to its actor."""
+    sibling = path.with_name(path.name.removesuffix("actor") + "critic")
+    if "l3.weight" in tensors and path.name.endswith("_actor") and sibling.is_file():
+        return tensors_of(leaves({"critic": load_checkpoint(sibling)}))
+    return {}
 
 
-def _with_critic(stored: Stored, candidates: list[Tensors], ordered: bool) -> Stored:
-    """Attach the first candidate that is a plain network on (observation, action)."""
+def _with_critic(stored: Stored, tensors: Tensors) -> Stored:
+    """Attach the first that is a plain network on (observation, action)."""
     actor = stored.network
     assert isinstance(actor, Network)
-    for tensors in candidates:
-        layers = take_layers(tensors)
-        if set(layers) == {f"l{i}." for i in range(1, 7)}:  # TD3's twin critics: take the first
-            layers = {name: layers[name] for name in ("l1.", "l2.", "l3.")}
-        try:
-            network = Network.plain(
-                [layers[n] for n in in_order(layers, ordered)], actor.activation
-            )
-        except DistillError:
-            continue  # the actor is still good, and asking for the critic gets an error
-        if not tensors and (network.inputs, network.outputs) == (actor.inputs + actor.outputs, 1):
-            return replace(stored, critic=concatenating(network))
+    for layers in critics(tensors) if stored.library in _CRITIC_IN_ITS_UNITS else ():
+        with suppress(DistillError):  # the actor is still good, and asking for the critic fails
+            network = Network.plain(layers, actor.activation)
+            if (network.inputs, network.outputs) == (actor.inputs + actor.outputs, 1):
+                return replace(stored, critic=concatenating(network))
     return stored

@@ -2,17 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 
-from distill.core.errors import blame, warn
-from distill.core.files import read_text
+from distill.core.errors import blame
+from distill.core.files import read_text, require_file
+from distill.readers.containers import read_npz
+from distill.teachers.checkpoints import MAX_BYTES, Leaves, leaves, load_checkpoint
 from distill.teachers.normalization import FILE_NAMES
-from distill.teachers.teacher import View
+from distill.teachers.teacher import SavedReturns, View
 
 
 class Surroundings(NamedTuple):
@@ -20,6 +21,7 @@ class Surroundings(NamedTuple):
     view: View
     normalized: bool
     trained_on: str | None
+    other_wrappers: list[str]  # which are not applied
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,41 +55,52 @@ def trained_with(archive: Path) -> tuple[str | None, dict[str, Any]]:
     return env if isinstance(env, str) else None, kwargs
 
 
-def configured(checkpoint: Path, keys: Sequence[str]) -> str | None:
-    """The one name that Isaac Lab's params/agent.yaml gives under any of the dotted keys."""
-    folders = [folder / "params" for folder in checkpoint.resolve().parents[:2]]
-    settings = _first(folders, "agent.yaml") if keys else {}
-    for key in keys:
-        value: Any = settings
-        with suppress(LookupError, TypeError):
-            for part in key.split("."):
-                value = value[int(part) if part.isdigit() else part]
-            if len(names := {value} if isinstance(value, str) else set(value)) == 1:
-                return str(names.pop())
-    return None
+def read_settings(candidates: list[Path]) -> Leaves:
+    """The first of those YAML, JSON or pickle files that exists."""
+    for path in filter(Path.is_file, candidates):
+        with blame(f"Cannot read the settings in {path}"):
+            if path.suffix == ".pkl":
+                require_file(path, MAX_BYTES)
+                return leaves(load_checkpoint(path))
+            text = read_text(path)
+            return leaves(json.loads(text) if path.suffix == ".json" else yaml.load(text, _Loader))
+    return {}
+
+
+def evaluated_returns(teacher: Path, steps: int | None = None) -> SavedReturns | None:
+    """From EvalCallback's file beside it: the last evaluation, or that nearest to its `steps`."""
+    path = teacher.with_name("evaluations.npz")
+    if not path.is_file():
+        return None
+    require_file(path, MAX_BYTES)
+    with blame(f"Cannot read the returns in {path}"):
+        saved = read_npz(path, MAX_BYTES)
+        if "results" not in saved or not saved["results"].size:
+            return None
+        when = saved.get("timesteps")
+        index = -1 if not steps or when is None else np.abs(when - steps).argmin()
+        return SavedReturns(np.array(saved["results"][index], float, ndmin=1), path.name)
 
 
 def read_surroundings(archive: Path) -> Surroundings:
     folders = _zoo_folders(archive)
     config = _first(folders, "config.yml")
     with blame(f"Cannot make sense of the config.yml beside {archive}"):
-        view = View(int(config.get("frame_stack") or 1))
+        view, others = View(int(config.get("frame_stack") or 1)), []
         for name, options in _wrappers(config):
             if name.endswith(".TimeFeatureWrapper"):
                 view = view._replace(time_feature=True, frozen_time=bool(options.get("test_mode")))
             elif name.endswith(".VecFrameStack"):
                 view = view._replace(frames=int(options["n_stack"]))
             elif not name.endswith("Monitor"):
-                warn(
-                    f"{archive.name} was trained behind {name}, which is not applied here. If it "
-                    "changes observations or actions, give a module:factory that applies it."
-                )
+                others.append(name)
     normalize = config.get("normalize")
     rewards_only = re.search(r"norm_obs['\"]?\s*[=:]\s*False", str(normalize))
     # CheckpointCallback saves PREFIX_vecnormalize_N_steps.pkl beside PREFIX_N_steps.zip.
     own = archive.with_name(re.sub(r"(\d+_steps)\.zip$", r"vecnormalize_\1.pkl", archive.name))
     files = [own] * (own != archive) + [folder / name for folder in folders for name in FILE_NAMES]
-    return Surroundings(files, view, bool(normalize) and not rewards_only, trained_with(archive)[0])
+    normalized = bool(normalize) and not rewards_only
+    return Surroundings(files, view, normalized, trained_with(archive)[0], others)
 
 
 def _first(folders: list[Path], name: str) -> dict[str, Any]:

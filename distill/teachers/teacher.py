@@ -1,7 +1,8 @@
 """The one form that every teacher takes, whatever file it came from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,28 +10,55 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.core.errors import DistillError, blame, warn
+from distill.core.errors import DistillError, blame
 from distill.core.operations import like
 from distill.core.spaces import Actions
-from distill.teachers.network import Network
 
 _CHUNK = 4096  # rows per call of the network, which bounds its memory
 
 
+class Confidence(IntEnum):
+    """In a guess at what a file does not say. `task/guesses.py` holds it against the evidence."""
+
+    OPEN = 0  # there is no usual answer, so evidence must choose
+    USUAL = 1  # it stands unless evidence contradicts it
+    LIKELY = 2  # the file holds a whole forward pass, and only logged actions can contradict it
+
+
+Guesses = dict[str, Confidence]  # by the option that settles each
+
+
 class Normalizer(NamedTuple):
-    """Frozen observation statistics: clip((x − mean) / √(variance + epsilon), ±clip)."""
+    """Frozen observation statistics: clip((x − mean) / spread, ±clip), each [n].
+
+    An input that never varied in training has a finite `reach`. Further than that from its mean, it
+    is put back there: a network has learnt nothing about other values.
+    """
 
     mean: np.ndarray
-    variance: np.ndarray
-    epsilon: float
-    clip: float
+    spread: np.ndarray
+    clip: np.ndarray
+    reach: np.ndarray
     path: Path | None = None  # where they have a file of their own
 
     def __call__(self, x: Tensor) -> Tensor:
+        if (missing := len(self.mean) - x.shape[-1]) > 0:
+            x = torch.cat([x, like(x, self.mean[-missing:]).expand(*x.shape[:-1], -1)], dim=-1)
         repeats = x.shape[-1] // len(self.mean)  # one set of statistics serves every frame
-        mean = like(x, self.mean).repeat(repeats)
-        spread = like(x, np.sqrt(self.variance + self.epsilon)).repeat(repeats)
-        return ((x - mean) / spread).clamp(-self.clip, self.clip)
+        mean, spread, clip, reach = (like(x, part).repeat(repeats) for part in self[:4])
+        offset = x - mean
+        return (offset.masked_fill(offset.abs() > reach, 0) / spread).clamp(-clip, clip)
+
+    def is_constant_from(self, index: int) -> bool:
+        return index < len(self.mean) and bool(np.isfinite(self.reach[index:]).all())
+
+
+class SavedReturns(NamedTuple):
+    """Of some episodes in training."""
+
+    returns: np.ndarray
+    source: str
+    far_below: float = 0.5  # the share of them that it must lack here to count as misread
 
 
 class View(NamedTuple):
@@ -56,10 +84,37 @@ class Stored:
     normalizer: Normalizer | None = None
     view: View = field(default_factory=View)
     trained_on: str | None = None
-    assumed: tuple[str, ...] = ()  # what the file does not say; "squash" is worded later
-    doubts: tuple[str, ...] = ()  # "activation", "squash" and "scale": what to try otherwise
-    unit_output: bool = False  # the network ends in tanh
+    library: str = ""
+    guesses: Guesses = field(default_factory=dict)
+    other_scale: float | None = None  # that a guess of 1 is held against. By default, the limit.
+    assumed: tuple[str, ...] = ()  # in words: what else was guessed, that no option settles
+    means_first: bool = False  # twice as many outputs as actions are means and then deviations
+    input_bound: float = np.inf  # to which observations are clipped first
+    reads_raw: bool = False  # whether no wrapper of an environment normalised for it
+    saved_returns: SavedReturns | None = None
+    other_wrappers: tuple[str, ...] = ()  # of its training, which are not applied here
     companions: tuple[Path, ...] = ()  # other files that hold a part of it
+
+    @property
+    def ends_in_tanh(self) -> bool:
+        return bool(getattr(self.network, "ends_in_tanh", False))
+
+    def normalised(self, x: Tensor) -> Tensor:
+        x = x if self.input_bound == np.inf else x.clamp(-self.input_bound, self.input_bound)
+        return self.normalizer(x) if self.normalizer else x
+
+
+def guess_of_units(network: Any) -> Guesses:
+    """For a file with a whole forward pass. A last tanh may stand for ±1, or for the limits."""
+    ends_in_tanh = getattr(network, "ends_in_tanh", False)
+    return {"squash": Confidence.OPEN if ends_in_tanh else Confidence.LIKELY}
+
+
+def probe_inputs(width: int) -> Tensor:
+    """A few observations, in a number that no width is likely to be confused with."""
+    generator = torch.Generator().manual_seed(0)
+    rows = 37 if width != 37 else 41
+    return 0.1 * torch.randn(rows, width, generator=generator, dtype=torch.float64, device="cpu")
 
 
 def concatenating(network: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -79,6 +134,7 @@ class Teacher:
     actions: Actions
     _stored: Stored = field(repr=False)
     _limits: Actions = field(repr=False)  # those that its outputs are scaled to
+    _width: int = field(repr=False)  # of its input
     _horizon: int = field(default=1000, repr=False)
     _record: dict[str, Any] = field(default_factory=dict, repr=False)
     _last: tuple[np.ndarray, np.ndarray] | None = field(default=None, repr=False)  # scale, offset
@@ -116,12 +172,9 @@ class Teacher:
             u = torch.as_tensor(action, dtype=x.dtype, device=x.device)
             if self._last:
                 u = (u - like(u, self._last[1])) / like(u, self._last[0])
-            return critic(self._normalised(x), u).double()
+            return critic(self._stored.normalised(x), u).double()
 
         return _like(observation, value)
-
-    def _normalised(self, x: Tensor) -> Tensor:
-        return self._stored.normalizer(x) if self._stored.normalizer else x
 
     @torch.no_grad()
     def _outputs(self, x: Tensor) -> Tensor:
@@ -132,7 +185,8 @@ class Teacher:
             )
         rows = x.reshape(-1, x.shape[-1])
         with blame(f"The teacher {self.name} failed on observations of size {x.shape[-1]}"):
-            parts = [self._stored.network(self._normalised(part)) for part in rows.split(_CHUNK)]
+            network, normalised = self._stored.network, self._stored.normalised
+            parts = [network(normalised(part)) for part in rows.split(_CHUNK)]
         y = torch.cat(parts).to(x.device, torch.float64).reshape(len(rows), -1)
         if y.isnan().any():
             raise DistillError(f"The teacher {self.name} gave NaN.")
@@ -174,44 +228,13 @@ def needs_episodes(teacher: Teacher) -> bool:
     return teacher._stored.view != View()
 
 
-def normalises(teacher: Teacher) -> bool:
-    return teacher._stored.normalizer is not None
+def saved_returns(teacher: Teacher) -> SavedReturns | None:
+    return teacher._stored.saved_returns
 
 
 def record(teacher: Teacher) -> dict[str, Any]:
     """What a controller file keeps of its teacher."""
     return teacher._record
-
-
-def without_doubts(teacher: Teacher) -> Teacher:
-    return replace(teacher, _stored=replace(teacher._stored, doubts=()))
-
-
-def other_readings(teacher: Teacher) -> dict[tuple[str, str], Teacher]:
-    """The usual forward passes that its file leaves open, by the flags for activation and output.
-
-    An empty flag stands for what was assumed, so ("", "") is the teacher itself.
-    """
-    stored, network, limits = teacher._stored, teacher._stored.network, teacher._limits
-    networks, endings = {"": network}, {"": teacher}
-    if "activation" in stored.doubts and isinstance(network, Network):
-        for name in ("relu", "tanh", "elu"):
-            if name != network.activation:
-                networks[f"--activation {name}"] = Network(network.steps, name)
-    if "squash" in stored.doubts and not teacher.actions.discrete and limits.bounded:
-        unit = (np.abs(limits.limits) == 1).all()  # then rescaling is clipping
-        same = {"clip", "rescale"} if unit and stored.squash != "tanh" else {stored.squash}
-        for name in ("tanh", "clip", "rescale")[: 2 if unit else 3]:
-            if name not in same:
-                endings[f"--squash {name}"] = replace(teacher, _stored=replace(stored, squash=name))
-        if "scale" in stored.doubts and not unit and teacher._last is None:
-            last = limits.high[:1], np.zeros(1)
-            endings[f"--action-scale {limits.high[0]:g}"] = replace(teacher, _last=last)
-    return {
-        (first, second): replace(ending, _stored=replace(ending._stored, network=own))
-        for first, own in networks.items()
-        for second, ending in endings.items()
-    }
 
 
 def inputs(teacher: Teacher, frames: Tensor, step: Tensor) -> Tensor:
@@ -232,19 +255,3 @@ def inputs(teacher: Teacher, frames: Tensor, step: Tensor) -> Tensor:
 def outputs(teacher: Teacher, frames: Tensor, step: Tensor) -> Tensor:
     """Clipped actions, or scores, for raw frames."""
     return teacher._outputs(inputs(teacher, frames, step))
-
-
-def warn_of_frozen_features(teacher: Teacher, states: Tensor) -> None:
-    """Normalising by a variance near zero blows a feature up, if it moves after all."""
-    normalizer = teacher._stored.normalizer
-    if normalizer is None or len(states) < 2:
-        return
-    seen = states.var(0).cpu().numpy()
-    stored = normalizer.variance[: len(seen)]
-    if frozen := np.flatnonzero((stored < 1e-6) & (seen > 1e3 * (stored + 1e-8))).tolist():
-        warn(
-            f"{len(frozen)} features (index {', '.join(map(str, frozen[:5]))}"
-            f"{', ...' * (len(frozen) > 5)}) had a variance near zero when {teacher.name} was "
-            "trained, but they vary here. It was probably trained on another version of the "
-            "environment, and may do far worse on this one."
-        )

@@ -14,7 +14,7 @@ import numpy as np
 
 from distill.core.errors import DistillError
 from distill.core.files import require_file
-from distill.teachers.torch_files import MAX_BYTES
+from distill.teachers.checkpoints import MAX_BYTES
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER = 48

@@ -14,7 +14,7 @@ from torch import Tensor
 from distill.core.errors import DistillError
 from distill.core.settings import TeacherOptions
 from distill.teachers.network import Layer, Network
-from distill.teachers.teacher import Stored
+from distill.teachers.teacher import Confidence, Stored
 from distill.teachers.tensor_bundle import Bundle
 
 _EPSILON = 1e-5
@@ -35,7 +35,7 @@ def read_tflearn(index: Path, options: TeacherOptions) -> Stored:
     layers = [_layer(bundle, i, i if i < depth - 1 else None) for i in range(depth)]
     actor = Network.plain(layers, options.activation or "relu")
     critic = _critic(bundle, depth, critic_depth) if critic_depth >= 4 else None
-    return Stored(actor, actor.inputs, "tanh", critic=critic, assumed=("squash",))
+    return Stored(actor, actor.inputs, "tanh", critic=critic, guesses={"squash": Confidence.LIKELY})
 
 
 def _scope(kind: str, number: int) -> str:

@@ -1,5 +1,6 @@
 """`train`: run a trainer, keep its best actor, and write a teacher file."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from distill.core.config import Config
 from distill.core.errors import DistillError, warn
-from distill.core.files import PathLike, writing
+from distill.core.files import PathLike, write_atomically, writing
 from distill.core.options import lists_options
 from distill.core.progress import progress
 from distill.core.schema import validate
@@ -45,8 +46,9 @@ class Training:
 def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options: Any) -> Training:
     """Train a neural controller and write it to `output`.
 
-    Each new best actor is written at once, so no interruption loses it. `options` also takes every
-    other training key of configs.json.
+    Each new best actor is written at once, so no interruption loses it. Where `output` exists, that
+    is to a file beside it, which replaces it at the end. `options` also takes every other training
+    key of configs.json.
     """
     path = Path(output)
     setup, chosen = split_setup(options, "train")
@@ -58,12 +60,21 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
         raise DistillError("--action-noise sets sigma for --algo nes; DDPG has exploration_noise.")
     if settings.algo == "ddpg" and not settings.max_episodes:
         raise DistillError("max_episodes is 0, so there is nothing to train.")
+    unfinished = _unused_name(path) if path.exists() and path.stat().st_size else path
     with open_task(source, None, setup, Config(), settings.test_episodes_len) as task:
-        _keep_the_best(task, settings, path)
+        _keep_the_best(task, settings, unfinished)
+    if unfinished != path:
+        write_atomically(path, unfinished.read_bytes())
+        unfinished.unlink()
     with open_task(source, path, setup, Config(), task.horizon) as trained:
         seeds = report_seeds(settings.random_seed, trained.sizes.evaluating)
         result = performance(trained, trained.run_teacher(seeds, record=False))
     return Training(path, result, len(seeds), task.env.steps_taken, str(task.device))
+
+
+def _unused_name(path: Path) -> Path:
+    names = (f"{path.stem}.unfinished{number or ''}{path.suffix}" for number in itertools.count())
+    return next(other for name in names if not (other := path.with_name(name)).exists())
 
 
 def _keep_the_best(task: Task, settings: TrainSettings, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Goal `return` on a plant: the whole population's episodes run on the fused kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from distill.loops.closed_loop import ClosedLoop
 from distill.loops.scenarios import Draws
 from distill.plants.plant import Plant
 from distill.sim.kernels.rollout import watched_clauses
-from distill.sim.kernels.rollouts import Outcome, Rollouts
+from distill.sim.kernels.rollouts import Outcome, Rollouts, runs_well
 from distill.task.task import PlantTask
 
 _STARTS, _CORNERS = 192, 64
@@ -37,7 +38,8 @@ def maximise_return(
     """
     plant, focus, start = task.source, data.focus, starts[0]
     work = plant_work(settings, plant, (_STARTS + _CORNERS) * task.horizon)
-    device = context.place(min(work, (settings.budget or np.inf) * plant.loop_size))
+    loop, work = ClosedLoop(plant, start), min(work, (settings.budget or np.inf) * plant.loop_size)
+    device = context.place(work, partial(runs_well, loop, torch.float32, "cost"))
     imitation = data.imitation if focus or not start.switches else ByRegion(data.imitation, start)
     imitation = imitation.on(device)
     wider = 1 if settings.budget else breadth(device)  # a budget is better spent on generations
@@ -57,7 +59,7 @@ def maximise_return(
             [states, plant.starts(focus.seeds) if focus.states is None else focus.states]
         )
         seeds = np.append(seeds, focus.seeds)
-    rollouts = Rollouts(ClosedLoop(plant, start), device, torch.float32, "cost")
+    rollouts = Rollouts(loop, device, torch.float32, "cost")
     run = rollouts.prepare(Draws(states, seeds), task.horizon)
     variance = imitation.moments.state_covariance.diagonal()
     cost_shares, risk_shares = variance.new_tensor(shares), variance.new_tensor(risks)

@@ -52,8 +52,9 @@ class Simulator:
     ) -> list[Result]:
         """Run each of P laws from the same `seeds` [E], or from its own row of them [P, E]."""
         rows = np.broadcast_to(seeds, (len(laws), seeds.shape[-1]))
+        outlasts = horizon > self.task.interface.horizon
         jobs = [
-            Job(law.numpy(), int(seed), horizon, state, keep_states)
+            Job(law.numpy(), int(seed), horizon, state, keep_states, outlasts)
             for law, row in zip(laws, rows, strict=True)
             for seed, state in zip(row, states or [None] * len(row), strict=True)
         ]

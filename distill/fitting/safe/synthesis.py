@@ -7,7 +7,7 @@ for finite programs" (2006).
 
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.scenarios import Scenarios
 from distill.plants.plant import Plant
+from distill.sim.kernels.rollouts import runs_well
 from distill.verification.falsifier import falsify, rollouts_for
 from distill.verification.minimiser import lowest
 from distill.verification.reach.budget import usual_budget
@@ -62,10 +63,9 @@ def closest_safe(
 ) -> Found:
     """`closest` ignores safety. The result is no worse than a `known` law, where it starts."""
     work = plant_work(settings, plant, 4 * _ADDED * plant.interface.horizon)
-    there = imitation.on(context.place(work))
-    synthesis = _Synthesis(
-        ClosedLoop(plant, closest.numpy(), settings.margin), there, settings, context
-    )
+    loop = ClosedLoop(plant, closest.numpy(), settings.margin)
+    there = imitation.on(context.place(work, partial(runs_well, loop, torch.float64, "margins")))
+    synthesis = _Synthesis(loop, there, settings, context)
     found = synthesis.run(
         *(law.beside(there.moments.mean) for law in (closest, closest if known is None else known))
     )

@@ -1,5 +1,6 @@
 """Starting a Gymnasium episode, from a given state too, and acting in it. Needs no torch."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,17 +9,31 @@ import numpy as np
 
 from distill.core.errors import DistillError
 from distill.core.spaces import Interface, numbered
-from distill.sim.gym.wrappers import is_bookkeeping, time_limits, wrappers_of
+from distill.sim.gym.source import GymSource
+from distill.sim.gym.wrappers import is_bookkeeping, own_limit, time_limits, wrappers_of
 
 
-def start_episode(env: gym.Env, seed: int, horizon: int, state: np.ndarray | None) -> np.ndarray:
-    """Reset, set the simulator's state where one is given, and return the flat observation."""
+def start_episode(env: gym.Env, seed: int, outlasts: bool, state: np.ndarray | None) -> np.ndarray:
+    """Reset, set the simulator's state where one is given, and return the flat observation.
+
+    The time limits are lifted for an episode that `outlasts` the environment's own.
+    """
     for limit in time_limits(env):
-        limit._max_episode_steps = horizon
+        limit._max_episode_steps = max(own_limit(limit), sys.maxsize if outlasts else 0)
     observation, _ = env.reset(seed=int(seed))
     if state is not None:
         observation = _set_state(env, state)
     return np.array(observation, float).ravel()
+
+
+def without_a_past(env: gym.Env, source: GymSource) -> gym.Env:
+    """A Box2D world may outlive `reset`, and earlier episodes then change the next. So each
+    episode gets a new environment, where one can be made."""
+    has_world = any(type(each).__name__ == "b2World" for each in vars(env.unwrapped).values())
+    if not has_world or isinstance(source.target, gym.Env):
+        return env
+    env.close()
+    return source.make()
 
 
 def action_caster(env: gym.Env) -> Callable[[np.ndarray], Any]:
@@ -26,7 +41,9 @@ def action_caster(env: gym.Env) -> Callable[[np.ndarray], Any]:
     space = env.action_space
     if isinstance(space, gym.spaces.Discrete):
         return int
-    dtype, shape = space.dtype, space.shape or ()
+    dtype, shape = np.dtype(space.dtype), space.shape or ()
+    if dtype.kind != "f":
+        return lambda action: action.round().astype(dtype).reshape(shape)
     return lambda action: action.astype(dtype).reshape(shape)
 
 

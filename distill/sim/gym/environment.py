@@ -12,7 +12,7 @@ from distill.sim.gym.source import GymSource, describe
 from distill.sim.gym.workers.bank import Advance, Reset
 from distill.sim.gym.workers.process import default_workers
 from distill.sim.gym.workers.spread import SpreadBank
-from distill.sim.gym.wrappers import warn_of_normalised_observations
+from distill.sim.gym.wrappers import may_repeat_actions
 
 
 class GymEnvironment(Environment):
@@ -27,13 +27,17 @@ class GymEnvironment(Environment):
         # A script that watches its own objects would not see a worker's copies change.
         most = workers or (1 if source.scripted else default_workers())
         self._bank = SpreadBank(source, most)
-        self.sample = self._bank.local.envs[0]
-        self.interface = describe(self.sample, source.name)
-        warn_of_normalised_observations(self.sample, self.interface.name)
+        self.interface = describe(self.sample, source)
+        self.steps_taken = int(may_repeat_actions(self.sample))  # to describe it
+
+    @property
+    def sample(self) -> gym.Env:
+        return self._bank.local.envs[0]
 
     def reset(self, seeds: np.ndarray, horizon: int, states: np.ndarray | None = None) -> Tensor:
         self._running, self._left = np.arange(len(seeds)), horizon
-        (observations,) = self._bank.run(Reset(self._running, seeds, states, horizon))
+        outlasts = horizon > self.interface.horizon
+        (observations,) = self._bank.run(Reset(self._running, seeds, states, horizon, outlasts))
         return self._finite(observations, "an observation")
 
     def step(self, outputs: Tensor, gain: float = 1.0, disturbance: Course | None = None) -> Step:

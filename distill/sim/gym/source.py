@@ -23,7 +23,8 @@ from distill.sim.gym.titles import titles_of
 from distill.sim.gym.wrappers import (
     borrowed,
     for_measuring,
-    time_limits,
+    normalisation_of,
+    pace_of,
 )
 
 DEFAULT_HORIZON = 1000  # for an environment with no time limit of its own
@@ -46,6 +47,7 @@ class GymSource:
     kwargs: dict[str, Any] = field(default_factory=dict)
     registration: EnvSpec | None = None
     title: str | None = None  # of a function's environment, once one has been made
+    raw: bool = True  # whether NormalizeObservation is taken off, and left to the teacher
     # Whether the calling program has its code or its objects, and so may watch or change them.
     scripted: bool = field(init=False, compare=False)
 
@@ -92,7 +94,7 @@ class GymSource:
             env = self._make()
         if not isinstance(env, gym.Env):
             raise DistillError(f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env.")
-        return for_measuring(env)
+        return for_measuring(env, self.raw)
 
     def _make(self) -> Any:
         if isinstance(self.target, gym.Env):
@@ -160,8 +162,8 @@ def versions_with(env_id: str, states: int) -> str | None:
     for options in _SIZE_OPTIONS:
         for candidate in [env_id] * (env_id in gym.registry) + other_versions(env_id):
             try:
-                with GymSource(candidate, options).make() as env:
-                    if describe(env, candidate).states == states:
+                with (source := GymSource(candidate, options)).make() as env:
+                    if describe(env, source).states == states:
                         flag = f" --env-kwargs '{json.dumps(options)}'" if options else ""
                         return candidate + flag
             except DistillError:
@@ -181,10 +183,10 @@ def _unknown(target: str, name: str, error: Exception) -> str:
     )
 
 
-def describe(env: gym.Env, name: str) -> Interface:
-    """It is named by its spec, or without one by `name`."""
+def describe(env: gym.Env, source: GymSource) -> Interface:
+    """It is named by its spec, or without one by its source."""
     seen, taken = env.observation_space, env.action_space
-    name = spec.id if (spec := env.unwrapped.spec) else name
+    name = spec.id if (spec := env.unwrapped.spec) else source.name
     if not isinstance(seen, gym.spaces.Box):
         raise DistillError(
             f"{name} has {type(seen).__name__} observations; a linear law needs a Box of numbers. "
@@ -205,11 +207,16 @@ def describe(env: gym.Env, name: str) -> Interface:
         raise DistillError(f"{name} has {type(taken).__name__} actions; Box or Discrete is needed.")
     periods = (getattr(env.unwrapped, key, None) for key in ("dt", "tau"))
     names = numbered("x", states), numbered("choice" if actions.discrete else "u", actions.size)
+    with blame(f"{name} failed in its first step"):
+        repeats, horizon = pace_of(env)
     return Interface(
         name,
         *names,
         actions,
-        next((float(dt) for dt in periods if isinstance(dt, float) and dt > 0), None),
-        next((w._max_episode_steps for w in time_limits(env)), DEFAULT_HORIZON),
+        next((repeats * float(dt) for dt in periods if isinstance(dt, float) and dt > 0), None),
+        horizon or DEFAULT_HORIZON,
         titles_of(env, *names),
+        normalisation_of(env),
+        from_registry=name == source.target
+        and str(spec and spec.entry_point).startswith("gymnasium."),
     )

@@ -62,6 +62,16 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, initializer=torch.set_flush_denormal, initargs=(True,))
 
 
+def _after_fork() -> None:
+    """A forked child has none of its parent's threads: neither the pool's, nor OpenMP's."""
+    _pool.cache_clear()
+    torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def triton_module(functions: str) -> ModuleType:
     module = load_module(_TRITON + functions)
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path(inspect.getfile(module)).parent / "triton"))

@@ -1,6 +1,8 @@
 """Closed-loop rollouts of a population, on the fastest kernel that the device has."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distill.core.devices import Chunks, breadth
+from distill.core.errors import DistillWarning
 from distill.core.progress import note
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
@@ -51,10 +54,14 @@ class Outcome(NamedTuple):
         return ~is_met(self.margin)
 
 
+def _can_be_fused(loop: ClosedLoop) -> bool:
+    return bool(loop.law.parameters.shape[-1] + loop.plant.step_size <= MAX_COEFFICIENTS)
+
+
 def select_kernel(
     loop: ClosedLoop, device: torch.device, dtype: torch.dtype, purpose: Purpose
 ) -> Kernel:
-    if loop.law.parameters.shape[-1] + loop.plant.step_size <= MAX_COEFFICIENTS:
+    if _can_be_fused(loop):
         if device.type == "cpu":
             return CpuKernel(loop, dtype, purpose)
         fused = CudaKernel(loop, dtype, purpose) if device.type == "cuda" else None
@@ -66,6 +73,23 @@ def select_kernel(
         "so rollouts use the slower torch step."
     )
     return TorchKernel(loop, dtype, purpose)
+
+
+def runs_well(loop: ClosedLoop, dtype: torch.dtype, purpose: Purpose, device: torch.device) -> bool:
+    """Whether a GPU has a fused kernel that works, or the loop is too large for any."""
+    if not _can_be_fused(loop):
+        return True
+    rollouts, laws = Rollouts(loop, device, dtype, purpose), loop.law.numpy()[None]
+    starts = loop.within_initial(
+        np.random.default_rng(0).uniform(-1, 1, (_TRIAL_STARTS, loop.size))
+    )
+    trial: Draws | Scenarios = Draws(starts, np.arange(len(starts)))
+    if purpose != "cost":
+        trial = Scenarios.steady(starts, loop.calm(starts))
+    with warnings.catch_warnings(action="ignore", category=DistillWarning), suppress(Exception):
+        if CudaKernel(loop, dtype, purpose).compiles_in_time:
+            rollouts.once(laws, trial, _TRIAL_STEPS)
+    return isinstance(rollouts.kernel, CudaKernel)
 
 
 class Rollouts:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from distill.core.errors import DistillError, blame
-from distill.sim.gym.driving import action_caster, start_episode
+from distill.sim.gym.driving import action_caster, start_episode, without_a_past
 from distill.sim.gym.source import GymSource
 
 _STEPS_PER_MAKE = 50  # roughly, on MuJoCo and on classic control alike
@@ -18,6 +18,7 @@ class Reset(NamedTuple):
     seeds: np.ndarray
     states: np.ndarray | None
     horizon: int
+    outlasts: bool = True  # whether that is longer than the environment's own
 
 
 class Advance(NamedTuple):
@@ -54,11 +55,13 @@ class Bank:
             raise DistillError(f"{self._source.name} must make a new environment at each call.")
 
     def _reset(self, request: Reset) -> Reply:
-        slots, seeds, states, horizon = request
+        slots, seeds, states, _, outlasts = request
         self._grow(len(slots))
+        for slot in slots:
+            self.envs[slot] = without_a_past(self.envs[slot], self._source)
         starts = zip(slots, seeds, [None] * len(slots) if states is None else states, strict=True)
         with blame(f"{self._source.name} failed in reset"):
-            return (np.array([start_episode(self.envs[i], s, horizon, x) for i, s, x in starts]),)
+            return (np.array([start_episode(self.envs[i], s, outlasts, x) for i, s, x in starts]),)
 
     def _advance(self, request: Advance) -> Reply:
         began, count = time.perf_counter(), len(request.slots)

@@ -12,6 +12,8 @@ from distill.sim.gym.workers.jobs import Job, Result, Runner
 from distill.sim.gym.workers.process import ATTEMPTS, recipe, unwrap
 from distill.sim.gym.workers.worker import Host
 
+LOST_AFTER = 60  # seconds
+
 
 class RayPool:
     """One actor per CPU of the cluster, or `count` of them. They end with this process."""
@@ -30,6 +32,7 @@ class RayPool:
             self._actors = []
             self.close()
             raise DistillError(f"The Ray cluster at {address} has no free CPU.")
+        self._cpus = ray.cluster_resources().get("CPU", 0)
         remote = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=ATTEMPTS)(Host)
         self._actors = [remote.remote(runner) for _ in range(min(count or cpus, cpus))]
 
@@ -42,11 +45,21 @@ class RayPool:
                 while waiting and idle:
                     (index, job), actor = waiting.pop(), idle.pop()
                     running[actor.answer.remote(job)] = index, actor
-                (done,), _ = self._ray.wait(list(running))
+                done = self._next_done(list(running))
                 index, actor = running.pop(done)
                 results[index] = unwrap(self._ray.get(done))
                 idle.append(actor)
         return [results[index] for index in range(len(jobs))]
+
+    def _next_done(self, running: list[Any]) -> Any:
+        """An actor whose node is lost waits for a free CPU, which a full cluster never has."""
+        while not (done := self._ray.wait(running, timeout=LOST_AFTER)[0]):
+            if self._ray.cluster_resources().get("CPU", 0) < self._cpus:
+                raise DistillError(
+                    f"The Ray cluster has lost a node, and no episode has ended in {LOST_AFTER} s. "
+                    "Run the same command with --resume to go on with what is left."
+                )
+        return done[0]
 
     def close(self) -> None:
         for actor in self._actors:

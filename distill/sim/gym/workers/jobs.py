@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from distill.core.errors import blame
 from distill.laws.law import Law
-from distill.sim.gym.driving import action_caster, start_episode
-from distill.sim.gym.source import GymSource, describe
+from distill.sim.gym.driving import action_caster, start_episode, without_a_past
+from distill.sim.gym.source import GymSource
 
 
 class Job(NamedTuple):
@@ -18,6 +19,7 @@ class Job(NamedTuple):
     horizon: int
     state: np.ndarray | None = None
     keep_states: bool = False
+    outlasts: bool = True  # whether the horizon is longer than the environment's own
 
 
 class Result(NamedTuple):
@@ -30,16 +32,17 @@ class Result(NamedTuple):
 
 class Runner:
     def __init__(self, source: GymSource) -> None:
-        self._env, self._name = source.make(), source.name
-        self._states = describe(self._env, source.name).states
+        self._env, self._source = source.make(), source
+        self._states = gym.spaces.flatdim(self._env.observation_space)
         self._cast = action_caster(self._env)
 
     def run(self, job: Job) -> Result:
-        env, cast, law = self._env, self._cast, job.law
+        self._env = env = without_a_past(self._env, self._source)
+        cast, law, name = self._cast, job.law, self._source.name
         seen = np.ones((job.horizon, self._states + 1))
         total, length, terminated = 0.0, 0, False
-        with blame(f"{self._name} failed at reset seed {job.seed}"), np.errstate(all="ignore"):
-            observation = start_episode(env, job.seed, job.horizon, job.state)
+        with blame(f"{name} failed at reset seed {job.seed}"), np.errstate(all="ignore"):
+            observation = start_episode(env, job.seed, job.outlasts, job.state)
             for length, row in enumerate(seen[:, :-1], 1):  # noqa: B007
                 row[:] = observation.flat if hasattr(observation, "flat") else observation
                 observation, reward, terminated, truncated, _ = env.step(cast(law(row)))

@@ -56,7 +56,7 @@ class SpreadBank:
                 self._shares.append(Worker(Bank, self._source))
             if (source := self._source).scripted:
                 with closing(Processes(source, 1)) as pool:
-                    check_agreement(pool, source, describe(self.local.envs[0], source.name))
+                    check_agreement(pool, source, describe(self.local.envs[0], source))
             return self._shared(request)
         except (DistillError, OSError) as error:
             self.close()

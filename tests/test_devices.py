@@ -174,14 +174,20 @@ def test_a_missing_device_is_refused(refused):
 
 @pytest.mark.parametrize("goal", ["safe", "return"])
 def test_auto_keeps_to_the_cpu_kernel_where_triton_cannot_run(goal, monkeypatch):
-    def no_compiler(*_):
-        raise RuntimeError("Failed to find C compiler.")
+    class NoCompiler(rollouts.CudaKernel):
+        def __call__(self, *_):
+            raise RuntimeError("Failed to find C compiler.")
+
+        def __init__(self, *_):
+            pass
+
+        compiles_in_time = True
 
     monkeypatch.setattr(devices, "REPAYS_A_GPU", 1)
     write("p.toml", WITH_NOISE)
     options = {"optimizer": "cem", "iterations": 2, **SMALL}
     on_the_cpu = mock.Mock(wraps=rollouts.CpuKernel)
-    with pretend_gpu(), mock.patch.multiple(rollouts, CudaKernel=no_compiler, CpuKernel=on_the_cpu):
+    with pretend_gpu(), mock.patch.multiple(rollouts, CudaKernel=NoCompiler, CpuKernel=on_the_cpu):
         distill.fit("p.toml", lambda x: -0.02 * x[:, :1], goal=goal, **options)
     assert on_the_cpu.called
 

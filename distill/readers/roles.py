@@ -94,7 +94,7 @@ def _are_what_acts(columns: list[int], titles: Sequence[str], values: np.ndarray
     such word for their whole names, and follow from the other columns."""
     count = len(titles) - len(columns)
     words = {re.sub(r"[ _.]?\d*" + _UNIT + "$", "", titles[index]).lower() for index in columns}
-    if len(words) != 1 or not _ACTUATOR.fullmatch(*words) or columns[0] != count:
+    if len(words) != 1 or not _ACTUATOR.fullmatch(words.pop()) or columns[0] != count:
         return False
     rows = values[np.isfinite(values).all(1)]
     if not count or len(rows) <= count + 1:

@@ -107,7 +107,7 @@ def load_teacher(
     setup, _ = split_setup(keywords, "load_teacher")
     source = None if env is None else resolve_env(env, env_kwargs)
     source = as_trained(source, path) if isinstance(source, GymSource) else source
-    teacher = open_teacher(Path(path), source, source and interface_of(source), setup)
+    teacher = open_teacher(Path(path), source, interface_of(source) if source else None, setup)
     assert teacher is not None
     # A scale of 1 is its library's default, which stands until episodes or a log can check it.
     refuse_open_questions(teacher, but=["action_scale"])

@@ -67,8 +67,10 @@ def _chain(tensors: Tensors) -> list[Layer]:
 
 
 def _fits(layers: list[Layer], env: Interface | None) -> bool:
-    size = env.actions.size if env else 0
-    return not size or len(layers[-1][0]) in (size, 2 * size)
+    if env is None:
+        return True
+    (_, inputs), (outputs, _), size = layers[0][0].shape, layers[-1][0].shape, env.actions.size
+    return inputs == env.states and (not size or outputs in (size, 2 * size))
 
 
 def has_free_deviation(tensors: Tensors) -> bool:

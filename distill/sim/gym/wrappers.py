@@ -113,6 +113,14 @@ def may_repeat_actions(env: gym.Env) -> bool:
     return any(type(w).step not in steps and not is_bookkeeping(w) for w in wrappers_of(env))
 
 
+class _Counter(gym.Wrapper):
+    steps = 0
+
+    def step(self, action: Any) -> Any:
+        self.steps += 1
+        return self.env.step(action)
+
+
 def pace_of(env: gym.Env) -> tuple[int, int | None]:
     """How many of the simulator's steps one of its own takes, and how many of its own the time
     limits allow. Where a wrapper may repeat actions, one step is taken to see."""
@@ -121,14 +129,13 @@ def pace_of(env: gym.Env) -> tuple[int, int | None]:
     if may_repeat_actions(env):
         env.reset(seed=0)
         innermost = wrappers_of(env)[-1]
-        innermost.env = counter = gym.wrappers.TimeLimit(innermost.env, 1 << 62)
-        counter._elapsed_steps = 0
+        innermost.env = counter = _Counter(innermost.env)
         before = [limit._elapsed_steps or 0 for limit in limits]
         try:
             env.step(_idle_action(env.action_space))
         finally:
             innermost.env = counter.env
-        repeats = counter._elapsed_steps
+        repeats = counter.steps
         rates = [(w._elapsed_steps or 0) - was for w, was in zip(limits, before, strict=True)]
     allowed = (-(-own_limit(w) // max(rate, 1)) for w, rate in zip(limits, rates, strict=True))
     return max(repeats, 1), min(allowed, default=None)

@@ -7,6 +7,8 @@ import sys
 import tempfile
 import time
 
+import numpy as np
+
 from benchmarks.common import teachers, third_party
 from distill.core.bundled import plant_names
 from distill.plants.file import builtin_plant
@@ -52,6 +54,15 @@ def safe_fits(plants):
     return seconds
 
 
+def million_rows():
+    """The peak GiB of a fit to a CSV log of a clock, four states and a clipped action."""
+    states = np.random.default_rng(0).normal(size=(1_000_000, 4))
+    table = np.c_[np.arange(len(states)), states, (states @ [-20, -5, 1, 2]).clip(-30, 30)]
+    with tempfile.TemporaryDirectory() as folder:
+        np.savetxt(log := f"{folder}/log.csv", table, delimiter=",", header="t,a,b,c,d,u")
+        return measure("-m", "distill", "fit", "--data", log, "--quiet")[1]
+
+
 def run():
     importing, _ = measure("-c", "import torch", repeats=3)
     teacher = "--teacher", teachers()["cartpole"]
@@ -64,6 +75,7 @@ def run():
     return {
         "fit_vs_import_torch": seconds / importing,
         "fit_peak_gib": memory,
+        "million_rows_peak_gib": million_rows(),
         "tenfold_samples_vs_fit": tenfold / seconds,
         "slowest_bundled_safe_fit_vs_import_torch": max(bundled) / importing,
         "slowest_safe_fit_vs_import_torch": max(bundled + others) / importing,

@@ -315,6 +315,7 @@ def test_other_spellings_of_statistics(names):
         {"obs_rms": ([0.0] * 3, [1.0] * 3)},
         {"filter": {"mean": [0.0] * 3, "M2": [1.0] * 3}},
         {"action_mean": [1.0, 2.0]},
+        {"obs_scale": [1.0, 2.0, 3.0]},
     ],
     ids=str,
 )
@@ -344,3 +345,41 @@ def test_a_stored_normaliser_applies_once_under_layers(first):
     teacher = load_teacher("t.pt", ENV, layers=f"{first}actor_mlp.0 elu actor_mlp.2 elu mu")
     near = MEAN + X * VAR.sqrt() / 2  # within the normaliser's clip
     np.testing.assert_allclose(teacher(near), clipped(ELU(X / 2)), atol=1e-4)
+
+
+def test_the_suggested_layers_follow_a_sequentials_numbers(refused):
+    norm = nn.BatchNorm1d(8)
+    for middle, words in ((norm, nn.ReLU()), "0 1 relu 3"), ((nn.ReLU(), norm), "0 relu 2 3"):
+        torch.save(nn.Sequential(NET[0], *middle, NET[4]).state_dict(), "t.pt")
+        refused("evaluate", ENV, "--teacher", "t.pt", naming=f'--layers "{words}"')
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["beside the actor", "as its buffer"])
+def test_a_max_action_is_held_against_the_limits(inside, refused):
+    def save(bound):
+        actor = OTHER.state_dict() if inside else {"actor": OTHER.state_dict()}
+        torch.save(actor | {"max_action": torch.tensor(bound)}, "t.pt")
+
+    save(2.0)
+    gives(load_teacher("t.pt", "Pendulum-v1"), 2 * OTHER(X).tanh())
+    save(1.4)
+    for flags in ((), ("--layers", "0 relu 2 relu 4", "--squash", "tanh")):
+        refused(
+            "evaluate", "Pendulum-v1", "--teacher", "t.pt", *flags, naming="--action-scale 0.7."
+        )
+    gives(
+        load_teacher("t.pt", "Pendulum-v1", squash="tanh", action_scale=0.7), 1.4 * OTHER(X).tanh()
+    )
+
+
+def test_a_checkpoints_own_settings_give_its_activation():
+    torch.save({"actor": TANH.state_dict(), "config": {"activation": "Tanh"}}, "t.pt")
+    gives(load_teacher("t.pt", ENV), to_limits(TANH(X).tanh()))
+
+
+def test_several_networks_are_all_offered(refused):
+    torch.save({"ema": NET.state_dict(), "model": TANH.state_dict()}, "t.pt")
+    refused("evaluate", ENV, "--teacher", "t.pt", naming=['"ema.0 relu ema.2', '"model.0 relu'])
+    heads = renamed(NET, "fc1", "fc2", "alpha_head") | under("beta_head", TANH[4])
+    torch.save(heads, "t.pt")
+    refused("evaluate", ENV, "--teacher", "t.pt", naming="do not form one chain")

@@ -138,7 +138,7 @@ def test_data_exports_lose_no_digit(law):
     for matrix in (
         *theirs,
         again.matrix,
-        *(read_matrix(Path(f"c.{e}"), interface) for e in ("csv", "npy", "mat")),
+        *(read_matrix(Path(f"c.{e}"), interface).values for e in ("csv", "npy", "mat")),
     ):
         np.testing.assert_array_equal(matrix, law.matrix)
     np.testing.assert_array_equal(again(STATES), law(STATES))

@@ -145,7 +145,7 @@ def test_goal_return_rescues_a_failing_imitation_within_its_budget():
 def test_a_worse_controller_is_called_out(cli, data):
     teacher = data / "ddpg" / "cartpole.safetensors"
     assert "Try --goal safe" in cli("fit", "cartpole", "--teacher", teacher, *QUICK).err
-    assert "Warning" not in cli("fit", "pendulum", *QUICK).err
+    assert "Warning" not in cli("fit", "pendulum", "-o", "other.json", *QUICK).err
 
 
 class TestRefine:

@@ -218,3 +218,9 @@ def test_the_shared_guesses_are_stopped(name, data, refused):
 @pytest.mark.slow
 def test_real_actors_need_no_flag_though_some_are_beaten_by_a_wrong_reading(name, data):
     assert distill.evaluate(name, teacher=data / f"ddpg/{name}.safetensors", episodes=1).teacher
+
+
+def test_a_log_shows_a_teachers_scale(plant, refused):
+    command = "fit", plant, "--teacher", saved(nn.ReLU), "--data"
+    actions = load_teacher("t.safetensors", plant)(STATES)
+    refused(*command, logged(0.7 * actions), naming="--action-scale 0.7,")

@@ -184,6 +184,13 @@ class TestWrappers:
         )
         assert wrapped == plain
 
+    def test_a_stored_teacher_is_not_run_without_the_wrappers_statistics(self):
+        torch.save(mlp(3, 2).state_dict(), "t.pt")
+        fitted = distill.fit(self.normalised, "t.pt", squash="tanh", episodes=1, eval_episodes=1)
+        distill.evaluate(fitted, env=self.normalised, episodes=1)
+        with pytest.raises(distill.DistillError, match="which this environment lacks"):
+            distill.evaluate(fitted, env=point)
+
     def test_a_law_that_was_stored_on_normalised_observations_still_reads_them(self):
         fitted = distill.fit(self.normalised, lambda x: 2 - x[:, :2], episodes=4, eval_episodes=2)
         older = replace(

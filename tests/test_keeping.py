@@ -161,3 +161,21 @@ def test_ctrl_c_while_a_library_loads_leaves_no_traceback(module):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert (ran.returncode, ran.stderr) == (130, "Interrupted.\n")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train pendulum -o other.json",
+        "train cartpole",
+        "evaluate pendulum --trajectories other.json",
+        "export refined.json -o pendulum.json",
+    ],
+)
+def test_no_output_replaces_another_kind_of_file_or_a_refined_law(command, pendulum, refused):
+    shutil.copy(pendulum, "other.json")
+    shutil.copy(FIXTURES / "teacher_format1.safetensors", "teacher.safetensors")
+    distill.refine(pendulum, "0.1,0", output="refined.json", episodes=2, eval_episodes=2)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    refused(*command.split(), naming="here")
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from packaging.version import Version
 from torch import nn
 
 import distill
@@ -118,11 +119,19 @@ class TestRllib:
         write("params.json", '{"normalize_actions": false, "model": {"fcnet_activation": "tanh"}}')
         gives(load_teacher("t.pt", ENV), clipped(GAUSSIAN(X)[:, :2]))
 
+    def test_an_old_policys_state_holds_its_settings(self):
+        names = "_hidden_layers.0._model.0", "_hidden_layers.1._model.0", "_logits._model.0"
+        spec = {"config": {"model": {"fcnet_activation": "relu", "post_fcnet_activation": "elu"}}}
+        state = {"weights": as_arrays(renamed(WIDE, *names)), "policy_spec": spec}
+        Path("policy_state.pkl").write_bytes(pickle.dumps(state | {"version": Version("1.1")}))
+        gives(load_teacher("policy_state.pkl", ENV), to_limits(WIDE(X)[:, :2].clamp(-1, 1)))
+
     def test_a_modules_pickle_and_its_filter(self):
         path = Path("learner_group/learner/rl_module/default_policy/module_state.pkl")
         path.parent.mkdir(parents=True)
         path.write_bytes(pickle.dumps(as_arrays(self.MODULE)))
-        gives(load_teacher(path, ENV), self.MEANS)
+        for given in (path, "."):
+            gives(load_teacher(given, ENV), self.MEANS)
         Path("env_runner/env_to_module_connector/MeanStdFilter").mkdir(parents=True)
         with pytest.raises(DistillError, match="MeanStdFilter"):
             load_teacher(path, ENV)

@@ -10,6 +10,7 @@ from pyarrow import parquet
 
 import distill
 from distill import DistillError
+from distill.readers.units import to_si, unit_of
 from tests.helpers import write
 from tests.test_logs import csv, hdf5
 
@@ -146,6 +147,7 @@ def test_a_row_of_units_is_not_the_header(units):
         "angle (deg),angular_velocity [°/s],torque",
         "angle,angular_velocity,torque\ndeg,deg/s,Nm",
         "a_deg,b_dps,u",
+        "angle（deg）,angular_velocity (deg/s),u\n(a),(b),(c)",
     ],
 )
 def test_degrees_become_radians_where_the_plants_safe_box_shows_them(header):
@@ -212,3 +214,46 @@ def test_a_plant_as_typed_or_pasted():
         distill.certify(write("m.csv", "-1,0"), env=write("p.toml", text)).claim.time_model
         == "continuous"
     )
+
+
+def test_a_header_that_numpy_wrote_with_spaces_counts():
+    np.savetxt("log.csv", np.c_[U, X], header="u a b")
+    gives_the_law(distill.fit(data="log.csv"))
+    np.savetxt("m.csv", LAW[:, [1, 0, 2]], header="angular_velocity angle bias")
+    distill.export("m.csv", "m.json", env="pendulum")
+    gives_the_law(distill.load("m.json"))
+
+
+def test_joined_files_and_gaps_that_are_no_numbers(refused):
+    text = Path(csv("log.csv", "trial,a,b,u", CLOCK // 50, X, U)).read_text()
+    gives_the_law(distill.fit(data=write("log.csv", 2 * text)))
+    refused("fit", "--data", write("log.csv", text + "9,nan,0,1\n9,,n/a,2"), naming="--missing nan")
+    gives_the_law(distill.fit(data="log.csv", missing=np.nan))
+
+
+@pytest.mark.parametrize(
+    ("title", "factor"),
+    [
+        *(
+            (title, np.pi / 180)
+            for title in ("a/deg", "a/(deg/s)", "a in degrees", "rateDegPerSec")
+        ),
+        *((title, 1) for title in ("T (degC)", "T [°C]", "degradation", "a (m/s)", "force_N")),
+        ("torque [kNm]", 1000),
+        ("load [%]", 0.01),
+    ],
+)
+def test_units_in_titles(title, factor):
+    assert to_si(unit_of(title)) == factor
+
+
+def test_names_within_titles_are_not_taken_out_of_order(refused):
+    csv("log.csv", "obs.angular_velocity,obs.angle,action", X[:, ::-1], U)
+    refused("fit", "pendulum", "--data", "log.csv", naming="--features")
+
+
+def test_a_limit_shows_through_the_noise_of_a_measured_action():
+    measured = U.clip(-2, 2) + np.random.default_rng(2).normal(0, 0.02, len(U))
+    fitted = distill.fit(data=(X, measured))
+    gives_the_law(fitted, atol=0.15)
+    np.testing.assert_allclose(fitted.action.limits, [[-2], [2]], atol=0.02)

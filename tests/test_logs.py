@@ -218,8 +218,13 @@ def test_states_of_another_shape_are_not_passed_over(refused):
 
 
 @pytest.mark.parametrize(
-    "text", [",angle,angular_velocity,b\n0,1,2,3", ",x1,x2,bias\ntorque,1,2,3"]
+    "text",
+    [
+        "angle,angular_velocity,bias,Remarks\n1,2,3,checked",
+        ",angle,angular_velocity,b\n0,1,2,3",
+        ",x1,x2,bias\ntorque,1,2,3",
+    ],
 )
-def test_a_matrix_with_the_index_that_pandas_writes(text):
+def test_a_matrix_with_remarks_or_the_index_that_pandas_writes(text):
     distill.export(write("m.csv", text), "m.npy", env="pendulum")
     assert np.load("m.npy").tolist() == [[1, 2, 3]]

@@ -81,7 +81,7 @@ def test_data_exports_are_the_documented_arrays_and_open_again(law):
     table, mat = np.loadtxt("c.csv", delimiter=","), loadmat("c.mat")
     assert table[:, 0].tolist() == np.arange(5).repeat(4).tolist()
     interface = Interface("test", NAMES, NAMES[:3], law.action)
-    ours = [read_matrix(Path(f"c.{kind}"), interface) for kind in ("csv", "npy", "mat")]
+    ours = [read_matrix(Path(f"c.{kind}"), interface).values for kind in ("csv", "npy", "mat")]
     for blocks in (
         table[:, 1:].reshape(5, 4, 5),
         np.load("c.npy"),

@@ -13,6 +13,7 @@ from distill.core import bundled
 from distill.core.errors import DistillError
 from distill.evaluation import summaries
 from distill.plants.file import builtin_plant
+from distill.task.sources import interface_of, resolve_env
 
 
 @click.command(cls=o.Command)
@@ -55,11 +56,20 @@ def envs(name: str | None, as_json: bool) -> None:
 @click.argument("env")
 @o.as_json
 @o.quiet
-def train(output: Path, as_json: bool, **flags: Any) -> None:
+def train(output: Path | None, as_json: bool, **flags: Any) -> None:
     """Train a neural controller to distil.
 
     The optimiser's flags are for --algo nes. Other settings come from configs.json.
     """
+    from distill.teachers.native import trained_on  # it imports torch
+
+    named, output = output is not None, output or Path("teacher.safetensors")
+    if not named and output.is_file():
+        name = interface_of(resolve_env(flags["env"], flags["env_kwargs"])).name
+        if trained_on(output) != name:
+            raise DistillError(
+                f"{output} is here already, and is not for {name}. Say where to save with -o."
+            )
     result = distill.train(output=output, **o.keywords(flags))
     document = asdict(result) | {"path": str(output)}
     table = summaries.performances(result.episodes, teacher=result.teacher)

@@ -124,6 +124,12 @@ def check_output(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.parent).close()
 
 
+def refuse_to_replace(path: Path, what: str) -> None:
+    """A slip of the hand must not put one kind of file over another."""
+    if path.is_file() and path.stat().st_size:
+        raise DistillError(f"{path} is here already, and is not {what}. Write to another file.")
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace `path` whole, keeping its permissions, or leave it as it was."""
     check_output(path)

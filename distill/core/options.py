@@ -106,7 +106,9 @@ class ReportArguments(Schema):
 
 
 class TrainArguments(Schema):
-    output: Annotated[Path, _output("The teacher file to write.")] = Path("teacher.safetensors")
+    output: Annotated[Path | None, _output("The teacher file to write.", "teacher.safetensors")] = (
+        None
+    )
     seed: settings.SeedOption = 0
 
 

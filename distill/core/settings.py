@@ -281,8 +281,13 @@ class LogOptions(Schema):
         Option("Pair each action with the state so many rows before it.", LOG, "ROWS"),
     ] = None
     missing: Annotated[
-        str | Finite | None,
-        Option("Leave out rows that hold this value; or none.", LOG, "X", examples=("none",)),
+        str | float | None,
+        Option(
+            "Leave out rows that hold this value, which may be nan; or none.",
+            LOG,
+            "X",
+            examples=("none", "nan"),
+        ),
     ] = None
     column_scale: Annotated[
         str | dict[str, Finite] | None,

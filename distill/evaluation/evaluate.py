@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distill.core.errors import DistillError
-from distill.core.files import PathLike, read_text, writing
+from distill.core.files import PathLike, read_text, refuse_to_replace, writing
 from distill.core.options import lists_options
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds
@@ -59,6 +59,8 @@ def evaluate(
             task.need_teacher()
         names = controller or task.interface
         states = None if state is None else task.parse_starts(state, names.state_names)
+    if trajectories is not None and Path(trajectories).suffix.lower() not in (".csv", ".txt"):
+        refuse_to_replace(Path(trajectories), "named as a CSV file")
     if states is None and chosen.reset_seed is None:
         seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
     else:

@@ -74,7 +74,12 @@ def fit_log(
     context = Context.seeded(settings.seed, setup.device)
     device = context.place(work=0)
     known = None if source is None else interface_of(source)
-    choice = Choice(action_columns, settings.features, labelled=teacher is None)
+    choice = Choice(
+        action_columns,
+        settings.features,
+        teacher is None,
+        skips_gaps=str(options.missing).lower() == "nan",
+    )
     log = _checked_log(data, choice, options, known, source)
     states, interface = torch.tensor(log.states, device=device), _interface(log, known)
     record: dict[str, Any] = {}

@@ -1,6 +1,7 @@
 """`refine`: do better around one state, and move as little as possible elsewhere."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,8 @@ def refine(
         raise DistillError("refine keeps a controller's regions. For another number, fit again.")
     with writing(output) as inputs:  # it may replace the controller itself, and no other input
         protect_inputs(given)
+        if not isinstance(controller, Controller) and not _same_file(controller, output):
+            inputs.append(Path(controller))
         task = reopen_task(given, env, teacher, request.setup, settings.horizon)
         starts = None if state is None else task.parse_starts(state, given.state_names)
     with task, choose_goal(task, settings, request) as goal:
@@ -64,6 +67,10 @@ def refine(
     if change and is_less_safe(change.after.safe_rate, than=change.before.safe_rate):
         warn("The refined controller is less safe. Try a lower --weight, or fit with --goal safe.")
     return request.deliver(refined, figures, inputs)
+
+
+def _same_file(one: PathLike, other: PathLike | None) -> bool:
+    return other is not None and Path(one).resolve() == Path(other).resolve()
 
 
 def _inherited(given: Controller) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from distill.core.progress import note
 from distill.core.spaces import Interface, numbered
 from distill.readers.roles import episodes_shown, is_bookkeeping, named_as_actions
 from distill.readers.tables import Table
-from distill.readers.units import unit_of
+from distill.readers.units import to_si, unit_of
 
 _SAMPLED_ROWS = 4000
 
@@ -57,6 +57,7 @@ class Choice(NamedTuple):
     actions: Sequence[str] | None
     features: Sequence[str] | None
     labelled: bool
+    skips_gaps: bool = False  # rows with a cell that holds no number
 
 
 def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
@@ -90,7 +91,9 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
         _check_positions(table, states, env)
     if not states:
         raise DistillError(f"{table.source} has no columns left for states, after the actions.")
-    if labelled:
+    if choice.skips_gaps:
+        table = table.without_gaps(states + actions)
+    elif labelled:
         table = table.without_rows_lacking(actions)  # an episode's last state has no action
     elif np.isnan(table.values[:, actions]).all(0).any():
         actions = []  # a teacher is asked, and these would only have checked it
@@ -110,16 +113,25 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
     ]
     if len(set(names[0])) < len(states):
         raise DistillError(f"{table.source} has more than one column with the same name.")
+    try:
+        values = table.columns(states), table.columns(actions) if actions else None
+    except DistillError as error:
+        hint = "" if "decimal commas" in str(error) else " --missing nan leaves such rows out."
+        raise DistillError(f"{error}{hint}") from None
     return Log(
         table.source,
-        table.columns(states),
-        table.columns(actions) if actions else None,
+        *values,
         names[0],
         names[-1] if actions else (),
-        tuple((table.units and table.units[i]) or unit_of(titles[i]) for i in states + actions),
+        tuple(_unit(titles[i], table.units[i] if table.units else "") for i in states + actions),
         taken,
         episodes_shown([plain[i] for i in unused], [table.values[:, i] for i in unused]),
     )
+
+
+def _unit(title: str, below: str) -> str:
+    """Of the two places that may give it, one that says something other than SI."""
+    return below if to_si(below) != 1 else unit_of(title)
 
 
 def in_words(taken: dict[str, list[str]], noun: str = "") -> str:
@@ -161,14 +173,21 @@ def _check_positions(table: Table, states: list[int], env: Interface) -> None:
     ):
         return
     titles = ", ".join(table.header[index] for index in states)
-    if any(
-        table.find(name) not in (None, at) for name, at in zip(env.state_names, states, strict=True)
-    ):
+    places = zip(env.state_names, states, strict=True)
+    mentioned = [_name_within(table.header[index], env.state_names) for index in states]
+    reordered = set(mentioned) == set(env.state_names) and tuple(mentioned) != env.state_names
+    if reordered or any(table.find(name) not in (None, at) for name, at in places):
         raise DistillError(
             f"{table.source} has the columns {titles}, and {env.name} has the states "
             f"{', '.join(env.state_names)}. Name the columns in that order with --features."
         )
     note(f"Taking {titles} as {', '.join(env.state_names)}; --features gives another order.")
+
+
+def _name_within(title: str, names: Sequence[str]) -> str | None:
+    """The longest that is a part of the title, as `rate` is of `obs.rate` and `rate_meas`."""
+    found = (n for n in names if re.search(rf"(?<![a-z]){re.escape(n)}(?![a-z])", title, re.I))
+    return max(found, key=len, default=None)
 
 
 def _all_found(table: Table, names: Sequence[str]) -> list[int] | None:

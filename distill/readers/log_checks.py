@@ -135,19 +135,34 @@ def limits_shown(log: Log, limits: Actions) -> Actions:
     assert log.actions is not None
     found = limits.limits
     for index, column in enumerate(limits.apply(log.actions).T):
-        ends = column.min(), column.max()
-        free = (ends[0] < column) & (column < ends[1])
-        for side, end in enumerate(ends):
-            at_the_end = column == end
-            if np.isclose(end, found[side, index], rtol=1e-6, atol=0):
-                continue
-            if at_the_end.sum() >= _FEWEST_AT_A_LIMIT and ends[0] < ends[1]:
-                outward = column if side else -column
-                if _would_go_beyond(log.states, outward, free, at_the_end):
-                    found[side, index] = end
-                    name = log.action_names[index]
-                    note(f"{log.source.name}: {name} is clipped at {end:g}, and is fitted so.")
+        for side, sign in enumerate((-1, 1)):
+            top = _top_limit(log.states, sign * column)
+            if top is not None and not np.isclose(sign * top, found[side, index], 1e-6, 0):
+                found[side, index], name = sign * top + 0.0, log.action_names[index]
+                note(
+                    f"{log.source.name}: {name} is clipped at {sign * top + 0.0:g}, and fitted so."
+                )
     return Actions.box(*found)
+
+
+def _top_limit(states: np.ndarray, action: np.ndarray) -> float | None:
+    low, high = action.min(), action.max()
+    at_the_top, free = action == high, (low < action) & (action < high)
+    if low == high:
+        return None
+    if at_the_top.sum() >= _FEWEST_AT_A_LIMIT and _would_go_beyond(
+        states, action, free, at_the_top
+    ):
+        return float(high)
+    # A measured action has noise at its limit too. It is level where the law asks for far more.
+    span = high - low
+    middle = np.abs(action - (low + high) / 2) < 0.4 * span
+    if middle.sum() <= 4 * (states.shape[1] + 1):
+        return None
+    predicted = _predicted(_trial_fit(states[middle], action[middle, None]), states)[:, 0]
+    beyond = action[predicted > high + _FAR * _NOTICEABLE * span]
+    is_level = len(beyond) >= _FEWEST_AT_A_LIMIT and beyond.std() < 2 * _NOTICEABLE * span
+    return float(np.median(beyond)) if is_level and beyond.max() > high - 0.1 * span else None
 
 
 def _would_go_beyond(

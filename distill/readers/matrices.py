@@ -32,7 +32,9 @@ def read_matrix(path: Path, interface: Interface) -> Matrix:
         matrix = _read_mat(path)
     elif suffix == ".npy" and (array := map_npy(path)).ndim == 3:
         matrix = _pages(array, path)
-    elif (column := _region_column(table := read_table(path), m, n)) is not None:
+    elif (
+        column := _region_column(table := read_table(path, (*interface.state_names, "bias")), m, n)
+    ) is not None:
         titles = table.header and table.header[:column] + table.header[column + 1 :]
         rest = Table(path, titles, np.delete(table.whole(), column, 1), {})
         order = _in_order(rest, interface)
@@ -108,6 +110,7 @@ def _pages(array: np.ndarray, source: object) -> np.ndarray:
 
 def _in_order(table: Table, interface: Interface) -> np.ndarray:
     """Columns go by their titles where those are the states', and else by position."""
+    table = _without_remarks(table, interface.states + 1)
     if table.header is None:
         return table.whole()
     names = table.spelling(interface.state_names, interface.titles)
@@ -129,6 +132,13 @@ def _in_order(table: Table, interface: Interface) -> np.ndarray:
             f"expected {', '.join(names[:20])} and bias, in any order."
         )
     return table.columns(titled)
+
+
+def _without_remarks(table: Table, width: int) -> Table:
+    """Last columns of text, after that many of numbers."""
+    if table.header is None or table.remarks != set(range(width, len(table.header))):
+        return table
+    return table._replace(header=table.header[:width], values=table.values[:, :width])
 
 
 def _read_mat(path: Path) -> np.ndarray:

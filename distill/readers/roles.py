@@ -20,12 +20,13 @@ _OF_A_VEHICLE = re.compile(r"(v|w|q|r|alpha|d[aetr]|delta.*)" + _UNIT, re.I)
 _BOOKKEEPING = re.compile(
     r"(|%?time|tout|times|time_?(stamp|step)s?|date|datetime|index|step|episode|unnamed: \d+"
     r"|(episode|frame|task|step|traj|trajectory)[ _](index|id|number)|__index_level_\d+__"
+    r"|(global|env|total)_steps?|trial|ep|(ep|run|trial)_id|(ep|episode)_(return|reward|len(gth)?)"
     r"|rewards?|dones?|terminals?|terminated|terminations|truncated|truncations|timeouts?"
     r"|.*_is_pad(_\d+)?|(.*\.)?(header\..*|stamp(\.\w+)?)|.*\.time"
     r"|(next|new)[ _.](obs|state|reward|done).*)" + _UNIT,
     re.I,
 )
-_EPISODE = re.compile(r"(episode|traj|trajectory)([ _](index|id|number))?", re.I)
+_EPISODE = re.compile(r"(episode|ep|trial|traj|trajectory)([ _](index|id|number))?", re.I)
 # These say so only of a column that runs on, as a clock does.
 _CLOCK = re.compile(
     r"(t([ _](m|u|µ|n)?s(ecs?)?)?|(.*[ _.])?(time|timestamp|elapsed|clock)([ _.]?[a-zµ]{1,7})?"
@@ -98,7 +99,7 @@ def _are_what_acts(columns: list[int], titles: Sequence[str], values: np.ndarray
         return False
     rows = values[np.isfinite(values).all(1)]
     if not count or len(rows) <= count + 1:
-        return False
+        return len(rows) < len(values)  # cells that hold no number are the fault to name
     states, actions = np.hsplit(rows - rows.mean(0), [count])
     states = states / (np.abs(states).max(0) + 1e-300)
     left = actions - states @ np.linalg.lstsq(states, actions)[0]

@@ -91,7 +91,7 @@ def _by_name(
 
 
 def _from_file(path: Path, names: Sequence[str], titles: Mapping[str, str]) -> np.ndarray:
-    table = read_table(path)
+    table = read_table(path, (*names, *titles.values()))
     if table.header is None:
         return table.whole()
     names = table.spelling(names, titles)

@@ -20,7 +20,7 @@ _NUMBER = re.compile(
     r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)", re.I
 )
 # Blank lines and comments. A spreadsheet's #N/A or #DIV/0! is a bad cell, and no comment.
-_SKIPPED = re.compile(r'[\s,;"]*($|%|sep=|#(?!N/A|[A-Z][A-Z/0]+[!?]))')
+_SKIPPED = re.compile(r'[\s,;"]*($|%|```|sep=|#(?!N/A|[A-Z][A-Z/0]+[!?]))')
 _NUMBER_LIKE = re.compile(r"\W*\d[\W\deE]*")  # also what is only meant as one, such as (0.5)
 # A quantity that is not read, such as 1,841.1 or 5 % or 3.2 m, as against a date or a time of day.
 _QUANTITY = re.compile(
@@ -57,6 +57,12 @@ class Table(NamedTuple):
         keep = ~np.isnan(self.values[:, indices]).all(1)
         return self._replace(values=self.values[keep], lines=np.array(self.lines)[keep].tolist())
 
+    def without_gaps(self, indices: list[int]) -> "Table":
+        """Drop the rows in which any of these columns has no number."""
+        keep = np.isfinite(self.values[:, indices]).all(1)
+        faults = {index: text for index, text in self.faults.items() if "decimal commas" in text}
+        return self._replace(values=self.values[keep], lines=None, faults=faults)
+
     def find(self, name: str) -> int | None:
         """The column with this name; failing that, in any case and spacing, or with a unit."""
         for simplify in (str.strip, _plain_title):
@@ -79,7 +85,7 @@ class Table(NamedTuple):
 
 
 def _plain_title(text: str) -> str:
-    return re.sub(r"[\s_]+", "_", re.split(r"[(\[]", text)[0].strip().lower())
+    return re.sub(r"[\s_]+", "_", re.split(r"[(（\[]", text)[0].strip().lower())
 
 
 def to_number(text: str) -> float | None:
@@ -101,9 +107,9 @@ def real_array(array: np.ndarray, source: object) -> np.ndarray:
     return values
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, names: Sequence[str] | None = None) -> Table:
     if path.suffix.lower() != ".npy":
-        return parse_table(read_text(path, MAX_BYTES), path)
+        return parse_table(read_text(path, MAX_BYTES), path, names)
     return Table(path, None, real_array(map_npy(path), path), {})
 
 
@@ -115,9 +121,14 @@ def map_npy(path: Path) -> np.ndarray:
         return np.lib.format.open_memmap(path, mode="r")
 
 
-def parse_table(text: str, source: Path) -> Table:
-    """Blank lines, `#` comments and titles above the header are passed over."""
+def parse_table(text: str, source: Path, names: Sequence[str] | None = None) -> Table:
+    """Blank lines, `#` comments and titles above the header are passed over.
+
+    Where spaces separate the cells, a comment may have as many words by chance. If `names` are
+    given, it is the header only with one of them.
+    """
     every = text.replace("−", "-").split("\n")
+    del text  # a long log takes much memory
     numbers = [number for number, line in enumerate(every, 1) if not _SKIPPED.match(line)]
     lines = [every[number - 1] for number in numbers]
     if not lines:
@@ -127,9 +138,13 @@ def parse_table(text: str, source: Path) -> Table:
     rows, numbers = lines[first:], numbers[first:]
     width = len(dialect.cells(rows[0]))
     header, units = _header(lines[:first], dialect, width)
-    if not first and numbers[0] > 1 and dialect.delimiter:  # numpy writes its header as a comment
+    if not first and numbers[0] > 1:  # numpy writes its header as a comment
         commented = dialect.cells(every[numbers[0] - 2].lstrip("#% "))
-        header = commented if len(commented) == width else None
+        is_header = dialect.delimiter or names is None or not set(commented).isdisjoint(names)
+        header = commented if is_header and len(commented) == width else None
+    if first and (again := lines[first - 1]) in rows:  # where files were joined
+        numbers = [number for number in numbers if every[number - 1] != again]
+        rows = [row for row in rows if row != again]
     if header is not None and len(header) < width:
         raise DistillError(
             f"{source}: line {numbers[0]} has {width} cells under {len(header)} titles. "

@@ -2,14 +2,17 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 DEGREE = math.pi / 180
 # What takes each to SI, which plants and Gymnasium's tasks are nearly always in.
 _TO_SI = {
-    r"(deg(rees?)?|°)((/|_?p?_?)(s|sec)(\^?2|²)?)?|dps": DEGREE,
+    r"(deg(rees?)?|°)([/ _p].*|s|sec)?|dps": DEGREE,
     "rpm|rev/min": math.tau / 60,
-    r"(mm|mrad)(/s(\^?2|²)?)?|m[AVN]|mNm": 1e-3,
+    r"(mm|mrad)(/s(\^?2|²)?)?|m(A|V|N|W|N.?m)": 1e-3,
+    r"k(m|N|V|W|Pa|N.?m)": 1e3,
+    "%": 1e-2,
     r"cm(/s(\^?2|²)?)?": 1e-2,
     "km/h|kph": 1 / 3.6,
     "ft(/s)?": 0.3048,
@@ -27,9 +30,13 @@ def are_units(cells: Sequence[str]) -> bool:
 
 
 def unit_of(title: str) -> str:
-    """What stands in its brackets, or after its last underscore or space."""
-    match = re.search(r"[(\[]\s*(.*?)\s*[)\]]\s*$", title) or re.search(
-        r"[_ ]((?:deg[_ ])?[^_ ]+)$", title
+    """Degrees, wherever it says so; else what stands in its brackets, or is its last word."""
+    title = unicodedata.normalize("NFKC", title)  # as typed with full-width brackets
+    words = re.sub(r"(?<=[a-z])(?=Deg)", " ", title)
+    match = (
+        re.search(r"(?<![a-z])(deg(?:rees?)?)(?:PerS\w*|(?![a-z]|[ _][CF]\b))", words, re.I)
+        or re.search(r"[(\[]\s*(.*?)\s*[)\]]\s*$", title)
+        or re.search(r"[_ /]([^_ ]+)$", title)
     )
     return match[1] if match else ""
 

@@ -13,14 +13,20 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError
-from distill.core.progress import progress
+from distill.core.progress import note, progress
 from distill.core.seeds import search_seeds
 from distill.core.settings import ACTIVATION_NAMES
 from distill.core.wording import number
 from distill.sim.episodes import Driver, Moment, run_episodes
 from distill.task.task import Task
 from distill.teachers import teacher as teachers
-from distill.teachers.guesses import Reading, doing_nothing, open_questions, readings_of
+from distill.teachers.guesses import (
+    Reading,
+    doing_nothing,
+    has_guessed_units,
+    open_questions,
+    readings_of,
+)
 from distill.teachers.teacher import Confidence, Teacher
 
 _BUDGET_SHARE, _MOST_STEPS = 0.5, 1000
@@ -30,6 +36,7 @@ _PROMISING, _CLEAR, _FAR, _ERRORS = 0.1, 0.2, 0.7, 2.5
 _POOR_QUANTILE = 0.1  # of the returns of episodes
 _MOST_ROWS, _MOST_LISTED = 2000, 9
 _EXPLAINED, _EXACT = 0.5, 1e-6  # shares of the variance of a log's actions that are left
+_SCALED = 30  # times less of it, that one factor must leave
 
 
 def check_on_episodes(task: Task, budget: int | None = None) -> None:
@@ -44,6 +51,8 @@ def check_on_log(teacher: Teacher, states: np.ndarray, actions: np.ndarray) -> N
     rows = slice(None, None, max(len(states) // _MOST_ROWS, 1))
     left = [_unexplained(each.teacher, states[rows], actions[rows]) for each in readings]
     ours, *theirs = left
+    if has_guessed_units(teacher) and 2 * min(left) + _EXACT >= ours:
+        _compare_scales(teacher, states[rows], actions[rows], ours)
     # A file with a whole forward pass may well be asked about another controller's log.
     doubtful = len(readings_of(teacher, Confidence.USUAL)) > 1
     if any(2 * share + _EXACT < ours and share < _EXPLAINED for share in theirs):
@@ -56,6 +65,7 @@ def check_on_log(teacher: Teacher, states: np.ndarray, actions: np.ndarray) -> N
     ):
         verdict = "they do not choose between its readings"
     else:
+        note(f"{teacher.name} leaves {ours:.1%} of the variance of the log's own actions.")
         return
     listed = _listed(readings, [f"{100 * share:.3g}%" for share in left], np.argsort(left))
     raise _unsettled(
@@ -63,6 +73,26 @@ def check_on_log(teacher: Teacher, states: np.ndarray, actions: np.ndarray) -> N
         f"The log's actions were compared with it, and {verdict}. What is left of their "
         f"variance is {listed}",
     )
+
+
+def _compare_scales(teacher: Teacher, states: np.ndarray, actions: np.ndarray, left: float) -> None:
+    """The log's actions may be the teacher's, times a factor."""
+    ours, limits = teacher(states), teacher.actions
+    free = (
+        (limits.low < ours)
+        & (ours < limits.high)
+        & (limits.low < actions)
+        & (actions < limits.high)
+    )
+    factor = (ours * actions)[free].sum() / (np.square(ours[free]).sum() + 1e-300)
+    rest = np.square(factor * ours - actions)[free].sum() / (
+        len(ours) * actions.var(0).sum() + 1e-300
+    )
+    if free.mean() > _EXPLAINED and _SCALED * rest + _EXACT < min(left, 1):
+        raise DistillError(
+            f"The log's actions are {factor:.4g} times those of {teacher.name}. If it made the "
+            f"log, pass --action-scale {factor:.4g}, and otherwise --action-scale 1."
+        )
 
 
 def refuse_open_questions(teacher: Teacher, but: Sequence[str] = ()) -> None:

@@ -86,6 +86,11 @@ def _as_stored(teacher: Teacher, record: dict[str, Any]) -> Teacher:
     """Refuse it where its weights or statistics, in files of their own, have changed."""
     now = teachers.record(teacher)
     same_statistics = now.get("normalize") == record.get("normalize")
+    if "normalised_by" in record and "normalised_by" not in now and "normalize" not in now:
+        raise DistillError(
+            f"{teacher.name} took its statistics from a NormalizeObservation wrapper, which this "
+            "environment lacks. Leave --env out, or name them with --normalize."
+        )
     key = "companions_sha256"
     if key in record and same_statistics and now.get(key) != record[key]:
         raise DistillError(

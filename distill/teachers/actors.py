@@ -11,11 +11,12 @@ from distill.teachers.layers import in_order, take_layers
 from distill.teachers.network import Layer, is_chain, linear
 
 # What a tensor is for, by the words of one part of its dotted name.
-_ACTOR = re.compile(r"\b(actor|policy|pi)\b")
-_TRAINING = re.compile(r"\b(targ(et)?|old|opt|optim\w*|sched\w*|rng|log (alpha|temp)|alpha)\b")
+_ACTOR = re.compile(r"\b(actor|policy|pi|controller)\b")
+_TRAINING = re.compile(r"\b(targ(et)?|tgt|old|opt|optim\w*|sched\w*|rng|log (alpha|temp))\b")
 _DEVIATION = re.compile(r"\b(log ?(std|sigma|var)|std|sigma|var param)\b")
 _VALUE = re.compile(r"\b(critics?|values?|v|vf)\b")
 _ACTION_VALUE = re.compile(r"\b(q|qf|qnet|qnetwork)\b")
+_MOST_LISTED = 4
 
 
 def _says(role: re.Pattern[str], key: str) -> bool:
@@ -71,6 +72,18 @@ def _fits(layers: list[Layer], env: Interface | None) -> bool:
         return True
     (_, inputs), (outputs, _), size = layers[0][0].shape, layers[-1][0].shape, env.actions.size
     return inputs == env.states and (not size or outputs in (size, 2 * size))
+
+
+def rival_networks(tensors: Tensors) -> list[Tensors]:
+    """Its top-level parts that are each a whole chain, with the first one's inputs and outputs."""
+    heads = dict.fromkeys(key.partition(".")[0] + "." for key in tensors)
+    parts = ({key: t for key, t in tensors.items() if key.startswith(head)} for head in heads)
+    sized = [
+        (part, (layers[0][0].shape[1], len(layers[-1][0])))
+        for part in parts
+        if len(layers := _chain(part)) > 1
+    ]
+    return [part for part, sizes in sized if sizes == sized[0][1]][:_MOST_LISTED]
 
 
 def has_free_deviation(tensors: Tensors) -> bool:

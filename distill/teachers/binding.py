@@ -42,7 +42,9 @@ def bind(
     record: dict[str, Any],
 ) -> Teacher:
     if env is not None:
+        given = stored.normalizer
         stored = _on_those_observations(stored, name, env, options)
+        record = record | ({} if stored.normalizer is given else {"normalised_by": env.name})
     width = stored.inputs or (env and stored.view.inputs(env.states))
     if not width:
         raise DistillError(f"{name} does not say how many observations it takes; give its env.")

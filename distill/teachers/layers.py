@@ -136,6 +136,12 @@ def _group_called(word: str, groups: dict[str, Tensors], root: str) -> str | Non
     return own[0] if own else None
 
 
+def _number_of(name: str) -> int:
+    """Its place in a Sequential, or -1."""
+    last = name.rpartition(".")[2]
+    return int(last) if last.isdigit() else -1
+
+
 def first_guess(tensors: Tensors, activation: str, outputs: int | None) -> str:
     """A `--layers` to start from: a chain of the linear layers, with each norm where it fits."""
     tensors = {key: tensor for key, tensor in tensors.items() if not _NOT_THE_ACTOR.search(key)}
@@ -160,5 +166,8 @@ def first_guess(tensors: Tensors, activation: str, outputs: int | None) -> str:
     sizes = [shapes[name][0] for name in chain]
     words = norm_of(shapes[chain[0]][1]) if chain and shapes[chain[0]][1] not in sizes else []
     for name, size in zip(chain[:-1], sizes, strict=False):
-        words += [name, *norm_of(size), activation]
+        norm = norm_of(size)
+        # In a Sequential, a gap in the numbers shows an activation between the two.
+        late = norm and 0 <= _number_of(name) == _number_of(norm[0]) - 2
+        words += [name, activation, *norm] if late else [name, *norm, activation]
     return " ".join(words + chain[-1:])

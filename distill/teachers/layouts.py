@@ -36,7 +36,8 @@ class Settings:
 
     def all(self, pattern: str) -> Iterator[Any]:
         found = (v for key, v in self.leaves.items() if re.fullmatch(rf"(.*\.)?({pattern})", key))
-        return (value for value in found if value not in (None, "None", "none", "", [], {}))
+        empty = ("None", "none", "", "[]", "{}")
+        return (value for value in found if str(value) not in empty)
 
     def get(self, pattern: str, default: Any = None) -> Any:
         return next(self.all(pattern), default)
@@ -89,13 +90,15 @@ class Layout:
 
     def with_activation(self, settings: Settings, pattern: str) -> "Layout":
         """As the settings name it, once or for each layer."""
-        given = [[v] if isinstance(v, str) else v for v in settings.all(pattern)]
+        given = [v if isinstance(v, list | tuple) else [v] for v in settings.all(pattern)]
         names = list(dict.fromkeys(str(name) for each in given for name in each))
         if not names:
             return self
-        if len(names) > 1 or not find_activation(names[0]):
+        if len(names) > 1:
             return replace(self, fault=f"its settings put {', '.join(names)} between layers.")
-        return replace(self, activation=names[0]).knowing("activation")
+        if activation := find_activation(names[0].rpartition(".")[2].strip("'>()")):  # or a class
+            return replace(self, activation=activation).knowing("activation")
+        return replace(self, guesses=self.guesses | open_to_question("activation"))
 
     def ending_in(self, *steps: Step) -> "Layout":
         return replace(self, ending=self.ending + steps)

@@ -36,6 +36,12 @@ from distill.teachers.tflearn import read_tflearn
 
 # How to run it, which a controller stores. Trust is never stored: the user gives it each time.
 KEPT_OPTIONS = ("activation", "squash", "layers", "action_scale", "action_offset", "normalize")
+_IN_AN_RLLIB_FOLDER = (
+    "module_state.pkl",
+    "policy_state.pkl",
+    "policies/default_policy/policy_state.pkl",
+    "learner_group/learner/rl_module/default_policy/module_state.pkl",
+)
 _LAYERS_MISPLACED = "--layers is for state dicts and Keras weights; this has its own forward pass."
 
 
@@ -80,9 +86,10 @@ def teacher_from_object(policy: Any, env: Interface, options: TeacherOptions) ->
 
 
 def locate(path: Path) -> Path:
-    """The one file that stands for a Zoo folder, or for a TensorFlow checkpoint's prefix."""
+    """The one file that stands for a folder of the Zoo or RLlib, or for a TensorFlow prefix."""
     if path.is_dir():
         found = sorted([*path.glob("*.zip"), *path.glob("*.index")])
+        found += [path / name for name in _IN_AN_RLLIB_FOLDER if (path / name).is_file()]
         final = [file for file in found if file.with_suffix("").is_dir()]
         if len(final or found) != 1:
             names = ", ".join(file.name for file in found[:5]) or "no agent's zip or checkpoint"

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -54,6 +56,14 @@ def _sorted_header(content: bytes) -> bytes:
     header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True, separators=(",", ":"))
     padded = (header + " " * (-len(header) % 8)).encode()
     return len(padded).to_bytes(8, "little") + padded + content[8 + size :]
+
+
+def trained_on(path: Path) -> str | None:
+    """The environment's name, if it is such a file."""
+    with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        return metadata.get("env") if metadata.get("producer") == "distill" else None
+    return None
 
 
 def read_native(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Stored:

@@ -23,6 +23,7 @@ _USUAL_EPSILON = 1e-8
 # that start is all that is left. Where the count is not known, that of a short training is taken.
 _PRIOR_WEIGHT, _SHORT_TRAINING = 1.1e-4, 1e5
 _MEAN = re.compile(r"(?<![a-z])(means?|mu)(?=_?$|_[a-z]+$)", re.I)
+_SCALING = re.compile(r"\b_?(obs\w*|state|input)_(scale|shift|offset|min|max|std|range)$", re.I)
 _PARTS = {
     "variance": ("var", "vars", "variance"),
     "deviation": ("std", "stds", "stddev", "sigma", "scale"),
@@ -126,7 +127,7 @@ def refuse_statistics_beside(path: Path, inputs: int | None) -> None:
 
 
 def _vectors_of_statistics(content: Leaves) -> dict[str, int]:
-    """The size of each mean, or tuple of moments, that is no layer's and no critic's."""
+    """The size of each mean, scaling or tuple of moments that is no layer's and no critic's."""
     sizes = {}
     for key, value in content.items():
         group = "".join(key.rpartition(".")[:2])
@@ -136,7 +137,7 @@ def _vectors_of_statistics(content: Leaves) -> dict[str, int]:
         if not a_layer and not _OF_OTHERS.search(key) and not key.endswith(("weight", "bias")):
             if isinstance(value, tuple) and value and re.search(r"rms|norm|stats", key):
                 value = value[0]
-            elif not _MEAN.search(key):
+            elif not (_MEAN.search(key) or _SCALING.search(key)):
                 continue
             with suppress(TypeError, ValueError, RuntimeError):
                 if (vector := np.asarray(value, float)).ndim and vector.size:

@@ -22,6 +22,9 @@ class Inert:
     def __setitem__(self, key: Any, value: Any) -> None:
         vars(self)[key] = value
 
+    def __call__(self, *args: Any) -> "Inert":
+        return self
+
 
 def _numeric_dtype(*args: Any) -> np.dtype:
     """An array of objects could be given arbitrary pointers as its bytes."""
@@ -75,6 +78,7 @@ _IN_PLAIN_PICKLES = ALLOWED | {
 _RECORDS_OF_LIBRARIES = re.compile(
     r"stable_baselines3?\.[\w.]+\.(VecNormalize|RunningMeanStd)"
     r"|(gym(nasium)?\.(spaces|utils\.seeding)|numpy\.random|brax|flax|ray\.rllib)\.[\w.]+"
+    r"|packaging\.version\.\w+|ray\.cloudpickle\.[\w.]+"  # in RLlib's settings
 )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from distill.core.config import Config
 from distill.core.errors import DistillError, warn
-from distill.core.files import PathLike, write_atomically, writing
+from distill.core.files import PathLike, refuse_to_replace, write_atomically, writing
 from distill.core.options import lists_options
 from distill.core.progress import progress
 from distill.core.schema import validate
@@ -24,7 +24,7 @@ from distill.task.opening import config_for, open_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike, resolve_env
 from distill.task.task import Task
-from distill.teachers.native import write_native
+from distill.teachers.native import trained_on, write_native
 from distill.training.ddpg import train_ddpg
 from distill.training.evolve import train_nes
 
@@ -55,6 +55,8 @@ def train(env: EnvLike, output: PathLike, *, seed: int | None = None, **options:
     with writing(path):
         source = resolve_env(env, setup.env_kwargs)
         chosen = config_for(source, setup).train | chosen | given(random_seed=seed)
+    if path.suffix.lower() != ".safetensors" and trained_on(path) is None:
+        refuse_to_replace(path, "a trained teacher")
     settings = validate(TrainSettings, chosen, "train")
     if settings.action_noise and settings.algo != "nes":
         raise DistillError("--action-noise sets sigma for --algo nes; DDPG has exploration_noise.")

@@ -65,25 +65,25 @@ def spinning_up(file: Checkpoint) -> Layout | None:
 
 
 def rllib(file: Checkpoint) -> Layout | None:
-    """Its old models and its RLModules. By default it maps ±1 to the environment's limits."""
+    """Its old models and its RLModules. By default it maps ±1 to the environment's limits.
+
+    Without exploration, only the old SAC squashes its means.
+    """
     root = file.before(r"_hidden_layers\.0\._model\.0\.weight")
-    if old := root is not None:
-        sac = root.endswith("action_model.")
-    elif (root := file.before(r"(?:pi|af)\.net\.mlp\.0\.weight")) is not None:
-        sac = file.has(r"pi_encoder\..*")
-    else:
+    old, sac = root is not None, bool(root and root.endswith("action_model."))
+    if root is None and (root := file.before(r"(?:pi|af)\.net\.mlp\.0\.weight")) is None:
         return None
     settings = file.beside("class_and_ctor_args.pkl", 0) or file.stored
     run = file.beside("params.json", _RLLIB_DEPTH) or settings
     layout = Layout(
         "RLlib",
-        "relu" if old and sac else "tanh",
+        "relu" if sac else "tanh",
         "tanh" if sac else "rescale",
         usual("activation", "squash"),
         root,
         means_first=True,
     )
-    config = r"policy_model_config\." if old and sac else r"model\." if old else ""
+    config = r"policy_model_config\." if sac else r"model\." if old else ""
     layout = layout.with_activation(run if old else settings or run, config + "fcnet_activation")
     if not sac and run.get("normalize_actions") is False:
         layout = replace(layout, squash="clip").knowing("squash")

@@ -61,7 +61,7 @@ class Choice(NamedTuple):
 
 
 def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
-    table, labelled = _without_numbered_header(table), choice.labelled
+    table = _without_numbered_header(table)
     width = table.values.shape[1]
     titles = table.header or [str(number) for number in range(1, width + 1)]
     headed = not all(title.isdigit() or not title for title in titles)
@@ -91,15 +91,9 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
         _check_positions(table, states, env)
     if not states:
         raise DistillError(f"{table.source} has no columns left for states, after the actions.")
-    if choice.skips_gaps:
-        table = table.without_gaps(states + actions)
-    elif labelled:
-        table = table.without_rows_lacking(actions)  # an episode's last state has no action
-    elif np.isnan(table.values[:, actions]).all(0).any():
+    if not choice.labelled and np.isnan(table.values[:, actions]).all(0).any():
         actions = []  # a teacher is asked, and these would only have checked it
-    elif np.isnan(table.values[:, actions]).any():
-        table = table._replace(faults={i: f for i, f in table.faults.items() if i not in actions})
-        table = table.without_rows_lacking(actions)
+    table = _whole_rows(table, states, actions, choice)
     unused = [i for i in range(width) if i not in states + actions and titles[i]]
     groups = {"states": states, "actions": actions, "unused": unused}
     taken = {role: [titles[index] for index in group] for role, group in groups.items()}
@@ -113,20 +107,30 @@ def log_of(table: Table, env: Interface | None, choice: Choice) -> Log:
     ]
     if len(set(names[0])) < len(states):
         raise DistillError(f"{table.source} has more than one column with the same name.")
-    try:
-        values = table.columns(states), table.columns(actions) if actions else None
-    except DistillError as error:
-        hint = "" if "decimal commas" in str(error) else " --missing nan leaves such rows out."
-        raise DistillError(f"{error}{hint}") from None
     return Log(
         table.source,
-        *values,
+        table.columns(states),
+        table.columns(actions) if actions else None,
         names[0],
         names[-1] if actions else (),
         tuple(_unit(titles[i], table.units[i] if table.units else "") for i in states + actions),
         taken,
         episodes_shown([plain[i] for i in unused], [table.values[:, i] for i in unused]),
     )
+
+
+def _whole_rows(table: Table, states: list[int], actions: list[int], choice: Choice) -> Table:
+    """Those with a number in each of these columns. An episode's last state has no action."""
+    if choice.skips_gaps:
+        return table.without_gaps(states + actions)
+    table = table.without_rows_lacking(actions) if actions else table
+    try:
+        for index in states + actions:
+            table.columns([index])
+    except DistillError as error:
+        hint = "" if "decimal commas" in str(error) else " --missing nan leaves such rows out."
+        raise DistillError(f"{error}{hint}") from None
+    return table
 
 
 def _unit(title: str, below: str) -> str:
@@ -202,8 +206,7 @@ def _action_columns(
     env: Interface | None,
     choice: Choice,
 ) -> list[int]:
-    """Those named; else the environment's; else those whose names say so. With no `titles`, the
-    last."""
+    """Those given; else the environment's; else those that `titles` name; with none, the last."""
     if named := choice.actions:
         header = table.header or []
         for name in named:

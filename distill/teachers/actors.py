@@ -48,7 +48,7 @@ def find_actor(tensors: Tensors, env: Interface | None) -> Tensors:
     chains = [(choice, layers) for choice in choices if (layers := _chain(choice))]
     chains += [(c, layers) for c in named if len(named) == 1 and (layers := _chain(c))]
     fitting = (choice for choice, layers in chains if _fits(layers, env))
-    return next(fitting, chains[0][0] if chains else acting or trained)
+    return next(fitting, chains[0][0] if chains else acting or trained or tensors)
 
 
 def _roots(key: str, role: re.Pattern[str]) -> Iterator[str]:

@@ -9,13 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from distill.core.errors import DistillError
 from distill.core.progress import note
 from distill.core.settings import TeacherOptions
 from distill.core.spaces import Interface
-from distill.teachers.actors import critics, find_actor, has_free_deviation, under, rival_networks
+from distill.teachers.action_bounds import action_bounds, check_action_bounds
+from distill.teachers.actors import critics, find_actor, has_free_deviation, rival_networks, under
 from distill.teachers.checkpoints import (
     Leaves,
     Tensors,
@@ -38,9 +37,6 @@ from distill.teachers.teacher import Confidence, Normalizer, Stored, concatenati
 
 _OF_A_LAYER = re.compile(r"(^|\.)(weight|bias|running_var)")
 _ACTIVATION_KEY = "(actor_|hidden_)?(activation(_fn)?|nonlinearity)"
-_ACTION_BOUND = re.compile(
-    r"(.*\.)?_?(max_(action|u)|(action|act|u)_(max|limit|bound|scale|high))", re.I
-)
 # The libraries whose critics read actions in the environment's units. Others give them ±1.
 _CRITIC_IN_ITS_UNITS = ("", "CleanRL", "skrl")
 
@@ -59,7 +55,7 @@ def read_state_dict(
     normalizer, statistics = layout.normalizer if layout else None, list[str]()
     if normalizer is None:
         normalizer, statistics = _statistics(file.leaves, options)
-    bounds = {} if layout and layout.actions else _action_bounds(file.leaves)
+    bounds = {} if layout and layout.actions else action_bounds(file.leaves)
     accounted = {*statistics, *bounds}
     plain = _of_networks({k: t for k, t in tensors.items() if k not in accounted}, content)
     layout = layout or _plain_layout(plain).with_activation(Settings(file.leaves), _ACTIVATION_KEY)
@@ -78,8 +74,8 @@ def read_state_dict(
         refuse_leftovers({key: tensor for key, tensor in plain.items() if "weight_hh" in key})
         stored = _by_layout(layout, under(actor, shared), env, options, ordered)
         stored = _with_critic(stored, plain | _critic_beside(path, plain))
-    if env and env.actions.bounded and not options.action_scale:
-        _check_action_bounds(bounds, env)
+    if not options.action_scale:
+        check_action_bounds(bounds, env)
     if normalizer and options.normalize is None:
         note(f"{path.name}: normalising observations with the statistics stored with it.")
     elif not statistics:
@@ -111,28 +107,6 @@ def _statistics(everything: Leaves, options: TeacherOptions) -> tuple[Normalizer
         if options.normalize is None:
             raise
         return None, []
-
-
-def _action_bounds(everything: Leaves) -> dict[str, np.ndarray]:
-    """What may multiply its last tanh."""
-    bounds = {}
-    for key in filter(_ACTION_BOUND.fullmatch, everything):
-        with suppress(TypeError, ValueError):
-            if np.isfinite(values := np.array(everything[key], float).ravel()).all():
-                bounds[key] = values
-    return bounds
-
-
-def _check_action_bounds(bounds: dict[str, np.ndarray], env: Interface) -> None:
-    high = env.actions.high
-    for key, values in bounds.items():
-        if len(values) in (1, len(high)) and not np.allclose(values, high, rtol=1e-4, atol=0):
-            shown, factors = (",".join(f"{v:g}" for v in each) for each in (values, values / high))
-            raise DistillError(
-                f"it holds {key} = {shown}, which is not the limit of {env.name}'s actions. If its "
-                f"output is that times tanh, pass --squash tanh --action-scale {factors}. "
-                "Otherwise pass --action-scale 1."
-            )
 
 
 def _of_networks(tensors: Tensors, content: Any) -> Tensors:

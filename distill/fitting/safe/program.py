@@ -27,6 +27,7 @@ _RIDGE = 1e-4
 _LARGE = 32  # coefficients, beyond which ranking alone is slow
 _MOST_SQP_STEPS, _POLISH_WORK, _POLISH_SIGMA = 60, 1e10, 1e-3
 _BLENDS = 64  # of the imitation and its best correction, that a first step may start from
+_IDLE = 2  # times the slack. With that in every margin, a law is not yet the closest.
 _STEADIER_TRIES = 3
 _HOPELESS = 10.0  # a shortfall in a margin
 NEGLIGIBLE = 1e-4  # a distance, as a share of the mean square of the teacher's actions
@@ -61,9 +62,10 @@ class Program:
             start = self._by_sqp(self._best_start(start))
             if not self._meets(start):  # ranking gets past a kink at which slopes are stuck
                 start = self._by_sqp(self._by_ranks(start, sigma, _POLISH_WORK))
-            if self._meets(start, self.slack / 2):
+            stalled = size <= _LARGE and self._meets(start, _IDLE * self.slack)
+            if self._meets(start, self.slack / 2) and not stalled:
                 return self._steadied(start), True
-            if self._meets(start):
+            if self._meets(start) and not stalled:
                 sigma, most = _POLISH_SIGMA, _POLISH_WORK
         law = self._by_ranks(start, sigma, most)
         return (self._steadied(law), True) if self._meets(law) else (law, False)

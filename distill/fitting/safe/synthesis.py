@@ -36,7 +36,8 @@ from distill.verification.verify import attempt, verify
 _ROUNDS = 24  # searches, in all
 _SLACKS = (0.004, 0.02, 0.07, 0.25, 0.8)  # of a margin, where 1 is far from failing
 _FIRST_SLACK, _MOST_SLACK = _SLACKS[0], _SLACKS[-1]
-_FAILURES_TO_LEARN = 3  # candidates, after which each that fails doubles the slack
+# After so many candidates, each that fails doubles a slack that is below this.
+_DOUBLING = (3, 0.02), (7, 0.2)
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
 _QUICK_SHARE, _PATIENT_SHARE = 0.04, 0.3  # of the usual budget
@@ -44,6 +45,7 @@ _AMPLE = 0.08  # a margin with which a law gets the whole budget at once
 # Cheap slack costs shares of the distance, and of what safety adds to that.
 _OF_THE_DISTANCE, _OF_THE_PRICE = 0.02, 0.12
 _PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be preferred
+_ANOTHER_IS_WORTH = 3  # the same, where the only proof is at another local optimum
 _BLENDS = 8  # of a law and one with more slack
 
 
@@ -110,6 +112,8 @@ class _Synthesis:
         while feasible:
             slack = self._slack
             law, verdict = self._with_proof(closest, self._price(imitated))
+            if self._may_do_better_elsewhere(verdict):
+                law, verdict = self._from_scratch(imitated, law) or (law, verdict)
             untold += isinstance(verdict, Unknown)
             if safety_of(verdict) != "unsafe" or self._searches >= _ROUNDS or untold > 2:
                 return _found(law, self.verified(law) if isinstance(verdict, Refuted) else verdict)
@@ -125,21 +129,44 @@ class _Synthesis:
         least, law, wider = self._price(closest), closest, closest
         cheap = least + _OF_THE_DISTANCE * least + _OF_THE_PRICE * (least - ignoring_safety)
         verdict = self._attempt(law, 1 if self._room >= _AMPLE else _QUICK_SHARE)
+        reached = self._slack
         suspect = isinstance(verdict, Unknown) and verdict.restless
         for limit, share in ((cheap, _PATIENT_SHARE), (_PROOF_IS_WORTH * least, 1)):
             while self._price(wider) <= limit and self._may_widen(verdict, law is not closest):
-                wider = self._widened(law, limit)
+                reached, wider = self._slack, self._widened(law, limit)
                 if wider is not law and self._price(wider) <= limit:
                     law, verdict = wider, self._attempt(wider, _QUICK_SHARE)
             if not isinstance(verdict, Unknown):
                 return law, verdict
             if suspect and safety_of(self.verified(closest)) == "unsafe":
                 return closest, self.verified(closest)  # so its price is no measure
+            too_dear = self._price(wider) > limit
             law = self._toward(law, wider, limit)
+            self._slack = reached if too_dear else self._slack  # it may suit the next limit
             verdict = self._attempt(law, 1 if law is wider else share)
         if isinstance(verdict, Unknown) and self._price(law) > (1 + _OF_THE_DISTANCE) * least:
             law = law if verdict.sampled and _is_untold(self.verified(closest)) else closest
         return law, verdict if isinstance(verdict, Proved | Refuted) else self.verified(law)
+
+    def _may_do_better_elsewhere(self, found: Verdict) -> bool:
+        """A nonlinear plant has several local optima, and some are far easier to prove. That is
+        worth a second search where the proof came near its end."""
+        plant = self._loop.plant
+        if plant.linear or plant.endless or not (isinstance(found, Unknown) and found.sampled):
+            return False
+        return 2 * found.covered >= plant.last_step
+
+    def _from_scratch(self, imitated: Law, unproved: Law) -> tuple[Law, Verdict] | None:
+        """A proved law from a second search, unless that is too much further from the teacher."""
+        self._scenarios = self._least = None
+        self._slack, self._searches, self._failures = _SLACKS[-2], 0, 0
+        self._survives(imitated)
+        closest, feasible = self._survivor(imitated)
+        limit = _ANOTHER_IS_WORTH * self._price(unproved)
+        if not feasible or self._price(closest) > limit:
+            return None
+        law, verdict = self._with_proof(closest, self._price(imitated))
+        return (law, verdict) if isinstance(verdict, Proved) and self._price(law) <= limit else None
 
     def _may_widen(self, found: Verdict, again: bool) -> bool:
         """Not where the proof got nowhere near the end, or the loop `again` has no rest."""
@@ -154,7 +181,7 @@ class _Synthesis:
         self._slack = next((each for each in _SLACKS if each > 1.5 * self._slack), _MOST_SLACK)
         self._looks_ahead = True
         wider, feasible = self._survivor(law, limit)
-        if feasible and not torch.equal(wider.parameters, law.parameters):
+        if feasible and self._most_slack(blended(law, wider, law.parameters.new_tensor([0, 1]))):
             return wider
         self._slack = self._slack if feasible and self._room >= self._slack else _MOST_SLACK
         return law
@@ -212,7 +239,7 @@ class _Synthesis:
         """More slack helps where laws fail between the kernel's substeps, `unseen`, or keep
         failing between the scenarios."""
         self._failures += 1
-        if unseen or (self._failures > _FAILURES_TO_LEARN and self._slack < _SLACKS[1]):
+        if unseen or any(self._failures > n and self._slack < most for n, most in _DOUBLING):
             self._slack = min(2 * self._slack, _MOST_SLACK)
 
     def _attempt(self, law: Law, share: float) -> Verdict:
@@ -230,9 +257,13 @@ class _Synthesis:
         # The price is convex, so it stays below its chord.
         shares = np.linspace(0, max(limit - here, 0) / (there - here), _BLENDS + 1)
         blends = blended(law, wider, law.parameters.new_tensor(shares))
-        margins = self._constraints(law).standing(blends)[1].clamp(max=self._slack)
-        best = int(margins.sum(1).where((margins >= 0).all(1), -1).argmax())
+        best = self._most_slack(blends)
         return self._rounded(blends[best]) if best else law
+
+    def _most_slack(self, laws: Law) -> int:
+        """Which of a batch has that on the scenarios so far; the first, on a tie."""
+        margins = self._constraints(laws[0]).standing(laws)[1].clamp(max=self._slack)
+        return int(margins.sum(1).where((margins >= 0).all(1), -1).argmax())
 
     def _constraints(self, near: Law) -> Constraints:
         assert self._scenarios is not None

@@ -313,7 +313,7 @@ def fail_in_their_own_simulation(cases):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bend", "count"), [(0, 20), (0.5, 20)])
+@pytest.mark.parametrize(("bend", "count"), [(0, 30), (0.5, 20)])
 def test_no_claim_is_contradicted_by_a_worst_case_simulation(bend, count):
     rng, verdicts, claimed = np.random.default_rng(count), [], []
     for _ in range(count):

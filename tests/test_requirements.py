@@ -376,7 +376,7 @@ def test_the_airplanes_law_meets_the_judge_and_certify_does_not_refute_it(data):
     options = {"action_offset": offset, "episodes": 512, "eval_episodes": 8, "output": "c.json"}
     fitted = distill.fit(path, path.with_suffix(".onnx"), goal="safe", **options)
     assert fitted.safety in ("proved", "sampled")
-    assert distill.certify("c.json", margin=0.05, budget=1, seed=1).verdict != "refuted"
+    assert distill.certify("c.json", margin=0.05).verdict == fitted.metrics["verdict"]
     verdict = judge["judge"](path, judge["read_law"](Path("c.json")), 0)
     assert verdict["met"], verdict
 

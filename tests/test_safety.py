@@ -7,9 +7,10 @@ import torch
 
 import distill
 from distill import LinearController
+from distill.fitting.safe import synthesis
 from distill.fitting.safe.closed_form import ClosedForm
 from distill.loops.closed_loop import ClosedLoop
-from distill.verification.verdicts import Proved, Refuted
+from distill.verification.verdicts import Proved, Refuted, Unknown
 from distill.verification.verify import verify
 from tests.helpers import (
     FIXTURES,
@@ -21,7 +22,7 @@ from tests.helpers import (
     plant_of,
     write,
 )
-from tests.proving import try_proof
+from tests.proving import requiring, try_proof
 
 SMALL = {"episodes": 64, "eval_episodes": 16}
 
@@ -193,7 +194,7 @@ def test_a_nonlinear_plant_with_disturbance_is_made_safe():
     text = (
         (FIXTURES / "plant_format1.toml")
         .read_text()
-        .replace("disturbance = 0.0", "disturbance = 1")
+        .replace("disturbance = 0.0", "disturbance = 2")
     )
     fitted = distill.fit(write("p.toml", text), lambda x: x @ [-9.0, -2.0], goal="safe", **SMALL)
     assert fitted.safety != "unsafe" and fitted.metrics["teacher"]["safe_rate"] < 1
@@ -201,6 +202,38 @@ def test_a_nonlinear_plant_with_disturbance_is_made_safe():
     with pytest.warns(distill.DistillWarning, match="Python object"):
         run = distill.evaluate(fitted, state=corners, episodes=100, horizon=2000, gain=0.95)
     assert run.student.safe_rate == 1
+
+
+@pytest.mark.parametrize(("covered", "safety"), [(9, "proved"), (1, "sampled")])
+@pytest.mark.slow
+def test_a_second_search_is_made_where_a_proof_came_near_its_end(covered, safety, monkeypatch):
+    """The prover is made to give up on every law of the first search, at that step of ten."""
+    text = """
+        cost = "x^2"
+        unsafe_cost = 100
+        horizon = 10
+        states.x = {dynamics = "sin(x) + u", initial = [-1, 1]}
+        actions.u.limits = [-1, 1]
+    """
+    search, again = synthesis._Synthesis._from_scratch, []
+
+    def giving_up(prover):
+        def prove(*args, **options):
+            found = prover(*args, **options)
+            withheld = isinstance(found, Proved) and not again
+            return Unknown("gave up", covered, sampled=True) if withheld else found
+
+        return prove
+
+    for name in ("attempt", "verify"):
+        monkeypatch.setattr(synthesis, name, giving_up(getattr(synthesis, name)))
+    monkeypatch.setattr(
+        synthesis._Synthesis, "_from_scratch", lambda *args: again.append(args) or search(*args)
+    )
+    path = write("p.toml", requiring(text, "abs(x) <= 1.5", "during = [0, 10]"))
+    fitted = distill.fit(path, lambda x: -0.5 * x + 0.1 * x**3, goal="safe", **SMALL)
+    assert fitted.safety == safety and len(again) == (safety == "proved")
+    assert distill.certify(fitted, margin=0.05).verdict == "proved"
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from distill.plants.plant import Plant
 
 # Large coefficients that cancel on the teacher's states cost no distance, but amplify sensor noise.
 _RIDGE = 1e-4
-_LARGE = 32  # coefficients, beyond which ranking alone is slow
+LARGE = 32  # coefficients, beyond which ranking alone is slow
 _MOST_SQP_STEPS, _POLISH_WORK, _POLISH_SIGMA = 60, 1e10, 1e-3
 _BLENDS = 64  # of the imitation and its best correction, that a first step may start from
 _IDLE = 2  # times the slack. With that in every margin, a law is not yet the closest.
@@ -58,11 +58,11 @@ class Program:
         """
         chosen = any(getattr(self.settings, key) != default for key, default in SearchSettings())
         size, most = start.regions * start.actions.size * int(self.free.sum()), None
-        if (size > _LARGE or near) and not chosen:  # a user's choice of optimiser is kept to
+        if (size > LARGE or near) and not chosen:  # a user's choice of optimiser is kept to
             start = self._by_sqp(self._best_start(start))
             if not self._meets(start):  # ranking gets past a kink at which slopes are stuck
                 start = self._by_sqp(self._by_ranks(start, sigma, _POLISH_WORK))
-            stalled = size <= _LARGE and self._meets(start, _IDLE * self.slack)
+            stalled = size <= LARGE and self._meets(start, _IDLE * self.slack)
             if self._meets(start, self.slack / 2) and not stalled:
                 return self._steadied(start), True
             if self._meets(start) and not stalled:

@@ -20,7 +20,7 @@ from distill.fitting.match.imitation import Imitation
 from distill.fitting.plans import plant_work
 from distill.fitting.safe.closed_form import MAX_STATES, ClosedForm
 from distill.fitting.safe.constraints import Constraints
-from distill.fitting.safe.program import NEGLIGIBLE, Program, blended
+from distill.fitting.safe.program import LARGE, NEGLIGIBLE, Program, blended
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.scenarios import Scenarios
@@ -36,7 +36,8 @@ from distill.verification.verify import attempt, verify
 _ROUNDS = 24  # searches, in all
 _SLACKS = (0.004, 0.02, 0.07, 0.25, 0.8)  # of a margin, where 1 is far from failing
 _FIRST_SLACK, _MOST_SLACK = _SLACKS[0], _SLACKS[-1]
-# After so many candidates, each that fails doubles a slack that is below this.
+# After so many candidates, each that fails doubles a slack that is below this. A large law gets
+# only the first: it goes on failing for want of scenarios, and slack would cost it dearly.
 _DOUBLING = (3, 0.02), (7, 0.2)
 _SIGMAS = (0.05, 0.5, 5.0)  # a search that finds no law starts again, with wider steps
 _ADDED = 16  # scenarios in each round, or one for each coefficient
@@ -239,7 +240,8 @@ class _Synthesis:
         """More slack helps where laws fail between the kernel's substeps, `unseen`, or keep
         failing between the scenarios."""
         self._failures += 1
-        if unseen or any(self._failures > n and self._slack < most for n, most in _DOUBLING):
+        doubling = _DOUBLING[:1] if self._loop.law.parameters.size > LARGE else _DOUBLING
+        if unseen or any(self._failures > n and self._slack < most for n, most in doubling):
             self._slack = min(2 * self._slack, _MOST_SLACK)
 
     def _attempt(self, law: Law, share: float) -> Verdict:

@@ -10,6 +10,7 @@ import torch
 import distill
 from benchmarks.common import task_for, third_party
 from distill.optimizers.cem import CEM
+from distill.plants.ranges import random_corners, within
 
 SEEDS, MOST, SAMPLE = range(5), 4096, 40_000
 
@@ -34,7 +35,7 @@ def by_sampling(task):
 
 
 def by_corners(task, seed):
-    corners = task.source.corners(MOST, np.random.default_rng(seed))
+    corners = random_corners(task.source.initial, MOST, np.random.default_rng(seed))
     failed = task.run_teacher(np.arange(len(corners)), corners, record=False).terminated
     return len(corners) if failed.any() else np.inf
 
@@ -47,7 +48,7 @@ def by_cem(task, seed):
         if generation % 8 == 0:
             state = optimizer.start(torch.zeros(plant.interface.states, dtype=torch.float64))
         units = optimizer.ask(state, generator).clamp(-1, 1)
-        episodes = task.run_teacher(np.arange(len(units)), plant.within_initial(units.numpy()))
+        episodes = task.run_teacher(np.arange(len(units)), within(plant.initial, units.numpy()))
         if episodes.terminated.any():
             return (generation + 1) * len(units)
         margins = plant.safe.margin(episodes.trace.states.numpy()).reshape(len(units), -1).min(1)

@@ -52,7 +52,8 @@ def compare(name, device, candidates, starts):
     """Plant steps per second of our kernel, and of the fastest JAX version (NaN without JAX)."""
     plant, seeds = resolve_env(name), np.arange(starts)
     steps = plant.interface.horizon if plant.continuous else 200
-    loop, draws = open_loop(plant), Draws(plant.starts(seeds), seeds)
+    loop = open_loop(plant)
+    draws = Draws(loop.starts(seeds), seeds)
     matrices = population(plant, candidates)
     laws = Law.of(torch.tensor(matrices, device=device).float(), plant.interface.actions)
     inputs = Rollouts(loop, device, torch.float32, "cost").inputs(draws, steps)

@@ -6,7 +6,7 @@ python -m benchmarks.teachers
 import numpy as np
 from scipy.linalg import solve_discrete_are
 
-from benchmarks.common import jacobians, task_for, third_party
+from benchmarks.common import jacobians, open_loop, task_for, third_party
 from distill.core.bundled import ENVS, plant_names
 from distill.core.duals import NUMPY_DUALS, jacobian, seeded
 from distill.plants.file import builtin_plant
@@ -20,7 +20,10 @@ def lqr_gain(plant):
     Q, R = np.diag(weights[:n]), np.diag(weights[n:])
     P = solve_discrete_are(A, B, Q, R)
     gain = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)
-    (C,) = jacobian(plant.observe(seeded(np.zeros((1, n)), n), NUMPY_DUALS), n)
+    loop = open_loop(plant)
+    at = loop.placed(np.zeros((1, n)), loop.initial.mean(0)[loop.moving :])
+    state, calm = seeded(np.nan_to_num(at), n), seeded(loop.calm(at), n, n)
+    (C,) = jacobian(loop.observe(state, calm, NUMPY_DUALS), n)
     return gain @ np.linalg.pinv(C)
 
 

@@ -1,7 +1,7 @@
 """`falsify`: find starts from which the network fails, through linear proxies."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,19 @@ from distill.core.errors import DistillError
 from distill.core.options import lists_options
 from distill.core.progress import progress
 from distill.core.schema import validate
-from distill.core.seeds import DISTURBANCE, search_seeds, uniform
+from distill.core.seeds import search_seeds
 from distill.core.settings import FalsifySettings
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import natural_scale
+from distill.loops.linearisation import natural_scale, operating_point
+from distill.loops.open_loop import OpenLoop
 from distill.loops.scenarios import Scenario, Scenarios
+from distill.loops.worst_cases import worst_cases
 from distill.plants.courses import Course
 from distill.plants.plant import Plant
+from distill.sim.episodes import Episodes, Perturbations
 from distill.task.guesses import check_on_episodes
 from distill.task.opening import config_for, open_task
 from distill.task.setup import split_setup
@@ -38,6 +41,7 @@ _LOCAL_WEIGHT, _SMALLEST_RADIUS = 0.95, 0.03
 @dataclass(frozen=True)
 class Falsification:
     """Each violation has its `state`, `bound`, `step`, `time` and `reset_seed`, and replays.
+    So that it does, `evaluate` also needs its `parameters` and its `disturbance`, unless None.
 
     `teacher_rollouts` counts every episode of the network: for fitting, trying and confirming.
     """
@@ -54,7 +58,8 @@ class Falsification:
 
 @lists_options
 def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
-    """Search the initial box until `violations` are found, or `rollouts` of the network are spent.
+    """Search the starts, the parameters and the disturbances until `violations` are found, or
+    `rollouts` of the network are spent.
 
     Finding nothing proves nothing.
     """
@@ -77,9 +82,9 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     hunt = _Hunt(task, plant, np.random.default_rng(chosen.seed), most, chosen.violations)
     hunt.run()
     counts = hunt.teacher_rollouts, hunt.proxy_rollouts
-    found, seconds = list(map(asdict, hunt.found)), time.perf_counter() - began
+    seconds = time.perf_counter() - began
     return Falsification(
-        found,
+        hunt.found,
         plant.state_names,
         *counts,
         task.horizon,
@@ -100,19 +105,34 @@ class _Seeker:
     margin: float = np.inf  # the network's own, at the centre
 
 
+@dataclass
+class _Case:
+    """For the network: a start in [-1, 1]ⁿ, and a reset seed or else a course for its signals."""
+
+    unit: np.ndarray
+    seed: int
+    course: Course | None = None
+
+
 class _Hunt:
     def __init__(
         self, task: Task, plant: Plant, rng: np.random.Generator, most: int, wanted: int
     ) -> None:
         self._task, self._plant, self._rng = task, plant, rng
-        self._loop = ClosedLoop(plant, Law.zero(plant.interface.states, plant.interface.actions))
+        # A proxy, like the network, sees the observations.
+        seen = plant.interface.for_teacher
+        self._loop = ClosedLoop(
+            replace(plant, interface=seen, sensors=None), Law.zero(seen.states, seen.actions)
+        )
+        self._real = OpenLoop(plant)
         self._rollouts, self._scale = (
             rollouts_for(self._loop, task.device),
             natural_scale(self._loop),
         )
         self._most, self._wanted = most, wanted
         self._tried: set[bytes] = set()
-        self.found: list[Violation] = []
+        self.found: list[dict[str, Any]] = []
+        self._hostile = False  # whether it chooses the disturbances, or draws them
         self.teacher_rollouts = self.proxy_rollouts = 0
 
     def _left(self) -> int:
@@ -120,9 +140,10 @@ class _Hunt:
         return (self._most - self.teacher_rollouts - 1) * (len(self.found) < self._wanted)
 
     def run(self) -> None:
-        rng, n = self._rng, self._plant.states
+        rng, n = self._rng, self._loop.size
         count = min(_FIRST_ROLLOUTS, self._left())
-        first = self._try(rng.uniform(-1, 1, (count, n)), search_seeds(rng, count))
+        units = rng.uniform(-1, 1, (count, n))
+        first = self._try(list(map(_Case, units, search_seeds(rng, count).tolist())))
         runs = [run for _, run in first]
         self._usual = Samples(
             torch.cat([r.states for r in runs]), torch.cat([r.targets for r in runs])
@@ -130,10 +151,18 @@ class _Hunt:
         proxy = self._fit([self._usual])
         nearest = np.min([margins for margins, _ in first], axis=0)
         clauses = np.argsort(nearest).tolist()
+
+        def whole_box() -> list[_Seeker]:
+            return [_Seeker(clause, proxy, np.zeros(n), 2.0) for clause in clauses[:_SEEKERS]]
+
         # First the whole box for each clause; then local searches, which start anywhere.
-        seekers = [_Seeker(clause, proxy, np.zeros(n), 2.0) for clause in clauses[:_SEEKERS]]
+        seekers = whole_box()
         started = len(seekers)
         while self._left() > 0:
+            # A failure in an ordinary episode says more than one under the worst disturbance.
+            late = 2 * self.teacher_rollouts >= self._most
+            if self._loop.signals and late and not (self.found or self._hostile):
+                self._hostile, seekers = True, whole_box()
             seekers = self._round(seekers[: self._left()])
             while len(seekers) < _SEEKERS:
                 seekers.append(
@@ -144,17 +173,15 @@ class _Hunt:
 
     def _round(self, seekers: list[_Seeker]) -> list[_Seeker]:
         """Try each proxy's worst start on the network. Return the seekers worth keeping."""
-        units, seeds = map(np.array, zip(*map(self._worst_for_proxy, seekers), strict=True))
-        for index, unit in enumerate(units):  # a start that was tried would teach nothing
-            if not len(self._plant.disturbed) and unit.tobytes() in self._tried:
-                units[index] = self._near(seekers[index])
-            self._tried.add(units[index].tobytes())
-        for seeker, unit, (margins, run) in zip(
-            seekers, units, self._try(units, seeds), strict=True
-        ):
+        cases = list(map(self._worst_for_proxy, seekers))
+        for seeker, case in zip(seekers, cases, strict=True):
+            if not self._loop.signals and case.unit.tobytes() in self._tried:
+                case.unit = self._near(seeker)  # a start that was tried would teach nothing
+            self._tried.add(case.unit.tobytes())
+        for seeker, case, (margins, run) in zip(seekers, cases, self._try(cases), strict=True):
             if margins[seeker.clause] < seeker.margin:
                 # The proxy led the right way: move there, and make it faithful there.
-                seeker.centre, seeker.margin = unit, margins[seeker.clause]
+                seeker.centre, seeker.margin = case.unit, margins[seeker.clause]
                 seeker.radius = min(seeker.radius * 1.5, 1.0)
                 usual = self._usual._replace(weight=1 - _LOCAL_WEIGHT)
                 seeker.proxy = self._fit([run._replace(weight=_LOCAL_WEIGHT), usual])
@@ -167,46 +194,63 @@ class _Hunt:
         return 1 - np.abs((seeker.centre + jump + 1) % 4 - 2)  # reflected back into the box
 
     def _fit(self, parts: list[Samples]) -> Law:
-        interface = self._plant.interface
+        interface = self._loop.plant.interface
         imitation = Imitation(parts, interface.actions, np.ones(interface.states + 1, bool))
         return imitation.least_squares(imitation.zero())
 
-    def _worst_for_proxy(self, seeker: _Seeker) -> tuple[np.ndarray, int]:
-        """The start in its trust region with the least margin under its proxy, and a reset seed."""
-        plant, horizon, rng = self._plant, self._task.horizon, self._rng
+    def _worst_for_proxy(self, seeker: _Seeker) -> _Case:
+        """The one in its trust region with the least margin under its proxy."""
+        loop, horizon, rng = self._loop.under(seeker.proxy.numpy()), self._task.horizon, self._rng
         region = (seeker.centre + np.array([[-1], [1]]) * seeker.radius).clip(-1, 1)
-        starts = plant.within_initial(
-            (seeker.centre + seeker.radius * rng.normal(size=(_POPULATION, plant.states))).clip(
-                *region
-            )
-        )
-        seeds = search_seeds(rng, _POPULATION)
-        drawn = uniform(seeds, DISTURBANCE, np.arange(horizon), len(self._loop.signals))
-        if drawn.size:
-            courses = map(Course.of, drawn.swapaxes(0, 1))
+        units = seeker.centre + seeker.radius * rng.normal(size=(_POPULATION, loop.size))
+        starts, seeds = loop.within_initial(units.clip(*region)), search_seeds(rng, _POPULATION)
+        first = Scenarios.steady(starts, loop.calm(starts))
+        if loop.signals:
+            courses = self._hostile_courses(loop) if self._hostile else self._drawn_courses(seeds)
             first = Scenarios.of(list(map(Scenario, starts, courses)))
-        else:
-            first = Scenarios.steady(starts, drawn[0])
 
         def margins(scenarios: Scenarios) -> np.ndarray:
             self.proxy_rollouts += len(scenarios)
             outcome = self._rollouts.once(seeker.proxy[None], scenarios, horizon)
             return outcome.margins[0, :, 1 + seeker.clause, None].cpu().numpy()
 
-        worst = Minimiser(margins, plant.within_initial(region), self._scale, rng)(
-            first, _RADII, _POPULATION, _PARENTS
-        )[0]
-        low, high = plant.initial
+        minimise = Minimiser(margins, loop.within_initial(region), self._scale, rng)
+        worst, (low, high) = minimise(first, _RADII, _POPULATION, _PARENTS)[0], loop.initial
         unit = 2 * (worst.starts[0] - low) / np.where(high > low, high - low, 1) - 1
-        return unit, int(seeds[first.courses.tolist().index(worst.courses[0])])
+        if self._hostile:
+            return _Case(unit, 0, worst.courses[0])
+        return _Case(unit, int(seeds[first.courses.tolist().index(worst.courses[0])]))
 
-    def _try(self, units: np.ndarray, seeds: np.ndarray) -> list[tuple[np.ndarray, Samples]]:
+    def _drawn_courses(self, seeds: np.ndarray) -> list[Course]:
+        drawn = self._real.drawn(seeds, np.arange(self._task.horizon))
+        return list(map(Course.of, drawn[..., : len(self._loop.signals)].swapaxes(0, 1)))
+
+    def _hostile_courses(self, loop: ClosedLoop) -> list[Course]:
+        """Some of the linearised loop's worst, and square waves between the bounds."""
+        rng, horizon = self._rng, self._task.horizon
+        predicted = worst_cases(loop, operating_point(loop), horizon).scenarios.courses
+        courses = rng.permutation(predicted)[: 3 * _POPULATION // 4].tolist()
+        for half_period in np.geomspace(horizon, 1, _POPULATION - len(courses)).round():
+            wave = (-1) ** (np.arange(horizon) // half_period)
+            courses.append(Course.of(np.outer(wave, rng.choice([-1.0, 1.0], len(loop.signals)))))
+        return list(courses)
+
+    def _run(self, cases: list[_Case], record: bool = True) -> Episodes:
+        starts = self._loop.within_initial(np.array([case.unit for case in cases]))
+        steps = np.arange(self._task.horizon if self._hostile else 1)
+        shares = np.full((len(steps), len(cases), len(self._real.signals)), np.nan)
+        for index, case in enumerate(cases):
+            if case.course:
+                shares[:, index, : len(self._loop.signals)] = case.course(steps)
+        self.teacher_rollouts += len(cases)
+        seeds, chosen = np.array([case.seed for case in cases]), (Course(steps, shares),)
+        return self._task.run_teacher(seeds, starts, Perturbations(courses=chosen), record)
+
+    def _try(self, cases: list[_Case]) -> list[tuple[np.ndarray, Samples]]:
         """Run the network. Give each episode's least margin to each clause, and its samples."""
-        states = self._plant.within_initial(units)
-        episodes = self._task.run_teacher(seeds, states)
-        self.teacher_rollouts += len(units)
+        episodes = self._run(cases)
         for index in np.flatnonzero(episodes.failed):
-            self._confirm(states[index], int(seeds[index]))
+            self._confirm(cases[index])
         lengths, trace = episodes.lengths.tolist(), episodes.trace
         runs = map(Samples, trace.states.split(lengths), trace.outputs.split(lengths))
         assert episodes.monitor is not None
@@ -215,17 +259,25 @@ class _Hunt:
         margins = [least.min(1, keepdims=True) if check[1].some else least for least, check in each]
         return list(zip(np.hstack(margins), runs, strict=True))
 
-    def _confirm(self, state: np.ndarray, seed: int) -> None:
+    def _confirm(self, case: _Case) -> None:
         """A network rounds differently alone than in a batch. Only what replays alone counts."""
-        known = any(found.state == state.tolist() for found in self.found)
+        loop = self._loop
+        x, _, constants = loop.split(loop.within_initial(case.unit))
+        parameters = loop.named(constants) or None
+        known = any((v["state"], v["parameters"]) == (x.tolist(), parameters) for v in self.found)
         if known or self.teacher_rollouts >= self._most or len(self.found) >= self._wanted:
             return
-        seed = seed if len(self._plant.disturbed) else 0
-        alone = self._task.run_teacher(np.array([seed]), state[None], record=False)
-        self.teacher_rollouts += 1
-        if not alone.failed[0]:
+        case = replace(case, seed=case.seed if loop.signals else 0)
+        if not (alone := self._run([case], record=False)).failed[0]:
             return
         assert alone.monitor is not None
         last = (alone.final_inner if alone.final_inner.size else alone.final)[0]
-        bound, steps = alone.monitor.failure(0, last), alone.monitor.failed_at.item()
-        self.found.append(Violation.of(self._plant, state, bound, steps, seed))
+        bound, steps = alone.monitor.failure(0, self._real, last), alone.monitor.failed_at.item()
+        course = case.course and Course.of(case.course(np.arange(alone.lengths[0])))
+        self.found.append(
+            asdict(Violation.of(self._plant, x, bound, steps, case.seed))
+            | {
+                "parameters": parameters,
+                "disturbance": course and loop.replay_options(constants, course)["disturbance"],
+            }
+        )

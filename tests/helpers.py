@@ -18,6 +18,7 @@ from scipy.linalg import solve_discrete_are
 import distill
 from distill.laws.controller import controller_of
 from distill.laws.law import Law
+from distill.loops.open_loop import OpenLoop
 from distill.plants.file import parse_plant
 from distill.task.sources import env_record, resolve_env
 
@@ -164,3 +165,8 @@ def random_expression(rng, depth):
         f"2^sin({x})",
     ]
     return rng.choice(forms)
+
+
+def noise_of(plant, seeds, steps):
+    """The disturbance of the states that each reset seed meets, as a stepping takes it."""
+    return OpenLoop(plant).drawn(seeds, steps)[..., : len(plant.disturbed)] * plant.noise_bound

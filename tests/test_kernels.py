@@ -12,6 +12,7 @@ from distill.core.bundled import plant_names
 from distill.core.seeds import uniform
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
+from distill.loops.open_loop import OpenLoop
 from distill.loops.scenarios import Draws, Scenario, Scenarios
 from distill.plants.courses import Course
 from distill.plants.file import builtin_plant
@@ -24,7 +25,7 @@ from distill.sim.kernels.rollouts import Rollouts, select_kernel
 from distill.sim.kernels.signals import Signals
 from distill.sim.runs import simulate
 from distill.verification.replay import refute
-from tests.helpers import ROOT, law_for, linear_toml, plant_of, python, random_expression
+from tests.helpers import ROOT, law_for, linear_toml, noise_of, plant_of, python, random_expression
 
 CPU = torch.device("cpu")
 PURPOSES = ("cost", "margins")
@@ -72,7 +73,7 @@ def draws_for(loop, count):
     """The starts of the first reset seeds, each with its own value of every constant."""
     seeds = np.arange(count)
     constants = np.linspace(*loop.initial[:, loop.plant.states :], count)
-    return Draws(np.hstack([loop.plant.starts(seeds), constants]), seeds)
+    return Draws(np.hstack([OpenLoop(loop.plant).starts(seeds), constants]), seeds)
 
 
 def scenarios_for(loop, count):
@@ -188,8 +189,8 @@ def test_series_are_as_good_as_the_number_type(dtype):
 
 def test_the_table_of_drawn_signals_holds_the_disturbances_of_episodes():
     plant, seeds = random_plant(0), np.arange(2**31 - 20, 2**31)
-    table = Signals(Draws(plant.starts(seeds), seeds), 2, 50, CPU, torch.float64).table.mT
-    expected = plant.noise(seeds, np.arange(50))
+    table = Signals(Draws(OpenLoop(plant).starts(seeds), seeds), 2, 50, CPU, torch.float64).table.mT
+    expected = noise_of(plant, seeds, np.arange(50))
     np.testing.assert_array_equal(table.numpy() * plant.noise_bound, expected)
 
 

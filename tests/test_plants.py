@@ -21,7 +21,7 @@ from distill.sim.environment import PlantEnvironment
 from distill.sim.episodes import Driver, run_episodes
 from distill.sim.tensors import torch_operations
 from distill.task.sources import resolve_env
-from tests.helpers import FIXTURES, VRL, linear_toml, plant_of, write
+from tests.helpers import FIXTURES, VRL, linear_toml, noise_of, plant_of, write
 
 CPU = torch.device("cpu")
 PENDULUM = (FIXTURES / "plant_format1.toml").read_text()
@@ -127,7 +127,7 @@ def test_a_reset_seed_fixes_its_episode_wherever_it_stands_in_a_batch():
     many = run_episodes(env, constant(0.0), np.arange(100), 50)
     assert 0 < many.terminated.mean() < 1
     assert run_episodes(env, constant(0.0), np.array([63]), 50).returns[0] == many.returns[63]
-    noise = plant.noise(np.arange(300), np.arange(300))[..., 0]
+    noise = noise_of(plant, np.arange(300), np.arange(300))[..., 0]
     assert np.abs(noise).max() <= 0.4 and noise.std() == pytest.approx(0.4 / 3**0.5, rel=0.01)
     assert abs(np.corrcoef(noise[1:].ravel(), noise[:-1].ravel())[0, 1]) < 0.02
 

@@ -15,8 +15,10 @@ from distill import DistillError, LinearController
 from distill.core.operations import NUMPY
 from distill.laws.controller import law_of
 from distill.loops.closed_loop import ClosedLoop
+from distill.loops.open_loop import OpenLoop
 from distill.plants.conditions import parse_condition
 from distill.plants.expressions import var
+from distill.plants.ranges import random_corners
 from distill.plants.requirements import Window
 from distill.verification.falsifier import falsify, rollouts_for
 from tests.helpers import (
@@ -245,7 +247,7 @@ def test_leaving_the_box_breaks_what_is_still_open():
 def test_format_2_opens_whole_and_episodes_cover_its_last_time():
     plant = plant_of(CAR.read_text())
     assert plant.interface.horizon == 40 and plant.interface.state_names == ("distance", "v_ego")
-    assert plant.observe(np.array([30.0, 4, 12])).tolist() == [26, 2]
+    assert OpenLoop(plant).observe(np.array([30.0, 4, 12]), None).tolist() == [26, 2]
     assert plant.dynamics(np.array([30.0, 4, 10]), np.array([3.0])).tolist() == [10, 10, 2]
     assert [each.window for each in plant.requirements] == [Window(0, 40), Window(0, 32, some=True)]
 
@@ -307,7 +309,7 @@ def test_a_failing_teacher_is_falsified_made_safe_refined_and_drawn(car, cli):
     assert "Requirements" in Path("r.svg").read_text()
     refined = cli("refine", "controller.json", "--state", "30,0,9", "--json", *QUICK).json
     assert refined["safety"] == fitted["safety"] != "unsafe"
-    corners = plant_of(CAR.read_text()).corners(4, None)
+    corners = random_corners(plant_of(CAR.read_text()).initial, 4, None)
     for gain in (0.95, 1.05):
         run = distill.evaluate("controller.refined.json", state=corners, gain=gain).student
         assert run.safe_rate == 1

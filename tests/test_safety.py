@@ -10,6 +10,7 @@ from distill import LinearController
 from distill.fitting.safe import synthesis
 from distill.fitting.safe.closed_form import ClosedForm
 from distill.loops.closed_loop import ClosedLoop
+from distill.loops.open_loop import OpenLoop
 from distill.verification.verdicts import Proved, Refuted, Unknown
 from distill.verification.verify import verify
 from tests.helpers import (
@@ -80,7 +81,9 @@ def test_no_proof_is_contradicted_and_every_counterexample_replays():
         plant, matrix = random_loop(rng)
         law, loop = controller_for(plant, matrix), ClosedLoop(plant, law_for(plant, matrix))
         if isinstance(verdict := verify(loop, 10_000, device="cpu"), Proved):
-            x = np.vstack([rng.choice([-1, 1], (300, plant.states)), plant.starts(np.arange(100))])
+            x = np.vstack(
+                [rng.choice([-1, 1], (300, plant.states)), OpenLoop(plant).starts(np.arange(100))]
+            )
             counts["proved"] += 1
             counts["saturating"] += (np.abs(law(x)) == plant.interface.actions.high).any()
             push = rng.choice([-1, 1], x.shape)

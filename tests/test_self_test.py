@@ -13,6 +13,7 @@ from distill.core.devices import Chunks
 from distill.fitting.match import kernels
 from distill.loops.scenarios import Draws, Scenarios
 from distill.plants.file import builtin_plant
+from distill.plants.ranges import random_corners
 from distill.sim.kernels import rollouts, self_test
 from distill.sim.kernels.cpu import CpuKernel
 from distill.sim.kernels.reference import TorchKernel
@@ -40,7 +41,9 @@ def spoiled(change):
 
 def outcome(plant, dtype=torch.float64, purpose="cost", kernel=None):
     loop = loop_of(plant)
-    states = np.resize(plant.corners(50, np.random.default_rng(0)), (50, plant.states))
+    states = np.resize(
+        random_corners(plant.initial, 50, np.random.default_rng(0)), (50, plant.states)
+    )
     steady = Scenarios.steady(states, np.ones((50, len(loop.signals))))
     starts = Draws(states, np.arange(50)) if purpose == "cost" else steady
     laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, (4, *loop.law.matrix.shape)))

@@ -9,6 +9,7 @@ from scipy.linalg import expm
 import distill
 from distill import DistillWarning
 from distill.loops.closed_loop import ClosedLoop
+from distill.plants.ranges import random_corners
 from distill.sim.environment import PlantEnvironment
 from distill.sim.episodes import Driver, run_episodes
 from distill.verification.verdicts import Proved
@@ -21,6 +22,7 @@ from tests.helpers import (
     law_for,
     linear_toml,
     lqr,
+    noise_of,
     plant_of,
     random_expression,
     write,
@@ -71,7 +73,7 @@ def test_random_equations_agree_with_solve_ivp(seed):
 
     def rates(x, u, step):
         names = dict(zip("abcu", [*x, *u], strict=True), v=0.3)
-        return [eval(code, PYTHON, names) for code in codes] + plant.noise(run.seeds, step)[0]
+        return [eval(code, PYTHON, names) for code in codes] + noise_of(plant, run.seeds, step)[0]
 
     assert_follows(run.path(0), run.trace.outputs.numpy(), rates, dt)
 
@@ -122,7 +124,7 @@ def test_linear_plants_are_stepped_exactly_however_stiff():
         plant = plant_of(linear_toml(A, B, disturbance=0.5, top=top))
         run = episodes(plant, [[0.1, -0.2, 0.3, 0.4]], 10)
         step = expm(0.3 * np.vstack([np.hstack([A, B, np.eye(3)]), np.zeros((4, 7))]))[:3]
-        path, held = run.path(0), plant.noise(run.seeds, np.arange(10))[:, 0]
+        path, held = run.path(0), noise_of(plant, run.seeds, np.arange(10))[:, 0]
         exact = np.hstack([path[:-1], run.trace.outputs, held]) @ step.T
         assert np.abs(exact - path[1:]).max() <= 1e-12 * np.abs(path).max()
 
@@ -208,7 +210,7 @@ def peak_of(plant, law, steps=60, parts=200):
         / parts
         * np.pad(np.hstack([f.slopes, f.D]), ((0, f.B.shape[1] + f.D.shape[1]), (0, 0)))
     )
-    x = plant.corners(16, rng).repeat(16, 0)
+    x = random_corners(plant.initial, 16, rng).repeat(16, 0)
     push, peak = rng.choice([-1, 1], (len(x), f.D.shape[1])), 1
     for _ in range(steps):
         z = np.hstack([x, law(x), push := push * rng.choice([1, -1], push.shape, p=[0.8, 0.2])])

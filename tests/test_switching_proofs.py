@@ -13,6 +13,7 @@ import distill
 from distill.laws.controller import law_of
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
+from distill.loops.open_loop import OpenLoop
 from distill.verification.reach.forms import FORMS
 from distill.verification.reach.guards import GuardIntersection
 from distill.verification.verdicts import Proved, Refuted, Unknown
@@ -56,7 +57,7 @@ def switching_loop(seed):
     blocks = np.concatenate(
         [rng.normal(size=(3, 1, 4)), matrix + rng.normal(0, (0.01, 0.3)[seed % 2], (3, 2, 4))], 1
     )
-    blocks[:, 0, -1] -= blocks[:, 0] @ [*plant.observe(plant.initial.mean(0)), 1]
+    blocks[:, 0, -1] -= blocks[:, 0] @ [*OpenLoop(plant).observe(plant.initial.mean(0), None), 1]
     return text, Law.of_blocks(blocks, plant.interface.actions), rates
 
 
@@ -73,7 +74,7 @@ def test_every_trajectory_lies_inside_one_of_the_sets(seed, forking):
     assert np.ptp(periods[1][0], axis=0).max() < 3  # or else it would say nothing
     assert len(pipe.sets) > 1 if forking and seed % 2 else forking or len(pipe.sets) == 1
     starts, directions = corners(plant), rng.normal(size=(60, 3))
-    assert len(set(law.region(plant.observe(starts)))) > 1
+    assert len(set(law.region(OpenLoop(plant).observe(starts, None)))) > 1
     for start in [*starts, *rng.uniform(*plant.initial, (4, 3))]:
         path = simulated(
             plant, law, rates, start, rng.choice([0.95, 1.05]), rng.choice([-0.02, 0.02], steps)

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from distill.core.operations import NUMPY
-from distill.loops.closed_loop import ClosedLoop, Range, Sample
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.open_loop import Sample
 from distill.loops.scenarios import Scenarios
+from distill.plants.ranges import Range
 from distill.verification.claim import Claim
 from distill.verification.falsifier import falsify, rollouts_for
 from distill.verification.verdicts import Proved, Refuted

@@ -20,7 +20,16 @@ from distill.evaluation import summaries
 from distill.evaluation.figures import Figures
 from distill.verification.verdicts import when
 
-_LONGEST_FLAG = 4000  # characters; a longer disturbance goes through a pipe
+_COURSES = "disturbance", "sensor_error"
+_LONGEST_FLAG = 1000  # characters; a longer course goes through a pipe
+
+
+def _scenario_flags(failure: dict[str, Any]) -> str:
+    """With which `evaluate` meets it."""
+    values = ",".join(f"{name}={value!r}" for name, value in (failure["parameters"] or {}).items())
+    texts = {"parameters": values} | {key: failure.get(key) for key in _COURSES}
+    words = (f"--{key.replace('_', '-')}={text}" for key, text in texts.items() if text)
+    return " ".join([console.state_flag(failure["state"]), *map(shlex.quote, words)])
 
 
 @click.command(cls=o.Command)
@@ -29,9 +38,10 @@ _LONGEST_FLAG = 4000  # characters; a longer disturbance goes through a pipe
 @o.quiet
 def evaluate(subject: str, as_json: bool, **flags: Any) -> None:
     """Run a controller beside its teacher, or a teacher alone."""
-    if flags["disturbance"] == "-":
-        with blame("--disturbance - reads what `certify --json` printed, and found no failure"):
-            flags["disturbance"] = json.load(sys.stdin)["failure"]["disturbance"]
+    if piped := [key for key in _COURSES if flags[key] == "-"]:
+        with blame("The value - reads what `certify --json` printed, and found no failure"):
+            failure = json.load(sys.stdin)["failure"]
+            flags |= {key: failure[key] for key in piped}
     result = distill.evaluate(subject, **o.keywords(flags))
     document = asdict(result)
     lines = summaries.overview(Figures.of(result)) + summaries.switching(result.switching)
@@ -97,14 +107,12 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
     ]
     if failure := result.failure:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
-        replay += f" {console.state_flag(failure['state'])} --horizon {failure['horizon']}"
+        piped = {key: "-" for key in _COURSES if len(failure[key] or "") > _LONGEST_FLAG}
+        replay += f" {_scenario_flags(failure | piped)} --horizon {failure['horizon']}"
         replay += f" --gain {failure['gain']!r}" if failure["gain"] != 1 else ""
-        if len(pushed := failure["disturbance"] or "") > _LONGEST_FLAG:
+        if piped:
             again = console.repeated_flags(flags, "env", "margin", "seed", "budget")
             replay = f"distill certify {shlex.quote(controller)}{again} --json | {replay}"
-            replay += " --disturbance -"
-        elif pushed:
-            replay += " " + shlex.quote(f"--disturbance={pushed}")
         lines += ["", "Replay it with:", f"  {replay}"]
     console.show(as_json, asdict(result), lines)
     sys.exit(int(result.verdict != "proved"))
@@ -117,7 +125,7 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
     "--output",
     type=o.FILE,
     metavar="FILE",
-    help="Write the failing states as CSV, for `refine --state FILE`.",
+    help="Write the failing states and their parameters as CSV for `refine --state FILE`.",
 )
 @o.as_json
 @o.quiet
@@ -139,12 +147,13 @@ def falsify(output: Path | None, as_json: bool, **flags: Any) -> None:
     rows = [
         [
             f"breaks {v['bound']} {when(v['step'], v['time'])}",
-            console.state_flag(v["state"]) + console.repeated_flags(v, "reset_seed"),
+            _scenario_flags(v) + console.repeated_flags(v, "reset_seed"),
         ]
         for v in found
     ]
     lines += summaries.table(rows) if found else ["That is no proof of safety."]
     if output is not None and found:
-        write_atomically(output, "".join(",".join(map(repr, v["state"])) + "\n" for v in found))
+        starts = ([*v["state"], *(v["parameters"] or {}).values()] for v in found)
+        write_atomically(output, "".join(",".join(map(repr, row)) + "\n" for row in starts))
     console.show(as_json, asdict(result), lines)
     sys.exit(int(bool(found)))

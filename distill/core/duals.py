@@ -98,6 +98,9 @@ def dual_operations(
             table["affine"](weights, 0 * bias, v.derivative, derivatives),
         )
 
+    def rounded(v: Dual, steps: np.ndarray, shares: Dual) -> Dual:
+        return duals["add"](v, affine(np.diag(steps / 2), 0 * steps, shares))
+
     def on_both(name: str) -> Callable[..., Dual]:
         """For an operation that is linear in the duals among its arguments."""
 
@@ -119,6 +122,7 @@ def dual_operations(
         "atan2": angle,
         "entries": lambda v: list(map(Dual, *map(table["entries"], v[:2]))),
         "affine": affine,
+        "round": rounded,
         "repeat": repeat,
         "scale": lambda k, v: Dual(
             table["scale"](k.value, v.value),

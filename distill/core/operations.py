@@ -17,6 +17,9 @@ On vectors:
     shift(v, k, w)             v + k w, for k above zero
     affine(W, b, v, extra)     W v + b, and for each (rows, values) of `extra`, values on those rows
     clip(v, low, high)
+    round(v, steps, shares)    each entry to a multiple of its step, unless that is zero. Tables
+                               for slopes and enclosures give v + shares · steps / 2 in its place,
+                               which is the same for some shares within ±1.
     switch(v, count)           v holds `count` blocks, each led by a score: the rest of the first
                                block whose score is the highest
     room(v, low, high, unit)   the least of (v − low) / unit and (high − v) / unit
@@ -82,6 +85,10 @@ def clip(vector: Array, low: Array, high: Array) -> Array:
     return vector.clamp(like(vector, low), like(vector, high))
 
 
+def rounded(vector: np.ndarray, steps: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    return np.where(steps > 0, np.rint(vector / np.where(steps > 0, steps, 1)) * steps, vector)
+
+
 def switch(vector: Array, count: int) -> Array:
     """For arrays and tensors."""
     blocks = vector.reshape(*vector.shape[:-1], count, vector.shape[-1] // count)
@@ -122,6 +129,7 @@ NUMPY: Operations = {
     "repeat": repeat,
     "affine": affine,
     "clip": clip,
+    "round": rounded,
     "switch": switch,
     "room": lambda v, low, high, unit: (np.minimum(v - low, high - v) / unit).min(-1),
 }

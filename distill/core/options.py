@@ -73,6 +73,10 @@ class EvaluateArguments(Schema):
         Any,
         Option("Gaussian sensor noise: one standard deviation, or one per state.", HARDWARE, "SD"),
     ] = None
+    parameters: Annotated[
+        Any,
+        Option('Values for those that have a range, as in "mass=0.02".', HARDWARE, "NAME=X[,…]"),
+    ] = None
 
 
 class CompareArguments(Schema):

@@ -199,6 +199,10 @@ class EvaluateSettings(RunSettings):
             "VALUES",
         ),
     ] = None
+    sensor_error: Annotated[
+        str | Finite | list[Finite] | None,
+        Option("The same, in place of the random noise of a plant's sensors.", HARDWARE, "VALUES"),
+    ] = None
 
 
 class CertifySettings(Schema):

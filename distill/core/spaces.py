@@ -112,10 +112,16 @@ class Interface:
     titles: Mapping[str, str] = field(default_factory=dict)
     normalisation: Normalisation | None = None  # left to the teacher: a law reads raw states
     from_registry: bool = False  # whether it is one of Gymnasium's own, made from its id
+    observation_names: tuple[str, ...] | None = None  # where a law reads sensors in their place
 
     @property
     def states(self) -> int:
         return len(self.state_names)
+
+    @property
+    def for_teacher(self) -> "Interface":
+        names = self.observation_names or self.state_names
+        return replace(self, state_names=names, observation_names=None)
 
     def renamed(self, state_names: Sequence[str]) -> "Interface":
         """Under other names, `x1` need not be the state that its title is about."""

@@ -11,6 +11,7 @@ from distill.evaluation.figures import Equilibrium, Evaluation, Performance, Swi
 from distill.evaluation.statistics import interquartile_mean, standard_error
 from distill.evaluation.switching import Switches
 from distill.laws.law import Law
+from distill.loops.open_loop import OpenLoop
 from distill.plants.plant import Plant
 from distill.sim.episodes import Episodes, Perturbations
 from distill.sim.monitor import Monitor
@@ -78,7 +79,7 @@ def run_both(
                 not perturbations.delay and perturbations.noise is None
             )
             outputs = visited.outputs if clean else task.label(visited.states, visited.step)
-            result = replace(result, **vars(measure_distance(law, visited.states, outputs)))
+            result = replace(result, **vars(measure_distance(law, visited.readings, outputs)))
         progress("evaluating the controller")
         run, switching = run_counting(task, law, seeds, states, perturbations, record)
         result = replace(result, student=performance(task, run, *runs), switching=switching)
@@ -108,9 +109,9 @@ def equilibrium(task: Task, law: Law) -> Equilibrium | None:
     point, plant = task.operating_point(law), task.plant
     if point is None or plant is None:
         return None
-    names, radius = list(plant.state_names) if plant.observations else None, point.spectral_radius()
+    names, radius = list(plant.state_names) if plant.sensed else None, point.spectral_radius()
     if not point.at_rest:
         return Equilibrium(None, None, radius, names)
     rest = point.local.state[: plant.states]
-    safe = bool(plant.may_rest(rest, point.local.inputs))
+    safe = bool(OpenLoop(plant).may_rest(point.local.state, point.local.inputs))
     return Equilibrium(rest.tolist(), safe, radius, names, point.on_boundary)

@@ -21,4 +21,5 @@ def measure_distance(law: Law, states: Tensor, outputs: Tensor) -> Distance:
 
 def distance_along(law: Law, episodes: Episodes) -> float:
     """The policy distance on a teacher's recorded episodes."""
-    return measure_distance(law, episodes.trace.states, episodes.trace.outputs).policy_distance
+    trace = episodes.trace
+    return measure_distance(law, trace.readings, trace.outputs).policy_distance

@@ -1,7 +1,7 @@
 """`evaluate`: a controller and its teacher in closed loop, on the same fresh episodes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from distill.evaluation.closed_loop import run_both
 from distill.evaluation.figures import Evaluation
 from distill.evaluation.trajectories import write_trajectories
 from distill.laws.controller import Controller, law_of
-from distill.plants.courses import parse_disturbance
+from distill.loops.open_loop import OpenLoop
+from distill.plants.courses import Course, parse_course
 from distill.readers.matrices import SUFFIXES
-from distill.readers.states import parse_numbers
+from distill.readers.states import parse_named, parse_numbers
 from distill.sim.episodes import Perturbations
 from distill.task.controllers import open_controller
 from distill.task.guesses import check_on_episodes
@@ -37,6 +38,7 @@ def evaluate(
     teacher: Any = None,
     state: Any = None,
     noise: float | Sequence[float] | str | None = None,
+    parameters: Mapping[str, float] | str | None = None,
     trajectories: PathLike | None = None,
     **options: Any,
 ) -> Evaluation:
@@ -44,7 +46,8 @@ def evaluate(
 
     `state` is one or more starting states; their episodes take the reset seeds `seed`, `seed + 1`,
     and so on. `noise` is the standard deviation of sensor noise, for all states or for each.
-    `trajectories` names a CSV file to write.
+    `parameters` fixes some of a plant's that have a range. `trajectories` names a CSV file
+    to write.
     """
     setup, rest = split_setup(options, "evaluate")
     chosen = validate(EvaluateSettings, rest, "evaluate")
@@ -67,6 +70,8 @@ def evaluate(
         first = chosen.seed if chosen.reset_seed is None else chosen.reset_seed
         states = None if states is None else states.repeat(chosen.episodes or 1, axis=0)
         seeds = first + np.arange((chosen.episodes or 1) if states is None else len(states))
+    if parameters is not None:
+        states = _with_parameters(task, states, len(seeds), parameters)
     perturbations = _perturbations(task, chosen, noise)
     with task:
         check_on_episodes(task)
@@ -74,8 +79,7 @@ def evaluate(
         result, runs = run_both(task, law, seeds, states, perturbations, trajectories is not None)
     if trajectories is not None:
         interface = task.interface.renamed(names.state_names)
-        inner = task.plant.state_names if task.plant else ()
-        write_trajectories(Path(trajectories), interface, runs[-1], inner)
+        write_trajectories(Path(trajectories), interface, runs[-1], task.plant)
     return result
 
 
@@ -87,16 +91,40 @@ def _is_controller_file(subject: Any) -> bool:
     return os.path.isfile(subject) and read_text(Path(subject)).lstrip().startswith("{")  # noqa: PTH113
 
 
+def _with_parameters(task: Task, states: np.ndarray | None, count: int, given: Any) -> np.ndarray:
+    loop = OpenLoop(need_plant(task.source, "--parameters"))
+    if not loop.constants:
+        raise DistillError(f"--parameters: no parameter of {loop.plant.name} has a range.")
+    if not isinstance(given, Mapping | str):
+        raise DistillError('--parameters takes names and values, as in "mass=0.02,length=0.5".')
+    values = parse_named(given, "--parameters", (), [each.name for each in loop.constants])
+    fixed = loop.placed(np.full((count, loop.plant.states), np.nan), values)
+    return fixed if states is None else np.where(np.isnan(fixed), states, fixed)
+
+
+def _courses(task: Task, chosen: EvaluateSettings) -> Iterator[Course]:
+    for keyword, lacking in (("disturbance", "disturbance"), ("sensor_error", "noisy sensor")):
+        if (given := getattr(chosen, keyword)) is None:
+            continue
+        flag = f"--{keyword.replace('_', '-')}"
+        loop = OpenLoop(need_plant(task.source, flag))
+        if not len(group := loop.signal_groups[keyword]):
+            raise DistillError(f"{flag}: {loop.plant.name} has no {lacking}.")
+        text = given if isinstance(given, str) else ",".join(map(str, np.ravel(given)))
+        yield parse_course(text, loop.signals, group, flag)
+
+
 def _perturbations(task: Task, chosen: EvaluateSettings, noise: Any) -> Perturbations:
     if chosen.gain != 1 and task.interface.actions.discrete:
         raise DistillError("--gain scales continuous actions; these are discrete.")
-    course = None
-    if (given := chosen.disturbance) is not None:
-        text = given if isinstance(given, str) else ",".join(map(str, np.ravel(given)))
-        course = parse_disturbance(text, need_plant(task.source, "--disturbance"))
-    if noise is None:
-        return Perturbations(chosen.gain, chosen.delay, disturbance=course)
-    spread, count = parse_numbers(noise, "--noise"), task.interface.states
-    if len(spread) not in (1, count) or not (np.isfinite(spread) & (spread >= 0)).all():
-        raise DistillError(f"--noise takes one standard deviation or {count}, none below zero.")
-    return Perturbations(chosen.gain, chosen.delay, np.broadcast_to(spread, count), course)
+    spread = None if noise is None else parse_numbers(noise, "--noise")
+    if spread is not None:
+        sensors, count = task.plant and task.plant.sensors, task.interface.states
+        if len(spread) > 1 and sensors and not sensors.of_the_observations:
+            raise DistillError(
+                "--noise takes one standard deviation here, since the teacher's observations are "
+                "not the sensors. Give each sensor its own noise in the plant's file."
+            )
+        if len(spread) not in (1, count) or not (np.isfinite(spread) & (spread >= 0)).all():
+            raise DistillError(f"--noise takes one standard deviation or {count}, none below zero.")
+    return Perturbations(chosen.gain, chosen.delay, spread, tuple(_courses(task, chosen)))

@@ -15,7 +15,7 @@ from distill.fitting.constraints import free_columns, named
 from distill.fitting.context import Context
 from distill.fitting.data import Data, Focus
 from distill.fitting.goals import Goal, Return
-from distill.fitting.match.anchor import anchor_along
+from distill.fitting.match.anchor import anchor_on_readings
 from distill.fitting.match.critic_labels import critic_samples
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
@@ -39,9 +39,9 @@ def collect(task: Task, goal: Goal[Any]) -> Data:
     interface = named(task.interface, settings)
     free = free_columns(interface, settings)
     episodes = _demonstrate(task, goal)
-    samples = Samples(episodes.trace.states, episodes.trace.outputs)
+    samples = Samples(episodes.trace.readings, episodes.trace.outputs)
     _check_not_stuck(teacher, samples.targets, interface.actions)
-    anchor = anchor_along(teacher, episodes.trace.states, episodes.trace.step)
+    anchor = anchor_on_readings(task, episodes.trace)
     trial = Trial(task, goal.budget, goal.context.rng)
     plain = Imitation([samples], interface.actions, free, anchor)
     plain = imitation = choose_sensors(plain, settings.max_features, interface, trial)
@@ -77,16 +77,16 @@ def collect_around(
     seeds = first + np.arange(1 if states is None else len(states))  # as in `evaluate --state`
     if where.radius:
         seeds, states = _with_neighbours(task, seeds, states, where.radius, usual, goal.context)
-    local, visited = task.run_teacher(seeds, states), usual.trace.states
+    local, visited = task.run_teacher(seeds, states), usual.trace.readings
     law = replace(law_of(given).map(visited.new_tensor), actions=actions)
     # A search on return uses the samples only for their scales, which the usual states set.
     weight = 0.0 if isinstance(goal, Return) else where.weight
     parts = [
-        Samples(local.trace.states, local.trace.outputs, weight),
+        Samples(local.trace.readings, local.trace.outputs, weight),
         Samples(visited, actions.clip(law.outputs(visited)), 1 - weight),
     ]
     # What neither set of states decides stays as it was given.
-    anchor = anchor_along(task.need_teacher(), visited, usual.trace.step)
+    anchor = anchor_on_readings(task, usual.trace)
     anchor = anchor and anchor.holding_to(law)
     interface = replace(
         task.interface.renamed(given.state_names), action_names=given.action_names, dt=given.dt
@@ -99,7 +99,7 @@ def collect_around(
     imitation = Imitation(parts, actions, free, anchor)
     regions = [0]
     if law.switches:
-        own = task.run_student(law, seeds, states, record=True).trace.states
+        own = task.run_student(law, seeds, states, record=True).trace.readings
         regions = law.region(own).unique().tolist()
         imitation = ByRegion(imitation, law, regions)
     focus = Focus(seeds, states, where.weight, local, law, regions)
@@ -132,7 +132,7 @@ def _with_neighbours(
     context: Context,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The given seeds and starts first, then others within `radius` of each state's spread."""
-    states = task.starts(seeds) if states is None else states
+    states = task.starts(seeds, states)
     if states is None or (not task.plant and states.shape[1] != task.interface.states):
         raise DistillError(
             "--radius needs --state, on an environment that observes its whole state."
@@ -141,8 +141,11 @@ def _with_neighbours(
     spread = visited.std(0, correction=0).cpu().numpy()
     around = states.repeat(max(_NEIGHBOURS // len(states), 1), axis=0)
     around = around + radius * spread * context.rng.uniform(-1, 1, around.shape)
-    if safe := task.plant and task.plant.safe:
-        around = around.clip(
-            np.minimum(safe.low, states.min(0)), np.maximum(safe.high, states.max(0))
+    if task.plant:  # only its own states move, and they stay in the safe box
+        box, (low, high) = np.array([states.min(0), states.max(0)]), task.plant.safe.bounds
+        box[:, : len(low)] = (
+            np.minimum(low, box[0, : len(low)]),
+            np.maximum(high, box[1, : len(low)]),
         )
+        around = around.clip(*box)
     return np.append(seeds, search_seeds(context.rng, len(around))), np.vstack([states, around])

@@ -207,6 +207,11 @@ def _limits(log: Log, limits: Actions, options: LogOptions) -> Actions:
 def _check_teacher(teacher: Teacher, log: Log, source: Source | None, setup: Setup) -> None:
     if teachers.needs_episodes(teacher):
         raise DistillError(f"{teacher.name} reads time or past frames, which a log's rows lack.")
+    if isinstance(source, Plant) and source.sensors and not source.sensors.of_the_observations:
+        raise DistillError(
+            f"A log of {source.name} holds its sensors, which are not what {teacher.name} sees. "
+            "Leave out --teacher to fit the log's own actions, or --data to run episodes."
+        )
     width = 1 if teacher.actions.discrete else teacher.actions.size
     if log.actions is not None and log.actions.shape[1] == width:
         check_on_log(teacher, log.states, log.actions)

@@ -79,6 +79,11 @@ class Controller:
                     f"The controller has {', '.join(mine)} in that order, and {env.name} has "
                     f"{', '.join(theirs)}. Put them in the same order."
                 )
+        if env.observation_names == self.state_names != env.state_names:
+            raise DistillError(
+                f"The controller reads {', '.join(self.state_names)}, and the sensors of "
+                f"{env.name} are {', '.join(env.state_names)}. Fit it again with those sensors."
+            )
         if self.dt and env.dt and not np.isclose(self.dt, env.dt, atol=0):
             warn(f"The controller's dt is {self.dt:g}, but it is run at {env.name}'s {env.dt:g}.")
 

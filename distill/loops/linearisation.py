@@ -11,6 +11,7 @@ import numpy as np
 from distill.core.duals import NUMPY_DUALS, Dual, jacobian, seeded
 from distill.core.operations import Operations
 from distill.loops.closed_loop import ClosedLoop
+from distill.loops.open_loop import OpenLoop
 
 Stability = Literal["stable", "marginal", "unstable"]
 _Solver = Callable[[np.ndarray, Operations], tuple[np.ndarray, np.ndarray]]
@@ -81,6 +82,19 @@ def linearise(
     A, E, B = np.split(np.nan_to_num(jacobian(after, width)), [size, size + d], -1)
     K, L, _ = np.split(np.nan_to_num(jacobian(sample.inputs, width)), [size, size + d], -1)
     return Linearisation(states, inputs, after.value[::width], A, B, E, K, L)
+
+
+@np.errstate(all="ignore")
+def observations_by_readings(loop: OpenLoop) -> np.ndarray | None:
+    """Any G [o, s] with δobservations = G δreadings, at the middle of the initial box."""
+    middle, width = loop.initial.mean(0)[None], loop.size + loop.disturbances
+    state, signals = seeded(middle, width), seeded(loop.calm(middle), width, loop.size)
+    observed, read = (
+        np.nan_to_num(jacobian(see(state, signals, NUMPY_DUALS), width)[0])
+        for see in (loop.observe, loop.read)
+    )
+    G = observed @ np.linalg.pinv(read)
+    return G if np.allclose(G @ read, observed, atol=1e-9 * np.abs(observed).max()) else None
 
 
 def in_region(table: Operations, region: int) -> Operations:

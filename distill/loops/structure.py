@@ -19,22 +19,31 @@ class Structure:
         each = np.eye(size + len(loop.signals), dtype=bool)
         self._nonlinear = np.zeros(len(each), bool)
         self._table = table = self._operations()
-        self._x, signals = each[:n], each[size:]
-        self._inputs, memory = loop.sample(each[:size], signals, table)
-        moves = loop.equations(self._x, self._inputs, signals, table)
+        self._x, state, signals = each[:n], each[:size], each[size:]
+        inputs, memory = loop.sample(state, signals, table)
+        self._held = loop.held(state, inputs, signals, table)
+        self._held_open = loop.held(state, inputs & False, signals, table)
+        moves = loop.equations(self._x, self._held, signals, table)
         self._reads = np.vstack([moves, memory, each[loop.moving : size]])[:, :size]
-        self._direct = loop.equations(self._x, self._inputs & False, signals, table)
+        self._direct = loop.equations(self._x, self._held_open, signals, table)
         # The states [n] whose rate of change jumps when a signal does.
         self.disturbed = self._direct[:, size:].any(1)
         # The entries [N] that the inputs depend on, or that enter a nonlinear function.
-        self.fed_back = (self._nonlinear | self._inputs.any(0))[:size]
+        self.fed_back = (self._nonlinear | inputs.any(0) | memory.any(0))[:size]
 
     def read_by(self, nodes: Iterable[Node], held: bool = False) -> np.ndarray:
         """The entries [N] behind some expressions of the plant. If the inputs are `held`, those
         that only the inputs depend on are left out."""
-        values = self._loop.plant.values(self._x, self._inputs & (not held), self._table)
+        return self._behind(nodes, self._held_open if held else self._held)[: self._loop.size]
+
+    def jumps(self, node: Node) -> bool:
+        """Whether an expression reads a signal, and not only through the states and the inputs."""
+        return bool(self._behind([node], self._held_open)[self._loop.size :].any())
+
+    def _behind(self, nodes: Iterable[Node], held: np.ndarray) -> np.ndarray:
+        values = self._loop.plant.values(self._x, held, self._table)
         masks = (node.compute(values, self._table) for node in nodes)
-        return reduce(np.logical_or, masks, self._nonlinear & False)[: self._loop.size]
+        return reduce(np.logical_or, masks, self._nonlinear & False)
 
     def drives(self, chosen: np.ndarray) -> np.ndarray:
         """The entries [N] in the plant's equations of the `chosen` ones [N]."""
@@ -84,5 +93,6 @@ class Structure:
             "affine": affine,
             "affine in float32": affine_in_float32,
             "clip": lambda v, low, high: v,
+            "round": lambda v, steps, shares: v | shares,
             "switch": lambda v, count: np.tile(v.any(0), (len(v) // count - 1, 1)),
         }

@@ -4,7 +4,6 @@ For δz' = M δz + c + D s, the least that h · δz can be at step T comes from 
 of the initial box, under the signals s(t) = −sign(h M^(T−1−t) D).
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -16,9 +15,10 @@ from distill.loops.linearisation import Linearisation, OperatingPoint, in_region
 from distill.loops.scenarios import Scenario, Scenarios, hold_of
 from distill.plants.cases import Cases
 from distill.plants.courses import Course
+from distill.plants.ranges import corners_of
 
 _MOST_NUMBERS = 1 << 22  # in the responses from which worst cases are worked out
-_MOST_CORNERS = 16  # of the constants' ranges
+_MOST_CORNERS = 32  # of the constants' ranges
 _MOST_AIMS = 256
 
 
@@ -36,17 +36,15 @@ class LinearMargins(NamedTuple):
     def at(cls, loop: ClosedLoop, local: Linearisation) -> "LinearMargins":
         plant, size, parts = loop.plant, loop.size, []
         width = size + len(local.inputs)
-        x, u = (
-            seeded(local.state[None, : plant.states], width),
-            seeded(local.inputs[None], width, size),
-        )
+        state, inputs = seeded(local.state[None], width), seeded(local.inputs[None], width, size)
+        calm = seeded(loop.calm(local.state[None]), width, width)
+        x, held = loop.split(state, NUMPY_DUALS)[0], loop.held(state, inputs, calm, NUMPY_DUALS)
+        values = plant.values(x, held, NUMPY_DUALS)
         for each, schedule in plant.checks:
             cases = Cases(plant, each)
             if not cases.nodes:
                 continue
-            duals = [
-                node.compute(plant.values(x, u, NUMPY_DUALS), NUMPY_DUALS) for node in cases.nodes
-            ]
+            duals = [node.compute(values, NUMPY_DUALS) for node in cases.nodes]
             rows = np.array(
                 [np.append(np.ravel(v)[0], np.broadcast_to(d, width)) for v, d, _ in duals]
             )
@@ -65,8 +63,7 @@ class LinearMargins(NamedTuple):
 def extreme_constants(loop: ClosedLoop) -> np.ndarray:
     """[Q, c]: the middle of their ranges, and then some of the corners."""
     box = loop.initial[:, loop.moving :]
-    corners = list(itertools.islice(itertools.product(*box.T), _MOST_CORNERS)) if box.size else []
-    return np.array([box.mean(0), *corners])
+    return np.array([box.mean(0), *(corners_of(box, _MOST_CORNERS) if box.size else [])])
 
 
 def near_operating_point(loop: ClosedLoop, point: OperatingPoint) -> Linearisation:

@@ -39,14 +39,14 @@ class Cases:
             self.clause_of += [index] * (len(self.nodes) - len(self.clause_of))
         self.junction = Junction(True, terms)
 
-    def margins(self, x: Any, inputs: Any, operations: Operations) -> list[Any]:
+    def margins(self, x: Any, held: Any, operations: Operations) -> list[Any]:
         """A scalar for each of the `nodes`. The safe box gives all of them as one vector."""
         if isinstance(self._requirement, SafeBox):
             index, bound, inward = self._requirement.faces
             rows = inward[:, None] * np.eye(self._plant.states)[index]
             distances = operations["affine"](rows, 0 * bound, x)
             return [operations["add"](distances, operations["const"](-inward * bound))]
-        values = self._plant.values(x, inputs, operations)
+        values = self._plant.values(x, held, operations)
         return [node.compute(values, operations) for node in self.nodes]
 
     def _apart(self, terms: list[tuple[float, Node]], most: int) -> Junction | int:

@@ -1,12 +1,13 @@
-"""The course of some bounded signals over time, and a plant's disturbances as text."""
+"""The course of some bounded signals over time, and its text."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from distill.core.errors import DistillError, blame
-from distill.plants.plant import Plant
+from distill.plants.ranges import Range, box_of, within
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,22 +31,19 @@ class Course:
         return self.shares[np.searchsorted(self.steps, steps, "right") - 1]
 
 
-def disturbance_text(course: Course, plant: Plant) -> str:
-    """`w₁,w₂;STEP:w₁,w₂;…`, in the units of the plant's file."""
-    rows = [
-        ",".join(map(repr, row)) for row in (course.shares * plant.dynamics.noise_bound).tolist()
-    ]
-    changes = (f"{step}:{row}" for step, row in zip(course.steps[1:], rows[1:], strict=True))
-    return ";".join([rows[0], *changes])
+def course_text(course: Course, signals: Sequence[Range], chosen: np.ndarray) -> str:
+    """`w₁,w₂;STEP:w₁,w₂;…` for the `chosen` ones of the signals, in their own units."""
+    values = within(box_of(signals)[:, chosen], course.shares[:, chosen])
+    changes = Course.of(values)
+    rows = [",".join(map(repr, row)) for row in changes.shares.tolist()]
+    later = zip(course.steps[changes.steps[1:]], rows[1:], strict=True)
+    return ";".join([rows[0], *(f"{step}:{row}" for step, row in later)])
 
 
-def parse_disturbance(text: str, plant: Plant) -> Course:
-    """The inverse of `disturbance_text`."""
-    names = [plant.state_names[index] for index in plant.disturbed]
-    if not names:
-        raise DistillError(f"--disturbance: no state of {plant.name} has a disturbance.")
+def parse_course(text: str, signals: Sequence[Range], chosen: np.ndarray, flag: str) -> Course:
+    """The inverse of `course_text`. The shares of the other signals are NaN."""
     form = (
-        f"--disturbance takes one value for each of {', '.join(names)}, "
+        f"{flag} takes one value for each signal ({', '.join(signals[i].name for i in chosen)}), "
         'and then any changes with their steps rising, as in "0.5;20:-0.5"'
     )
     rows = [row.rpartition(":") for row in text.replace("−", "-").strip("; ").split(";")]
@@ -53,6 +51,8 @@ def parse_disturbance(text: str, plant: Plant) -> Course:
         steps = np.array([int(step or 0) for step, _, _ in rows], np.int64)
         values = np.array([re.split(r"[,\s]+", row.strip()) for _, _, row in rows], float)
     in_order = steps[0] == 0 and (np.diff(steps) > 0).all()
-    if not (in_order and values.shape[1] == len(names) and np.isfinite(values).all()):
+    if not (in_order and values.shape[1] == len(chosen) and np.isfinite(values).all()):
         raise DistillError(f"{form}.")
-    return Course(steps, values / plant.dynamics.noise_bound)
+    (low, high), shares = box_of(signals)[:, chosen], np.full((len(steps), len(signals)), np.nan)
+    shares[:, chosen] = ((values - low) - (high - values)) / (high - low)
+    return Course(steps, shares)

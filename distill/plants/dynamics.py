@@ -15,7 +15,8 @@ from distill.plants.formulas import Formula
 class Dynamics(Formula):
     """f(x, u, w) = A x + B u + c + nonlinear(x, u) + E w, with |w| ≤ `noise_bound`.
 
-    It is a rate of change or a next state, as its owner says. `slopes` is [A | B].
+    It is a rate of change or a next state, as its owner says. u is all that is held for a period.
+    `slopes` is [A | B].
     """
 
     E: np.ndarray  # [n, d]

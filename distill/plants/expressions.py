@@ -33,7 +33,7 @@ _TOKEN = re.compile(_NUMBER + r"|[^\W\d]\w*|\*\*|[<>=!]=|\S")
 class Node:
     """`const` (a number), `var`, or an operation on `args`.
 
-    A `var` is an index into the states, then the actions, then the definitions.
+    A `var` is an index into the plant's variables, and then its definitions.
     `add`, `mul`, `min` and `max` take any number of arguments; `inv` is 1 / x.
     """
 

@@ -12,17 +12,20 @@ from pathlib import Path
 import numpy as np
 
 from distill.core import bundled
-from distill.core.errors import DistillError, blame
+from distill.core.errors import DistillError, blame, warn
 from distill.core.files import read_text
 from distill.core.schema import MAX_HORIZON, check_format, check_state_count, validate
 from distill.core.spaces import Actions, Interface
 from distill.plants.conditions import parse_condition
+from distill.plants.domains import Domain
 from distill.plants.dynamics import Dynamics
 from distill.plants.expressions import Node, UnknownName, combine, const, parse, var
 from distill.plants.formulas import Definitions, Formula
 from distill.plants.plant import Plant, check_horizon, last_step, trial_points
+from distill.plants.ranges import Range
 from distill.plants.requirements import Condition, SafeBox, Window
 from distill.plants.schema import FORMAT, Entry, PlantFile, SteppingName
+from distill.plants.sensors import Sensors
 from distill.plants.stepping import RungeKutta
 
 UNBOUNDED = (-math.inf, math.inf)
@@ -63,7 +66,9 @@ def parse_plant(
                 "above the first [table]."
             )
     try:
-        return _build(file, name, text)
+        plant = _build(file, name, text)
+        _warn_of_unused_ranges(plant, source)
+        return plant
     except DistillError as error:
         raise DistillError(f"{source}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
 
@@ -79,12 +84,19 @@ def _build(file: PlantFile, name: str, text: str) -> Plant:
     limits = Actions.box(*np.transpose([action.limits for action in file.actions.values()]))
     seen = tuple(file.observations or file.states)
     interface = Interface(name, seen, tuple(file.actions), limits, file.dt)
-    trials = np.hstack(trial_points(initial, interface)) if file.requirements else np.zeros(0)
+    if file.sensors:
+        interface = replace(interface, state_names=tuple(file.sensors), observation_names=seen)
+    trials = np.hstack(trial_points(initial, scope.exogenous, limits))
     requirements = tuple(
         _requirement(file, scope, entry, f"requirements.{index}", trials)
         for index, entry in enumerate(file.requirements)
     )
-    squares = (combine("pow", var(i), const(2)) for i in range(scope.definitions.first))
+    squares = (combine("pow", scope.names[key], const(2)) for key in (*file.states, *file.actions))
+    observed = {key: scope.names[key] for key in file.states}
+    if file.observations:
+        observed = _seen(
+            file, scope, {f"observations.{k}": v for k, v in file.observations.items()}
+        )
     plant = Plant(
         replace(interface, horizon=_horizon(file, requirements)),
         file.description,
@@ -96,14 +108,32 @@ def _build(file: PlantFile, name: str, text: str) -> Plant:
         file.unsafe_cost,
         file.continuous,
         file.substeps,
-        _observations(file, scope),
+        scope.formula(observed, scope.first_action) if file.observations else None,
         requirements,
+        parameters=scope.parameters,
+        disturbances=scope.disturbances,
+        sensors=_sensors(file, scope, list(observed.values())),
+        delays=tuple(action.delay for action in file.actions.values()),
     )
     with np.errstate(over="ignore"):
         f = plant.dynamics if isinstance(plant.stepping, RungeKutta) else plant.transition
     if not np.isfinite(np.append(f.slopes, f.c)).all():
         raise DistillError("dt times a coefficient overflows")
     return plant
+
+
+def _warn_of_unused_ranges(plant: Plant, source: str) -> None:
+    """A claim names each range, as if the law had stood up to it."""
+    formulas = plant.dynamics, plant.observations, plant.sensed
+    nodes = [plant.cost, *(node for each in plant.requirements for node in each.clauses)]
+    read: set[int] = set()
+    for formula in filter(None, formulas):
+        read |= set(np.flatnonzero(formula.slopes.any(0)).tolist())
+        nodes += formula.nonlinear.values()
+    read = read.union(*map(plant.dynamics.definitions.reads, nodes))
+    for index, each in enumerate(plant.exogenous, plant.states):
+        if index not in read:
+            warn(f"{source}: {each.name} has a range, and nothing depends on it.")
 
 
 @contextmanager
@@ -118,17 +148,17 @@ class _Scope:
     """The names that a file's expressions may use."""
 
     def __init__(self, file: PlantFile) -> None:
-        variables = [*file.states, *file.actions]
+        _check_names(file)
+        self.parameters, self.disturbances = map(_ranges, (file.parameters, file.disturbances))
+        self.exogenous = self.parameters + self.disturbances
+        self.first_action = len(file.states) + len(self.exogenous)
+        variables = [*file.states, *(each.name for each in self.exogenous), *file.actions]
         self.names, self.definitions = {"pi": const(math.pi)}, Definitions(len(variables))
-        self._observed = file.observations or {}
-        known: set[str] = set()
-        for name in (*variables, *file.parameters, *file.definitions):
-            if name in known:
-                kinds = "state, action, parameter or definition"
-                raise DistillError(f"{name!r} names more than one {kinds}")
-            known.add(name)
+        self._seen = dict.fromkeys(file.sensors or (), "a sensor")
+        self._seen |= dict.fromkeys(file.observations or (), "an observation")
+        self._domain = Domain(self.exogenous, len(file.states), self.definitions)
+        self.names |= {k: const(v[0]) for k, v in (file.parameters | file.disturbances).items()}
         self.names |= {name: var(index) for index, name in enumerate(variables)}
-        self.names |= {name: const(value) for name, value in file.parameters.items()}
         # Until its turn, a definition stands for a variable below zero, which gives its use away.
         order = list(file.definitions)
         self.names |= {name: var(-1 - index) for index, name in enumerate(order)}
@@ -138,11 +168,15 @@ class _Scope:
                 if early := [order[-1 - index] for index in node.variables() if index < 0]:
                     what = "itself" if name in early else f"{early[0]!r}, which is defined below it"
                     raise DistillError(f"refers to {what}; a definition sees only those above it")
-                self.names[name] = self.definitions.add(node)
+                self.names[name] = self.definitions.add(self.checked(node))
 
     def parse(self, text: str, key: str) -> Node:
         with self.under(key):
-            return parse(text, self.names)
+            return self.checked(parse(text, self.names))
+
+    def checked(self, node: Node) -> Node:
+        self._domain.check(node)
+        return node
 
     @contextmanager
     def under(self, key: str) -> Iterator[None]:
@@ -150,11 +184,11 @@ class _Scope:
             try:
                 yield
             except UnknownName as error:
-                if error.name not in self._observed:
+                if error.name not in self._seen:
                     raise
                 advice = "make it a definition, and observe that"
                 raise DistillError(
-                    f"{error.name!r} is an observation; to use it here, {advice}"
+                    f"{error.name!r} is {self._seen[error.name]}; to use it here, {advice}"
                 ) from None
 
     def formula(self, nodes: dict[str, Node], width: int) -> Formula:
@@ -170,9 +204,29 @@ class _Scope:
         return Formula(matrix[:, :width], matrix[:, -1], nonlinear, self.definitions)
 
 
+def _check_names(file: PlantFile) -> None:
+    """An observation or a sensor is never read by name, so it may share any but an action's."""
+    owners: dict[str, str] = {}
+    for table in ("states", "actions", "parameters", "disturbances", "definitions"):
+        for name in getattr(file, table):
+            if name in owners:
+                raise DistillError(
+                    f"{table}.{name}: {name!r} names more than one thing; see {owners[name]}.{name}"
+                )
+            owners[name] = table
+    for table in ("observations", "sensors"):
+        for name in file.actions.keys() & (getattr(file, table) or {}).keys():
+            raise DistillError(f"{table}.{name}: {name!r} is also the name of an action")
+
+
+def _ranges(table: dict[str, list[float]]) -> tuple[Range, ...]:
+    return tuple(Range(name, low, high) for name, (low, high) in table.items() if low < high)
+
+
 def _dynamics(file: PlantFile, scope: _Scope) -> Dynamics:
     if file.A or file.B:
-        f = Formula(_from_matrices(file), np.zeros(len(file.states)), {}, scope.definitions)
+        slopes = _from_matrices(file, len(scope.exogenous))
+        f = Formula(slopes, np.zeros(len(file.states)), {}, scope.definitions)
     else:
         nodes = {}
         for name, state in file.states.items():
@@ -187,23 +241,30 @@ def _dynamics(file: PlantFile, scope: _Scope) -> Dynamics:
     return Dynamics(**vars(f), E=np.eye(len(noise))[:, noise > 0], noise_bound=noise[noise > 0])
 
 
-def _observations(file: PlantFile, scope: _Scope) -> Formula | None:
-    if file.observations is None:
-        return None
-    nodes, n = {}, len(file.states)
-    for name, text in file.observations.items():
-        key = f"observations.{name}"
-        nodes[key] = scope.parse(text, key)
-        reads = scope.definitions.reads(nodes[key])
-        for index, action in enumerate(file.actions, n):
+def _seen(file: PlantFile, scope: _Scope, texts: dict[str, str]) -> dict[str, Node]:
+    """Observations or sensors, under their keys."""
+    nodes = {key: scope.parse(text, key) for key, text in texts.items()}
+    for key, node in nodes.items():
+        reads = scope.definitions.reads(node)
+        for index, action in enumerate(file.actions, scope.first_action):
             if index in reads:
                 raise DistillError(
                     f"{key}: uses the action {action!r}, which is chosen after observing. "
                     "To observe the last action, keep it in a state"
                 )
-        if name in file.actions:
-            raise DistillError(f"{key}: {name!r} is also the name of an action")
-    return scope.formula(nodes, n)
+    return nodes
+
+
+def _sensors(file: PlantFile, scope: _Scope, observed: list[Node]) -> Sensors | None:
+    if file.sensors is None:
+        return None
+    nodes = _seen(file, scope, {f"sensors.{k}": each.reads for k, each in file.sensors.items()})
+    return Sensors(
+        scope.formula(nodes, scope.first_action),
+        np.array([each.noise for each in file.sensors.values()]),
+        np.array([each.resolution for each in file.sensors.values()]),
+        of_the_observations=list(nodes.values()) == observed,
+    )
 
 
 def _requirement(
@@ -211,6 +272,8 @@ def _requirement(
 ) -> Condition:
     with scope.under(f"{key}.holds"):
         clauses = parse_condition(entry.holds, scope.names)
+        for clause in clauses:
+            scope.checked(clause.margin)
     unit = " s" if file.dt else " steps"
     first, last = entry.during or (0, math.inf if entry.by is None else entry.by)
     key += ".during" if entry.by is None else ".by"
@@ -223,8 +286,8 @@ def _requirement(
         if window.first > window.last:
             raise DistillError(f"{key}: no sample lies in it, and only samples are checked")
     reads = set().union(*(scope.definitions.reads(clause.margin) for clause in clauses))
-    actions = range(len(file.states), scope.definitions.first)
-    window = window._replace(acting=not (window.some or reads.isdisjoint(actions)))
+    jumping = range(len(file.states) + len(scope.parameters), scope.definitions.first)
+    window = window._replace(acting=not (window.some or reads.isdisjoint(jumping)))
     holds = " ".join(entry.holds.split())
     return Condition.around(trials, holds, holds + when, clauses, scope.definitions, window)
 
@@ -245,7 +308,7 @@ def _horizon(file: PlantFile, requirements: tuple[Condition, ...]) -> int:
     return file.horizon or min(math.ceil(max([needed, *lasting])), MAX_HORIZON) or DEFAULT_HORIZON
 
 
-def _from_matrices(file: PlantFile) -> np.ndarray:
+def _from_matrices(file: PlantFile, exogenous: int) -> np.ndarray:
     n, m = len(file.states), len(file.actions)
     for name, state in file.states.items():
         if state.dynamics is not None:
@@ -256,4 +319,4 @@ def _from_matrices(file: PlantFile) -> np.ndarray:
         for number, row in enumerate(matrix, 1):
             if len(row) != width:
                 raise DistillError(f"{key}: row {number} has {len(row)} entries; expected {width}")
-    return np.hstack([np.array(file.A), np.array(file.B)])
+    return np.hstack([np.array(file.A), np.zeros((n, exogenous)), np.array(file.B)])

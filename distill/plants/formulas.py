@@ -7,13 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from distill.core.operations import NUMPY, Extra, Operations
+from distill.core.operations import NUMPY, UNARY, Extra, Operations
 from distill.plants.expressions import Node, split_affine, var
+
+# Of a polynomial, where 2 stands for all that is not affine.
+_DEGREES: Operations = {
+    **dict.fromkeys((*UNARY, "inv", "pow", "min", "max", "atan2"), lambda *args: 2 * any(args)),
+    "const": lambda _: 0,
+    "add": max,
+    "mul": lambda a, b: min(a + b, 2),
+}
 
 
 @dataclass(eq=False)
 class Definitions:
-    """Named expressions. Each is one more variable, after the `first` states and actions."""
+    """Named expressions. Each is one more variable, after the `first` of the plant's own."""
 
     first: int = 0
     nodes: dict[int, Node] = field(default_factory=dict)
@@ -86,6 +94,12 @@ class Formula:
         """The operations that it takes."""
         linear = np.count_nonzero(self.slopes) + np.count_nonzero(self.c)
         return int(linear) + self.definitions.size(self.nonlinear.values())
+
+    def is_affine_given(self, constants: range) -> bool:
+        """Whether it would be affine if those variables were constants."""
+        degrees = [int(index not in constants) for index in range(self.definitions.first)]
+        values = self.definitions.values(degrees, _DEGREES)
+        return all(node.compute(values, _DEGREES) <= 1 for node in self.nonlinear.values())
 
     @cached_property
     def switches(self) -> bool:

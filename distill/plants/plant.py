@@ -1,8 +1,7 @@
 """A plant, parsed once. Episodes, kernels and proofs all run this one description."""
 
-import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,12 +11,14 @@ import numpy as np
 from distill.core import seeds as randomness
 from distill.core.errors import DistillError
 from distill.core.operations import NUMPY, Operations
-from distill.core.spaces import Interface
+from distill.core.spaces import Actions, Interface
 from distill.plants.dynamics import Dynamics
 from distill.plants.expressions import Node
 from distill.plants.formulas import Formula
 from distill.plants.intervals import INTERVALS
+from distill.plants.ranges import Range, box_of
 from distill.plants.requirements import Condition, Requirement, SafeBox, Schedule, is_met
+from distill.plants.sensors import Sensors
 from distill.plants.stepping import Exact, Jumps, RungeKutta, Stepping
 
 MAX_UNSAFE_COST = 1e15
@@ -29,7 +30,9 @@ _TRIAL_STATES = 64
 class Plant:
     """With a `dt`, `dynamics` is the rate of change, and without one it is the next state.
 
-    `interface` is what a controller sees, so its states are the plant's observations.
+    Its variables are the states, and then what is `held` for a period: the `exogenous` values, and
+    the actions that reach it. Observations and sensors read all of those but the actions.
+    `interface` is what a law sees, so its states are the sensors, or else the observations.
     """
 
     interface: Interface
@@ -45,6 +48,10 @@ class Plant:
     observations: Formula | None = None  # None where they are the states
     requirements: tuple[Condition, ...] = ()
     path: str | None = None  # of its file, absolute
+    parameters: tuple[Range, ...] = ()  # those that have a range
+    disturbances: tuple[Range, ...] = ()  # those that have a name
+    sensors: Sensors | None = None  # None where a law reads the observations, exactly
+    delays: tuple[int, ...] = ()  # of each action, in samples
 
     @property
     def name(self) -> str:
@@ -59,8 +66,33 @@ class Plant:
         return len(self.state_names)
 
     @property
+    def exogenous(self) -> tuple[Range, ...]:
+        return self.parameters + self.disturbances
+
+    @property
+    def sensed(self) -> Formula | None:
+        """What a law reads, but for errors. None where that is the states."""
+        return self.sensors.exact if self.sensors else self.observations
+
+    @cached_property
+    def may_lack_a_value(self) -> dict[tuple[str, ...], Formula]:
+        """The observations and the sensors, under their keys, unless they plainly have one."""
+        interface, formulas = self.interface, {}
+        if self.observations:
+            names = interface.for_teacher.state_names
+            formulas[tuple(f"observations.{name}" for name in names)] = self.observations
+        if self.sensors and self.sensors.exact.nonlinear:
+            formulas[tuple(f"sensors.{name}" for name in interface.state_names)] = (
+                self.sensors.exact
+            )
+        return formulas
+
+    @cached_property
     def linear(self) -> bool:
-        return not (self.dynamics.nonlinear or (self.observations and self.observations.nonlinear))
+        """At any one value of its parameters."""
+        parameters = range(self.states, self.states + len(self.parameters))
+        formulas = self.dynamics, self.observations, self.sensed
+        return all(each.is_affine_given(parameters) for each in formulas if each)
 
     @property
     def timed(self) -> bool:
@@ -101,13 +133,14 @@ class Plant:
     def lasting(self) -> list[Condition]:
         return [each for each in self.requirements if each.window.last == np.inf]
 
-    def may_rest(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+    def may_rest(self, state: np.ndarray, held: np.ndarray) -> np.ndarray:
         """Whether states [..., n] meet all that must hold for ever."""
-        met = [is_met(each.margins(state, action)).all(-1) for each in self.lasting]
+        met = [is_met(each.margins(state, held)).all(-1) for each in self.lasting]
         return np.asarray(np.all([self.safe.holds(state), *met], axis=0))
 
     @property
     def disturbed(self) -> np.ndarray:
+        """The indices of the states that have a `disturbance` of their own."""
         return self.dynamics.disturbed
 
     @cached_property
@@ -119,7 +152,8 @@ class Plant:
             return Exact.of(f, dt, stated)
         if stated:
             return RungeKutta(f, dt, stated, stated)
-        return RungeKutta.of(f, dt, *trial_points(self.initial, self.interface), self.state_names)
+        trials = trial_points(self.initial, self.exogenous, self.interface.actions)
+        return RungeKutta.of(f, dt, *trials, self.state_names)
 
     @property
     def transition(self) -> Dynamics:
@@ -132,7 +166,7 @@ class Plant:
         """The operations that a substep and its checks take."""
         f = self.dynamics if isinstance(self.stepping, RungeKutta) else self.transition
         clauses = [node for each in self.requirements for node in each.clauses]
-        seen = self.observations.size if self.observations else 0
+        seen = sum(each.size for each in {self.observations, self.sensed} if each)
         return f.size + seen + f.definitions.size(clauses)
 
     @property
@@ -141,42 +175,18 @@ class Plant:
         stages = self.stepping.substeps * (4 if isinstance(self.stepping, RungeKutta) else 1)
         return stages * self.step_size + self.interface.states * self.interface.actions.size
 
-    def observe(self, state: Any, operations: Operations = NUMPY) -> Any:
-        return self.observations.compute(state, operations) if self.observations else state
-
-    def values(self, state: Any, action: Any, operations: Operations = NUMPY) -> Any:
+    def values(self, state: Any, held: Any, operations: Operations = NUMPY) -> Any:
         """What the names in its expressions stand for."""
         entries = operations["entries"]
-        return self.dynamics.definitions.values([*entries(state), *entries(action)], operations)
+        return self.dynamics.definitions.values([*entries(state), *entries(held)], operations)
 
-    def step_cost(self, state: Any, action: Any, operations: Operations = NUMPY) -> Any:
+    def step_cost(self, state: Any, held: Any, operations: Operations = NUMPY) -> Any:
         """The cost of a step, from the state that it ends in. It may be one constant for all."""
-        return self.cost.compute(self.values(state, action, operations), operations)
-
-    def starts(self, seeds: np.ndarray) -> np.ndarray:
-        """The starting state [B, n] of each reset seed."""
-        return self.within_initial(randomness.uniform(seeds, randomness.START, 0, self.states))
-
-    def within_initial(self, unit: np.ndarray) -> np.ndarray:
-        """Map [-1, 1] onto the initial box, with its faces hit exactly."""
-        low, high = self.initial
-        return np.clip(low * (1 - unit) / 2 + high * (1 + unit) / 2, low, high)
-
-    def corners(self, most: int, rng: np.random.Generator) -> np.ndarray:
-        """Every corner of the initial box, or `most` random ones where it has more."""
-        low, high = self.initial
-        if 2 ** int((low < high).sum()) > most:
-            return self.within_initial(rng.choice([-1.0, 1.0], (most, len(low))))
-        return np.array(list(itertools.product(*map(np.unique, self.initial.T))))
-
-    def noise(self, seeds: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
-        """The disturbance [*steps.shape, B, len(disturbed)] that each reset seed meets."""
-        unit = randomness.uniform(seeds, randomness.DISTURBANCE, steps, len(self.disturbed))
-        return unit * self.noise_bound
+        return self.cost.compute(self.values(state, held, operations), operations)
 
     @property
     def noise_bound(self) -> np.ndarray:
-        """The largest `noise` [len(disturbed)] that its `stepping` is given."""
+        """The largest disturbance [len(disturbed)] that its `stepping` is given."""
         return (self.dynamics if self.continuous else self.transition).noise_bound
 
     def unsafe_cost(self, horizon: int) -> float:
@@ -184,21 +194,28 @@ class Plant:
         if self.stated_unsafe_cost is not None:
             return self.stated_unsafe_cost
         with np.errstate(all="ignore"):
-            limits = self.interface.actions.limits
-            low, high = self.step_cost(self._safe_hull(horizon), limits, INTERVALS)
+            low, high = self.step_cost(self._safe_hull(horizon), self._held_box, INTERVALS)
             bound = horizon * (max(high, 0) - min(low, 0)) + 1
         return float(bound) if bound < MAX_UNSAFE_COST else MAX_UNSAFE_COST
+
+    @property
+    def _held_box(self) -> np.ndarray:
+        """An action that is delayed is zero at first."""
+        limits = self.interface.actions.limits
+        with_zero = np.stack([limits[0].clip(max=0), limits[1].clip(min=0)])
+        return np.hstack([box_of(self.exogenous), with_zero if any(self.delays) else limits])
 
     def _safe_hull(self, horizon: int) -> np.ndarray:
         """A box [2, n] around every state of an episode that stays safe."""
         actions, safe = self.interface.actions, self.safe.bounds
-        work = horizon * (4 * self.stepping.substeps if self.continuous and not self.linear else 1)
+        stepping = self.stepping
+        work = horizon * (4 * stepping.substeps if isinstance(stepping, RungeKutta) else 1)
         if np.isfinite(safe).all() or not actions.bounded or work > _MAX_HULL_STEPS:
             return safe
         box = hull = self.initial
         noise = np.outer([-1, 1], self.noise_bound)
         for _ in range(horizon):
-            box = self.stepping(box, actions.limits, noise, INTERVALS).clip(*safe)
+            box = stepping(box, self._held_box, noise, INTERVALS).clip(*safe)
             hull = np.stack([np.minimum(hull[0], box[0]), np.maximum(hull[1], box[1])])
         return hull
 
@@ -218,9 +235,15 @@ def check_horizon(horizon: int, needed: int, key: str) -> None:
         )
 
 
-def trial_points(initial: np.ndarray, interface: Interface) -> tuple[np.ndarray, np.ndarray]:
-    """Starts, and actions within the limits or else within ±1, from which scales are judged."""
-    actions, seeds = interface.actions, np.arange(_TRIAL_STATES)
-    unit = randomness.uniform(seeds, randomness.START, 0, initial.shape[1] + actions.size)
-    x, u = np.split((1.5 * unit).clip(-1, 1), [initial.shape[1]], axis=1)  # some on the faces
-    return initial.mean(0) + x * np.ptp(initial, axis=0) / 2, actions.clip(actions.from_unit(u))
+def trial_points(
+    initial: np.ndarray, exogenous: Sequence[Range], actions: Actions
+) -> tuple[np.ndarray, np.ndarray]:
+    """Starts, and values to hold, from which scales are judged.
+
+    An action lies within its limits, or else within ±1.
+    """
+    box, seeds = np.hstack([initial, box_of(exogenous)]), np.arange(_TRIAL_STATES)
+    unit = randomness.uniform(seeds, randomness.START, 0, box.shape[1] + actions.size)
+    given, u = np.split((1.5 * unit).clip(-1, 1), [box.shape[1]], axis=1)  # some on the faces
+    x, rest = np.split(box.mean(0) + given * np.ptp(box, axis=0) / 2, [initial.shape[1]], axis=1)
+    return x, np.hstack([rest, actions.clip(actions.from_unit(u))])

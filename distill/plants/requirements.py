@@ -27,7 +27,7 @@ def is_met(margin: Array) -> Array:
 class Window(NamedTuple):
     """When a requirement applies, in steps: throughout, or else at `some` sample.
 
-    An `acting` one reads the actions.
+    An `acting` one reads the actions or a disturbance, which jump at a sample.
     """
 
     first: float = 0.0
@@ -100,7 +100,7 @@ class Requirement(ABC):
         ]
 
     @abstractmethod
-    def margins(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def margins(self, states: np.ndarray, held: np.ndarray) -> np.ndarray:
         """The `clause_margins` [..., K] of arrays."""
 
     @abstractmethod
@@ -168,7 +168,7 @@ class SafeBox(Requirement):
         with np.errstate(all="ignore"):
             return np.asarray(is_met(self.margin(state)))
 
-    def margins(self, states: np.ndarray, actions: np.ndarray | None = None) -> np.ndarray:
+    def margins(self, states: np.ndarray, held: np.ndarray | None = None) -> np.ndarray:
         index, bound, inward = self.faces
         return (states.take(index, -1) - bound) * (inward / self.clause_units) + self.clause_slack
 
@@ -208,7 +208,7 @@ class Condition(Requirement):
     ) -> "Condition":
         """A unit is the size of the clause's constants, or its margin at the `starts` if less.
 
-        Those are [B, n + m], with their actions.
+        Those are [B, ·], with all of the plant's variables.
         """
         nodes = tuple(clause.margin for clause in clauses)
         sizes, bounds = np.transpose([clause[1:] for clause in clauses])
@@ -220,10 +220,10 @@ class Condition(Requirement):
         unit = np.where(np.isfinite(unit), unit, 1)
         return cls(holds, text, nodes, definitions, unit, _ROUNDING * bounds / unit, window)
 
-    def margins(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def margins(self, states: np.ndarray, held: np.ndarray) -> np.ndarray:
         entries = NUMPY["entries"]
         with np.errstate(all="ignore"):
-            each = self.clause_margins(self.definitions.values(entries(states) + entries(actions)))
+            each = self.clause_margins(self.definitions.values(entries(states) + entries(held)))
         return np.stack([np.broadcast_to(margin, states.shape[:-1]) for margin in each], -1)
 
     def written_margin(self, margins: np.ndarray) -> np.ndarray:

@@ -11,6 +11,8 @@ from distill.plants.stepping import MAX_SUBSTEPS
 FORMAT = 3
 SteppingName = Literal["euler", "continuous"]
 MAX_DEFINITIONS, MAX_REQUIREMENTS = 1024, 100
+# A proof's work grows steeply with the ranges, and each sample of delay is one more state.
+MAX_RANGES, MAX_DISTURBANCES, MAX_DELAY = 12, 32, 32
 
 
 def _ordered(bounds: list[float]) -> list[float]:
@@ -37,19 +39,48 @@ def _in_lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _as_range(value: Any) -> Any:
+    if type(value) in (int, float):
+        return [value, value]
+    if not isinstance(value, list):
+        raise ValueError(f"expected a number, or a range [low, high]; got {value!r:.60}.")
+    return value
+
+
+def _as_sensor(value: Any) -> Any:
+    return value if isinstance(value, dict) else {"reads": value}
+
+
+def _whole_samples(value: Any) -> Any:
+    if type(value) not in (int, float) or not 0 <= value <= MAX_DELAY or value % 1:
+        raise ValueError(
+            f"expected a whole number of samples from 0 to {MAX_DELAY}, and not a time; "
+            f"got {value!r:.60}."
+        )
+    return value
+
+
 Bounds = Annotated[list[float], AfterValidator(_ordered)]
+FiniteBounds = Annotated[list[Finite], AfterValidator(_ordered)]
 Expression = Annotated[str, BeforeValidator(_as_text)]
 
 
 class _State(Schema):
     dynamics: Expression | None = None
-    initial: Annotated[list[Finite], AfterValidator(_ordered)]
+    initial: FiniteBounds
     safe: Bounds | None = None
     disturbance: NonNegative = 0.0
 
 
 class _Action(Schema):
     limits: Bounds
+    delay: Annotated[int, BeforeValidator(_whole_samples)] = 0
+
+
+class _Sensor(Schema):
+    reads: Expression
+    noise: NonNegative = 0.0
+    resolution: NonNegative = 0.0
 
 
 class Entry(Schema):
@@ -77,11 +108,18 @@ class PlantFile(Schema):
     unsafe_cost: NonNegative | None = None
     A: list[list[Finite]] | None = None
     B: list[list[Finite]] | None = None
-    parameters: dict[str, Finite] = Field(default_factory=dict)
+    # A number is held as a range with no width.
+    parameters: dict[str, Annotated[FiniteBounds, BeforeValidator(_as_range)]] = Field(
+        default_factory=dict
+    )
+    disturbances: dict[str, FiniteBounds] = Field(default_factory=dict, max_length=MAX_DISTURBANCES)
     states: dict[str, _State] = Field(min_length=1)
     actions: dict[str, _Action] = Field(min_length=1, max_length=MAX_STATES)
     definitions: dict[str, Expression] = Field(default_factory=dict, max_length=MAX_DEFINITIONS)
     observations: dict[str, Expression] | None = Field(None, min_length=1, max_length=MAX_STATES)
+    sensors: dict[str, Annotated[_Sensor, BeforeValidator(_as_sensor)]] | None = Field(
+        None, min_length=1, max_length=MAX_STATES
+    )
     requirements: list[Entry] = Field(default_factory=list, max_length=MAX_REQUIREMENTS)
 
     @model_validator(mode="after")
@@ -90,6 +128,15 @@ class PlantFile(Schema):
             raise ValueError(f'stepping = "{self.stepping}" needs dt, the control period.')
         if self.substeps and not self.continuous:
             raise ValueError('substeps needs dt, and stepping = "continuous".')
+        return self
+
+    @model_validator(mode="after")
+    def _ranges_are_few(self) -> "PlantFile":
+        if (count := sum(low < high for low, high in self.parameters.values())) > MAX_RANGES:
+            raise ValueError(
+                f"parameters: {count:,} have a range; the limit is {MAX_RANGES}. "
+                "Give a single value to those that matter least."
+            )
         return self
 
     @property

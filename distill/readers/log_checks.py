@@ -196,7 +196,7 @@ def in_units_of(
     if not odd:
         return log
     scaled = log.scaled(needed)
-    if plant and not plant.observations and set(odd.values()) == {DEGREE}:
+    if plant and not plant.sensed and set(odd.values()) == {DEGREE}:
         inside = [plant.safe.holds(each.states).mean() for each in (log, scaled)]
         if inside[0] < _MOSTLY < inside[1]:
             note(f"{log.source.name}: taking {', '.join(odd)} from degrees to radians.")

@@ -16,26 +16,32 @@ STATE_PREFIX = "state."  # of a state's column, where an observation has the sam
 
 
 def parse_states(
-    given: Any, names: Sequence[str], titles: Mapping[str, str] | None = None
+    given: Any,
+    names: Sequence[str],
+    titles: Mapping[str, str] | None = None,
+    optional: Sequence[str] = (),
 ) -> np.ndarray:
-    """States [B, n] from text, a CSV or NPY file, a mapping by name or title, or an array."""
+    """States [B, n + k] from text, a CSV or NPY file, a mapping by name or title, or an array.
+
+    The values of the k `optional` names follow those of the `names`, and are NaN if left out.
+    """
     titles = titles or {}
     if isinstance(given, os.PathLike) or _names_a_file(given):
-        states = _from_file(Path(given), names, titles)
-    elif isinstance(given, Mapping):
-        states = _by_name(list(given.items()), names, titles)
-    elif isinstance(given, str) and "=" in given:
-        states = _by_name(_pairs(given), names, titles)
+        states = _from_file(Path(given), names, titles, optional)
+    elif isinstance(given, Mapping) or (isinstance(given, str) and "=" in given):
+        states = parse_named(given, "--state", names, optional, titles)
     else:
         states = real_array(parse_numbers(given, "--state", flat=False), "--state")
-    if states.shape[1] == 1 and len(states) == len(names):  # one state, as a column
+    width = len(names) + len(optional)
+    if states.shape[1] == 1 < len(names) and len(states) in (len(names), width):  # as a column
         states = states.T
-    if states.shape[1] != len(names):
+    if states.shape[1] not in (len(names), width):
+        more = f", which all of {', '.join(optional)} may follow" if optional else ""
         raise DistillError(
-            f"A state has {len(names)} values ({', '.join(titled(names, titles))}); "
+            f"A state has {len(names)} values ({', '.join(titled(names, titles))}){more}; "
             f"got {states.shape[1]}."
         )
-    return states
+    return np.pad(states, ((0, 0), (0, width - states.shape[1])), constant_values=np.nan)
 
 
 def parse_numbers(given: Any, flag: str, flat: bool = True) -> np.ndarray:
@@ -63,42 +69,62 @@ def _names_a_file(given: Any) -> bool:
     return isinstance(given, str) and given.lower().endswith((".csv", ".npy", ".txt", ".tsv"))
 
 
-def _pairs(text: str) -> list[tuple[str, float]]:
+def _pairs(text: str, flag: str) -> list[tuple[str, float]]:
     """Names may hold spaces, so each value ends at the first separator after its `=`."""
     name, *rest = text.strip().strip("[](){}").split("=")
     pairs = []
     for part in rest:
         value, *following = re.split(r"[,;\s]+", part.strip(), maxsplit=1)
-        pairs.append((name.strip(), _number(value, "--state")))
+        pairs.append((name.strip(), _number(value, flag)))
         name = "".join(following)
     if name:
-        raise DistillError(f"--state: expected name=value, found {name[:40]!r}.")
+        raise DistillError(f"{flag}: expected name=value, found {name[:40]!r}.")
     return pairs
 
 
-def _by_name(
-    pairs: list[tuple[str, Any]], names: Sequence[str], titles: Mapping[str, str]
+def parse_named(
+    given: Mapping[str, Any] | str,
+    flag: str,
+    names: Sequence[str],
+    optional: Sequence[str] = (),
+    titles: Mapping[str, str] | None = None,
 ) -> np.ndarray:
+    """One row [1, n + k] as in `parse_states`, from a mapping or text such as `x=1,v=0`."""
+    titles, pairs = titles or {}, _pairs(given, flag) if isinstance(given, str) else given.items()
     names = titled(names, titles)
-    values = {titles.get(key, key): value for key, value in pairs}
+    known, values = [*names, *optional], {titles.get(key, key): value for key, value in pairs}
     for key in values:
-        if key not in names:
-            hint = suggest(str(key), names) or f" Expected {', '.join(names)}."
-            raise DistillError(f"--state: unknown name {key!r:.40}.{hint}")
-    if len(pairs) != len(names) or len(values) != len(names):
-        raise DistillError(f"--state should give each of {', '.join(names)} once.")
-    return real_array(parse_numbers([values[name] for name in names], "--state"), "--state")
+        if key not in known:
+            hint = suggest(str(key), known) or f" Expected {', '.join(known)}."
+            raise DistillError(f"{flag}: unknown name {key!r:.40}.{hint}")
+    if len(pairs) != len(values) or not values.keys() >= set(names):
+        raise DistillError(f"{flag} should give each of {', '.join(names or values)} once.")
+    row = np.full((1, len(known)), np.nan)
+    numbers = real_array(parse_numbers(list(values.values()), flag), flag)
+    if numbers.size != len(values):
+        raise DistillError(f"{flag} should give one number for each name.")
+    row[0, list(map(known.index, values))] = numbers.ravel()
+    return row
 
 
-def _from_file(path: Path, names: Sequence[str], titles: Mapping[str, str]) -> np.ndarray:
-    table = read_table(path, (*names, *titles.values()))
+def _from_file(
+    path: Path, names: Sequence[str], titles: Mapping[str, str], optional: Sequence[str]
+) -> np.ndarray:
+    table = read_table(path, (*names, *titles.values(), *optional))
     if table.header is None:
         return table.whole()
+
+    def column(name: str) -> int | None:
+        marked = table.find(STATE_PREFIX + name)
+        return table.find(name) if marked is None else marked
+
     names = table.spelling(names, titles)
-    marked = (STATE_PREFIX * (table.find(STATE_PREFIX + name) is not None) + name for name in names)
-    found = list(map(table.find, marked))
-    if None not in found:
-        return table.columns([index for index in found if index is not None])
+    found = list(map(column, (*names, *optional)))
+    if None not in found[: len(names)]:
+        values = table.columns([index for index in found if index is not None])
+        states = np.full((len(values), len(found)), np.nan)
+        states[:, [index is not None for index in found]] = values
+        return states
     if len(table.header) != len(names) or any(at not in (None, i) for i, at in enumerate(found)):
         raise DistillError(f"{path}: expected the columns {', '.join(names)}.")
     return table.whole()

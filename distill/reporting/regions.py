@@ -20,7 +20,7 @@ def of_run(
 ) -> list[Panel]:
     """Along the first of the `shown` episodes that switches."""
     law, trace = law_of(controller), run.trace
-    states, episode = trace.states.cpu().numpy(), trace.episode.cpu().numpy()
+    states, episode = trace.readings.cpu().numpy(), trace.episode.cpu().numpy()
     regions = law.region(states)
     index = next((i for i in shown if np.ptp(regions[episode == i])), shown[0])
     rows = np.flatnonzero(episode == index)[:_MOST_STEPS]

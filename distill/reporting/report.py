@@ -15,6 +15,7 @@ from distill.core.seeds import report_seeds
 from distill.evaluation.closed_loop import equilibrium, run_both
 from distill.evaluation.figures import Figures
 from distill.laws.controller import Controller, for_reading, law_of
+from distill.loops.open_loop import OpenLoop
 from distill.reporting import pages, regions
 from distill.reporting.drawing import Panel
 from distill.reporting.headline import headline
@@ -110,16 +111,16 @@ def _closed_loop(
     # The controller's worst episode is always among those drawn.
     picks = {int(runs[-1].returns.argmin()), *range(min(task.sizes.plotting, len(runs[0].seeds)))}
     episodes = {who: [_course(task, run, i) for i in sorted(picks)] for who, run in named.items()}
-    names = plant.state_names if plant and plant.observations else controller.state_names
+    names = plant.state_names if plant and plant.sensed else controller.state_names
     drawn += [trajectories(names, dt, episodes, plant, outline), commands(controller, dt, episodes)]
     if law_of(controller).switches:
         drawn += regions.of_run(controller, runs[-1], sorted(picks), dt)
     if plant and plant.requirements:
         drawn.append(requirements(plant, episodes, outline))
     if len(runs) == 2:
-        theirs, ours = task.interface.actions.apply(visited.outputs), controller(visited.states)
+        theirs, ours = task.interface.actions.apply(visited.outputs), controller(visited.readings)
         drawn.append(actions(controller, theirs.cpu().numpy(), ours.cpu().numpy()))
-    drawn.append(coefficients(controller, visited.states.std(0, correction=0).cpu().numpy()))
+    drawn.append(coefficients(controller, visited.readings.std(0, correction=0).cpu().numpy()))
     if (
         (point := task.operating_point(law_of(controller)))
         and point.at_rest
@@ -132,10 +133,17 @@ def _closed_loop(
 def _course(task: Task, run: Episodes, index: int) -> Course:
     states, plant = run.path(index), task.plant
     outputs = run.trace.outputs[run.trace.episode == index].cpu().numpy()
-    taken, steps = task.interface.actions.apply(outputs).reshape(len(outputs), -1), len(outputs)
-    if plant and plant.continuous and steps < _FINELY_DRAWN:
-        noise = plant.noise(run.seeds[index : index + 1], np.arange(steps))[:, 0]
-        states = np.vstack([at_substeps(plant, states[:-1], taken, noise), states[-1]])
-    taken = np.vstack([taken.repeat((len(states) - 1) // steps, 0), taken[-1]])
+    held, steps = task.interface.actions.apply(outputs).reshape(len(outputs), -1), len(outputs)
+    if plant:
+        loop, before = OpenLoop(plant), states[:-1]
+        signals = loop.drawn(run.seeds[index : index + 1], np.arange(steps))[:, 0]
+        held, states = (
+            loop.held(before, loop.send(before, held).inputs, signals),
+            loop.split(states)[0],
+        )
+        if plant.continuous and steps < _FINELY_DRAWN:
+            pushes = signals[:, : len(plant.disturbed)] * plant.noise_bound
+            states = np.vstack([at_substeps(plant, states[:-1], held, pushes), states[-1]])
+    held = np.vstack([held.repeat((len(states) - 1) // steps, 0), held[-1]])
     times = np.linspace(0, steps * (task.interface.dt or 1), len(states))
-    return Course(times, np.where(np.abs(states) < 1e100, states, np.nan), taken)
+    return Course(times, np.where(np.abs(states) < 1e100, states, np.nan), held)

@@ -37,7 +37,7 @@ class Course(NamedTuple):
 
     times: np.ndarray  # [T]
     states: np.ndarray  # [T, n]
-    actions: np.ndarray  # [T, m], or the choices [T, 1]
+    held: np.ndarray  # [T, ·]: any exogenous values of a plant, and then the actions or the choice
 
 
 Courses = dict[str, list[Course]]  # under "teacher" and "controller"
@@ -90,7 +90,7 @@ def commands(controller: Controller, dt: float | None, runs: Courses) -> Panel:
     def draw(figure: Any) -> None:
         for index, axes in enumerate(grid(figure, len(shown))):
             for place, (who, (times, _, values)) in enumerate(first.items()):
-                x, y = times[times <= end], values[times <= end, index]
+                x, y = times[times <= end], values[times <= end, index - len(names)]
                 if actions.discrete:  # as lines, choices that alternate would fill the plot
                     axes.plot(x, y + 0.2 * place - 0.1, "|", c=COLOURS[who])
                 else:
@@ -128,7 +128,7 @@ def requirements(plant: Plant, runs: Courses, outline: Outline | None) -> Panel:
             _plot(
                 axes,
                 runs,
-                lambda c, r=each: (c.times, r.written_margin(r.margins(c.states, c.actions))),
+                lambda c, r=each: (c.times, r.written_margin(r.margins(c.states, c.held))),
             )
             if outline is not None:
                 least = outline.least[:, index - len(plant.requirements)]
@@ -200,7 +200,7 @@ def _broken(plant: Plant, each: Condition, values: dict[int, np.ndarray]) -> np.
     states = np.zeros((*next(iter(values.values())).shape, plant.states))
     for index, own in values.items():
         states[..., index] = own
-    margins = each.margins(states, np.zeros(plant.interface.actions.size))
+    margins = each.margins(states, np.zeros(len(plant.exogenous) + plant.interface.actions.size))
     return np.asarray(~(margins[..., _reading(each, set(values))] >= 0).all(-1))
 
 

@@ -1,6 +1,7 @@
 """The batched environment interface, and its implementation for plants."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from distill.core.spaces import Interface
+from distill.loops.open_loop import OpenLoop
 from distill.plants.courses import Course
 from distill.plants.plant import Plant
-from distill.sim.runs import Run
+from distill.sim.runs import SeededRun
 
 
 class Step(NamedTuple):
@@ -34,18 +36,24 @@ class Environment(ABC):
     batch = 4096  # the most episodes that one reset takes
     threads: int | None = None  # how many torch may use while episodes run, where that is limited
     steps_taken = 0
-    run: Run | None = None  # a plant's own states and their monitor
+    run: SeededRun | None = None  # a plant's own states, its sensors and their monitor
 
     @abstractmethod
-    def reset(self, seeds: np.ndarray, horizon: int, states: np.ndarray | None = None) -> Tensor:
-        """Start one episode per reset seed, from `states` where given. Return observations."""
+    def reset(
+        self,
+        seeds: np.ndarray,
+        horizon: int,
+        states: np.ndarray | None = None,
+        courses: Sequence[Course] = (),
+    ) -> Tensor:
+        """Start one episode per reset seed, from `states` where given. Return observations.
 
-    @abstractmethod
-    def step(self, outputs: Tensor, gain: float = 1.0, disturbance: Course | None = None) -> Step:
-        """Apply policy outputs [B, m]: clipped and then scaled by `gain`, or their argmax.
-
-        A plant takes `disturbance` in place of its random one.
+        A plant's signals follow the `courses`, in place of their random ones.
         """
+
+    @abstractmethod
+    def step(self, outputs: Tensor, gain: float = 1.0) -> Step:
+        """Apply policy outputs [B, m]: clipped and then scaled by `gain`, or their argmax."""
 
     @abstractmethod
     def keep(self, rows: Tensor) -> None:
@@ -56,38 +64,33 @@ class Environment(ABC):
 
 
 class PlantEnvironment(Environment):
-    run: Run
+    run: SeededRun
 
     def __init__(self, plant: Plant) -> None:
-        self.interface, self._plant = plant.interface, plant
+        self.interface, self.loop = plant.interface, OpenLoop(plant)
         self._unsafe_cost = cache(plant.unsafe_cost)
 
-    def reset(self, seeds: np.ndarray, horizon: int, states: np.ndarray | None = None) -> Tensor:
-        self._seeds, self._horizon = seeds, horizon
-        self.run = Run(self._plant, self._plant.starts(seeds) if states is None else states)
+    def reset(
+        self,
+        seeds: np.ndarray,
+        horizon: int,
+        states: np.ndarray | None = None,
+        courses: Sequence[Course] = (),
+    ) -> Tensor:
+        self.run, self._horizon = SeededRun(self.loop, seeds, states, courses), horizon
         return on_cpu(self.run.observation)
 
-    def _disturbance(self, course: Course | None) -> np.ndarray | None:
-        if not len(self._plant.disturbed):
-            return None
-        if course is None:
-            return self._plant.noise(self._seeds, self.run.steps)
-        chosen = course(np.array([self.run.steps])) * self._plant.noise_bound
-        return chosen.repeat(len(self._seeds), axis=0)
-
-    def step(self, outputs: Tensor, gain: float = 1.0, disturbance: Course | None = None) -> Step:
-        run, charged = self.run, self.run.monitor.failures
+    def step(self, outputs: Tensor, gain: float = 1.0) -> Step:
+        run = self.run
         with np.errstate(all="ignore"):
             action = gain * self.interface.actions.clip(outputs.numpy())
-        run.advance(action, self._disturbance(disturbance))
-        reward = on_cpu(run.rewards(action, charged, self._unsafe_cost(self._horizon)))
+        reward = on_cpu(run.step(action, self._unsafe_cost(self._horizon)))
         self.steps_taken += len(action)
         left = on_cpu(run.monitor.ended, torch.bool)
         over = torch.full_like(left, run.steps >= self._horizon)
         return Step(on_cpu(run.observation), reward, left, over)
 
     def keep(self, rows: Tensor) -> None:
-        self._seeds = self._seeds[rows.numpy()]
         self.run.keep(rows.numpy())
 
 

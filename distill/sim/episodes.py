@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError
-from distill.core.seeds import SENSOR, keys_of
+from distill.core.seeds import GAUSSIAN_NOISE, keys_of
 from distill.core.spaces import Interface
 from distill.plants.courses import Course
 from distill.sim.environment import Environment
@@ -23,7 +23,7 @@ _MOST_RECORDED = 2 << 30  # bytes; putting them in order takes as much again
 class Moment(NamedTuple):
     """What a policy may look at."""
 
-    frames: Tensor  # [B, depth, n]: the latest observations, newest last
+    frames: Tensor  # [B, depth, n]: the latest observations or readings, newest last
     step: Tensor  # [B]: steps since the reset; frames from before the reset hold no meaning
     episode: Tensor  # [B]: the index of each episode among those asked for
 
@@ -33,6 +33,7 @@ class Driver(NamedTuple):
 
     outputs: Callable[[Moment], Tensor]
     depth: int = 1
+    reads_sensors: bool = False  # where a plant has those, in place of its observations
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Perturbations:
 
     gain: float = 1.0
     delay: int = 0  # steps; until the first command arrives, the outputs are zero
-    noise: np.ndarray | None = None  # [n], the standard deviation of Gaussian sensor noise
-    disturbance: Course | None = None  # in place of a plant's random one
+    noise: np.ndarray | None = None  # [n] or [1], the standard deviation of more, Gaussian, noise
+    courses: tuple[Course, ...] = ()  # in place of a plant's random signals
 
 
 class Trace(NamedTuple):
@@ -53,7 +54,13 @@ class Trace(NamedTuple):
     rewards: Tensor  # [N]
     step: Tensor  # [N]
     episode: Tensor  # [N]
-    inner: Tensor  # a plant's own states where those are not what is observed, and else [N, 0]
+    inner: Tensor  # a plant's open loop's state where that is not what is observed; else [N, 0]
+    sensed: Tensor  # a plant's sensors' readings where it has those; else [N, 0]
+
+    @property
+    def readings(self) -> Tensor:
+        """What a law sees."""
+        return self.sensed if self.sensed.shape[1] else self.states
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Episodes:
     terminated: np.ndarray
     final: np.ndarray  # [B, n], the last observation
     final_inner: np.ndarray  # as in `Trace`
+    final_sensed: np.ndarray
     monitor: Monitor | None  # on a plant
     recorded: Trace | None
     success: np.ndarray  # [B], as in each one's last `Step`
@@ -76,7 +84,7 @@ class Episodes:
         return self.monitor.failed_at < np.inf
 
     def path(self, index: int) -> np.ndarray:
-        """One episode's states [T + 1, ·]: the plant's own, or else the observations."""
+        """One episode's states [T + 1, ·]: the open loop's, or else the observations."""
         trace, inner = self.trace, bool(self.final_inner.size)
         rows = slice(int(self.lengths[:index].sum()), int(self.lengths[: index + 1].sum()))
         before = (trace.inner if inner else trace.states)[rows].cpu().numpy()
@@ -129,31 +137,34 @@ def _run(
     returns = torch.zeros(count, dtype=torch.float64, device=device)
     lengths = torch.zeros(count, dtype=torch.long, device=device)
     terminated = torch.zeros(count, dtype=torch.bool, device=device)
-    final = returns.new_zeros(count, env.interface.states)
+    final = returns.new_zeros(count, env.interface.for_teacher.states)
     steps: list[Trace] = []
-    recorded, final_inner, monitor = 0, np.zeros((count, 0)), None
+    recorded, monitor, final_unseen = 0, None, [np.zeros((count, 0))] * 2
     success = np.full(count, np.nan)
     sense = _sensor(perturbations, seeds, device)
     for first in range(0, count, env.batch):
         part = slice(first, min(first + env.batch, count))
         episode = torch.arange(part.start, part.stop, device=device)
-        state = env.reset(seeds[part], horizon, None if states is None else states[part])
+        starts = None if states is None else states[part]
+        state = env.reset(seeds[part], horizon, starts, perturbations.courses)
         if env.run and not first:
-            final_inner = np.zeros((count, _inner(env, state).shape[1]))
+            final_unseen = [np.zeros((count, each.shape[1])) for each in _unseen(env, state)]
             monitor = Monitor.start(env.run.plant, count)
         frames = state[:, None].expand(-1, driver.depth, -1)
         in_flight = [state.new_zeros(len(state), env.interface.actions.size)] * perturbations.delay
         for time in range(horizon):
-            seen = sense(state, episode, time)[:, None]
+            inner, sensed = _unseen(env, state)
+            seen = sensed if driver.reads_sensors and sensed.numel() else state
+            seen = sense(seen, episode, time)[:, None]
             frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
             clock = torch.full_like(episode, time)
             in_flight.append(driver.outputs(Moment(frames, clock, episode)))
-            outputs, inner = in_flight.pop(0), _inner(env, state)
-            step = env.step(outputs, perturbations.gain, perturbations.disturbance)
+            step = env.step(outputs := in_flight.pop(0), perturbations.gain)
             if record:
-                steps.append(Trace(state, outputs, step.reward, clock, episode, inner))
+                steps.append(Trace(state, outputs, step.reward, clock, episode, inner, sensed))
                 recorded += len(episode)
-                check_recording(env.interface, recorded / count, count, inner.shape[1])
+                more = inner.shape[1] + sensed.shape[1]
+                check_recording(env.interface, recorded / count, count, more)
             returns.index_add_(0, episode, step.reward)
             state = step.observation
             if (ended := (step.terminated | step.truncated).numpy()).any():
@@ -163,7 +174,8 @@ def _run(
                     success[episode.numpy()] = step.success
                 if env.run and monitor:
                     rows = episode.numpy()[ended]
-                    final_inner[rows] = _inner(env, state).numpy()[ended]
+                    for kept, now in zip(final_unseen, _unseen(env, state), strict=True):
+                        kept[rows] = now.numpy()[ended]
                     monitor[rows] = env.run.monitor[ended]
                 if ended.all():
                     break
@@ -174,13 +186,17 @@ def _run(
             check_recording(env.interface, recorded / part.stop, count)
     results = (values.cpu().numpy() for values in (returns, lengths, terminated, final))
     trace = _in_episode_order(steps, lengths) if record else None
-    return Episodes(seeds, *results, final_inner, monitor, trace, success)  # type: ignore[call-arg,arg-type]
+    return Episodes(seeds, *results, *final_unseen, monitor, trace, success)  # type: ignore[call-arg,arg-type]
 
 
-def _inner(env: Environment, observed: Tensor) -> Tensor:
-    if env.run and env.run.plant.observations:
-        return observed.new_tensor(env.run.state)
-    return observed[:, :0]
+def _unseen(env: Environment, observed: Tensor) -> tuple[Tensor, Tensor]:
+    """`inner` and `sensed`, as in `Trace`."""
+    inner = sensed = observed[:, :0]
+    if (run := env.run) and (run.plant.observations or run.loop.size > run.plant.states):
+        inner = observed.new_tensor(run.state)
+    if run and run.plant.sensors:
+        sensed = observed.new_tensor(run.reading)
+    return inner, sensed
 
 
 def check_recording(env: Interface, mean_length: float, episodes: int, inner: int = 0) -> None:
@@ -199,7 +215,7 @@ def _sensor(
     """What is seen of the states of some episodes, at a step."""
     if perturbations.noise is None:
         return lambda state, episode, time: state
-    keys = torch.tensor(keys_of(seeds, SENSOR), device=device)
+    keys = torch.tensor(keys_of(seeds, GAUSSIAN_NOISE), device=device)
     scale = torch.tensor(2**0.5 * perturbations.noise, device=device)
     return lambda state, episode, time: (
         state + scale * uniform(keys[episode], range(time, time + 1), state.shape[1])[0].erfinv()

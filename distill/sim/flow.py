@@ -15,14 +15,14 @@ class Flow:
     """What each of B episodes holds for one period."""
 
     stepping: Exact | RungeKutta
-    action: np.ndarray  # [B, m]
+    held: np.ndarray  # [B, ·], as the plant's equations take it
     noise: np.ndarray  # [B, d]
     ranges: np.ndarray  # [B, n], how far each state has moved so far
     checked: np.ndarray  # [B]; `path` clears it where the tolerance cannot be met
 
     def __getitem__(self, rows: np.ndarray) -> "Flow":
-        held = self.action, self.noise, self.ranges, self.checked
-        return Flow(self.stepping, *(column[rows] for column in held))
+        columns = self.held, self.noise, self.ranges, self.checked
+        return Flow(self.stepping, *(column[rows] for column in columns))
 
     @property
     def count(self) -> int:
@@ -55,7 +55,7 @@ class Flow:
 
     def _stalled(self, before: np.ndarray, after: np.ndarray, h: np.ndarray) -> np.ndarray:
         """Next to a switch the stages can cancel at any h, which the estimate cannot see."""
-        first, last = (h * self.stepping.rates(x, self.action, self.noise) for x in (before, after))
+        first, last = (h * self.stepping.rates(x, self.held, self.noise) for x in (before, after))
         due = np.minimum(np.abs(first), np.abs(last)) * (first * last > 0)
         return np.asarray(
             (4 * np.abs(after - before) + self._tolerance(before, after) < due).any(1)
@@ -68,7 +68,7 @@ class Flow:
         return np.stack([node.T for node in nodes]).swapaxes(1, 2)
 
     def _step(self, x: np.ndarray, h: np.ndarray) -> np.ndarray:
-        stepping, u, w = self.stepping, np.asfortranarray(self.action), self.noise
+        stepping, u, w = self.stepping, np.asfortranarray(self.held), self.noise
         if isinstance(stepping, RungeKutta):
             return stepping.over(h.item() if len(h) == 1 else h, x, u, w)
         if len(h) == 1:

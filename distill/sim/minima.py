@@ -15,7 +15,7 @@ def least_margins(
     """Each clause's least margin [B, K] from `first` to `last`, and when [B] one is first seen
     below zero, or inf. Times are shares of the period, which `nodes` [S + 1, B, n] span."""
     times, states = _within(flow, nodes, first, last)
-    margins = margins_of(requirement, states, flow.action)
+    margins = margins_of(requirement, states, flow.held)
     least = margins.min(0)
     when = np.where((margins < 0).any(2), times[:, None], np.inf).min(0)
     with np.errstate(invalid="ignore"):
@@ -31,17 +31,15 @@ def least_margins(
         begin, end = times[before, pick], times[after, pick]
         states = flow[rows].path(states[before, pick], (end - begin).round(15), _POINTS)
         times = np.linspace(begin, end, _POINTS + 1)
-        curves = margins_of(requirement, states, flow.action[rows])[
-            :, np.arange(len(rows)), clauses
-        ]
+        curves = margins_of(requirement, states, flow.held[rows])[:, np.arange(len(rows)), clauses]
         np.minimum.at(least, (rows, clauses), curves.min(0))
         np.minimum.at(when, rows, np.where(curves < 0, times, np.inf).min(0))
     return least, when
 
 
-def margins_of(requirement: Requirement, states: np.ndarray, action: np.ndarray) -> np.ndarray:
+def margins_of(requirement: Requirement, states: np.ndarray, held: np.ndarray) -> np.ndarray:
     """NaN counts as broken."""
-    margins = requirement.margins(states, action)
+    margins = requirement.margins(states, held)
     return np.where(np.isnan(margins), -np.inf, margins)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distill.loops.open_loop import OpenLoop
 from distill.plants.plant import Plant
 from distill.plants.requirements import Condition
 from distill.sim.flow import Flow
@@ -50,7 +51,7 @@ class Monitor:
         return (self.broken_at < np.inf).sum(1)
 
     def watch(
-        self, step: int, before: np.ndarray, after: np.ndarray, inputs: np.ndarray,
+        self, step: int, before: np.ndarray, after: np.ndarray, held: np.ndarray,
         path: tuple[Flow, np.ndarray] | None,
     ) -> None:  # fmt: skip
         """Take in one period. A continuous plant gives its `path`, with the states at substeps."""
@@ -58,13 +59,13 @@ class Monitor:
             if not requirement.clauses:
                 continue
             if schedule.opens(step):
-                self._at_sample(index, step, margins_of(requirement, before, inputs))
+                self._at_sample(index, step, margins_of(requirement, before, held))
             if (part := schedule.part(step)) and schedule.dense and path:
                 least, share = least_margins(requirement, *path, *part)
                 np.minimum(self.margins[index], least, out=self.margins[index])
                 self._break(index, step + share)
             elif part:
-                self._at_sample(index, step + 1, margins_of(requirement, after, inputs))
+                self._at_sample(index, step + 1, margins_of(requirement, after, held))
             if schedule.some and requirement.window.last <= step + 1:
                 missed = (self.margins[index] < 0).any(1)
                 self._break(index, np.where(missed, requirement.window.last, np.inf))
@@ -92,15 +93,14 @@ class Monitor:
             cut = self.ended & np.logical_not(reached) & (each.window.last > step)
             self._break(index, np.where(cut, step, np.inf))
 
-    def failure(self, row: int, state: np.ndarray) -> str:
-        """What an episode broke first. `state` is its last."""
-        plant, times = self.plant, self.broken_at[row]
-        if not np.isfinite(state).all() and np.ceil(times[0]) == np.ceil(times.min()):
-            return plant.safe.broken(state)
+    def failure(self, row: int, loop: OpenLoop, state: np.ndarray) -> str:
+        """What an episode broke first. `state` is the last of its `loop`."""
+        plant, times, x = self.plant, self.broken_at[row], loop.split(state)[0]
+        if not np.isfinite(x).all() and np.ceil(times[0]) == np.ceil(times.min()):
+            return plant.safe.broken(x)
         if index := int(times.argmin()):
             return plant.requirements[index - 1].text
         if (self.margins[0][row] < 0).any():
             return plant.safe.clause_name(int(self.margins[0][row].argmin()))
-        with np.errstate(all="ignore"):
-            lost = np.flatnonzero(~np.isfinite(plant.observe(state)))
-        return f"{plant.interface.state_names[lost[0]] if len(lost) else 'the cost'} is finite"
+        lost = loop.lacking_a_value(state)
+        return f"{lost[0].partition('.')[2] if lost else 'the cost'} is finite"

@@ -1,17 +1,18 @@
 """The accurate simulation, which has the last word on what fails. It needs no torch.
 
-A `Run` steps a plant under any inputs, as episodes need. `simulate` closes the loop around one.
+A `Run` steps an open loop. Episodes drive a `SeededRun`, and `simulate` closes the loop around one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from distill.core.errors import DistillError, warn
 from distill.core.operations import NUMPY
 from distill.loops.closed_loop import ClosedLoop
+from distill.loops.open_loop import OpenLoop, Sample
 from distill.loops.scenarios import Scenarios, relay_signals
-from distill.plants.plant import Plant
+from distill.plants.courses import Course
 from distill.plants.stepping import Exact, RungeKutta
 from distill.sim.flow import Flow
 from distill.sim.monitor import Monitor
@@ -20,41 +21,47 @@ MAX_COST = 1e100  # of one step, so that statistics of a diverging plant stay fi
 
 
 class Run:
-    """A batch of B episodes from `states` [B, n], with every requirement watched."""
+    """A batch of B episodes from a loop's `states` [B, N], with every requirement watched."""
 
-    def __init__(self, plant: Plant, states: np.ndarray) -> None:
-        self.plant, self.state, self.steps = plant, states, 0
-        self.monitor = Monitor.start(plant, len(states))
-        self._hull, self._checked = np.stack([states, states]), np.ones(len(states), bool)
+    def __init__(self, loop: OpenLoop, states: np.ndarray) -> None:
+        self.loop, self.plant, self.state, self.steps = loop, loop.plant, states, 0
+        self.monitor = Monitor.start(loop.plant, len(states))
+        self._hull, self._checked = np.stack([self.x, self.x]), np.ones(len(states), bool)
         with np.errstate(all="ignore"):
-            self.observation = plant.observe(states)
-        if plant.observations and len(lost := np.argwhere(~np.isfinite(self.observation))):
-            name, start = plant.interface.state_names[lost[0, 1]], states[lost[0, 0]].tolist()
+            finite = _all_finite(loop.must_be_finite(states, loop.calm(states)))
+        if not np.all(finite):
+            start = states[np.argmin(finite)]
             raise DistillError(
-                f"{plant.name}: observations.{name} has no value at the start {start}."
+                f"{loop.plant.name}: {loop.lacking_a_value(start)[0]} has no value at the start "
+                f"{loop.split(start)[0].tolist()}."
             )
 
+    @property
+    def x(self) -> np.ndarray:
+        """The plant's own states [B, n]."""
+        return self.state[:, : self.plant.states]
+
     def keep(self, rows: np.ndarray) -> None:
-        self.state, self.observation = self.state[rows], self.observation[rows]
-        self.monitor, self._checked = self.monitor[rows], self._checked[rows]
-        self._hull = self._hull[:, rows]
+        self.state, self.monitor = self.state[rows], self.monitor[rows]
+        self._hull, self._checked = self._hull[:, rows], self._checked[rows]
 
     @np.errstate(all="ignore")
-    def advance(self, inputs: np.ndarray, disturbance: np.ndarray | None) -> None:
-        """Take one step, with `inputs` [B, m] and `disturbance` [B, d] held."""
-        plant, before, stepping, path = self.plant, self.state, self.plant.stepping, None
+    def advance(self, sample: Sample, signals: np.ndarray) -> np.ndarray:
+        """Take one step, with the signals [B, d] held. Gives all that the plant `held`."""
+        loop, before, stepping, path = self.loop, self.x, self.plant.stepping, None
+        held, disturbance = loop.held(self.state, sample.inputs, signals), loop.disturbance(signals)
         if isinstance(stepping, Exact | RungeKutta):
             disturbance = before[:, :0] if disturbance is None else disturbance
-            flow = Flow(stepping, inputs, disturbance, np.ptp(self._hull, axis=0), self._checked)
+            flow = Flow(stepping, held, disturbance, np.ptp(self._hull, axis=0), self._checked)
             path = flow, self._nodes(flow)
-        self.state = path[1][-1] if path else stepping(before, inputs, disturbance)
-        self.observation = plant.observe(self.state)
-        self.monitor.watch(self.steps, before, self.state, inputs, path)
+        after = path[1][-1] if path else stepping(before, held, disturbance)
+        self.state = loop.with_parts(self.state, after, sample.memory)
+        self.monitor.watch(self.steps, before, after, held, path)
         self.steps += 1
-        total = self.state.sum() + (self.observation.sum() if plant.observations else 0)
-        if not abs(total) < np.inf or self.monitor.ended.any():
-            finite = np.isfinite(self.state).all(1) & np.isfinite(self.observation).all(1)
-            self.monitor.end(~finite, self.steps)
+        vectors = [after, *loop.must_be_finite(self.state, signals)]
+        if not abs(sum(each.sum() for each in vectors)) < np.inf or self.monitor.ended.any():
+            self.monitor.end(~_all_finite(vectors), self.steps)
+        return np.asarray(held)
 
     def _nodes(self, flow: Flow) -> np.ndarray:
         """The states [substeps + 1, B, n] through one period."""
@@ -62,9 +69,9 @@ class Run:
         estimated = isinstance(stepping, RungeKutta) and stepping.ranges is not None
         if isinstance(stepping, RungeKutta) and estimated and not self._looks_between():
             count = 2 * stepping.rough_substeps  # an episode that needs more takes more
-        nodes = flow.path(self.state, 1.0, count)
+        nodes = flow.path(self.x, 1.0, count)
         if not estimated and (isinstance(stepping, Exact) or count != stepping.substeps):
-            nodes[-1] = stepping(self.state, flow.action, flow.noise)
+            nodes[-1] = stepping(self.x, flow.held, flow.noise)
         self._hull = np.stack(
             [np.minimum(self._hull[0], nodes[-1]), np.maximum(self._hull[1], nodes[-1])]
         )
@@ -82,10 +89,60 @@ class Run:
             for each, schedule in self.plant.checks
         )
 
-    def rewards(self, inputs: np.ndarray, charged: np.ndarray, unsafe_cost: float) -> np.ndarray:
-        """Of the step just taken. `charged` [B] counts the failures from before it."""
-        with np.errstate(all="ignore"):
-            cost = np.broadcast_to(self.plant.step_cost(self.state, inputs), len(inputs))
+
+def _all_finite(vectors: list[np.ndarray]) -> np.ndarray:
+    return np.asarray(np.all([np.isfinite(each).all(1) for each in vectors], axis=0))
+
+
+class SeededRun(Run):
+    """Episodes under any actions. Their starts, parameters and signals follow from reset seeds.
+
+    What is not NaN in the `starts` [B, N] or in one of the `courses` takes the place of that.
+    A course may have shares [k, B, d], with a column for each episode.
+    """
+
+    def __init__(
+        self,
+        loop: OpenLoop,
+        seeds: np.ndarray,
+        starts: np.ndarray | None = None,
+        courses: Sequence[Course] = (),
+    ) -> None:
+        super().__init__(loop, loop.starts(seeds, starts))
+        self._seeds, self._courses, self._rows = seeds, courses, np.arange(len(seeds))
+        self._signals = self._coming_signals()
+
+    def _coming_signals(self) -> np.ndarray:
+        if not self.loop.signals:
+            return self.state[:, :0]
+        signals = self.loop.drawn(self._seeds[self._rows], self.steps)
+        for course in self._courses:
+            shape = len(self._seeds), signals.shape[1]
+            shares = np.broadcast_to(course(np.array(self.steps)), shape)[self._rows]
+            signals = np.where(np.isnan(shares), signals, shares)
+        return signals
+
+    @property
+    @np.errstate(all="ignore")
+    def observation(self) -> np.ndarray:
+        return np.asarray(self.loop.observe(self.state, self._signals))
+
+    @property
+    @np.errstate(all="ignore")
+    def reading(self) -> np.ndarray:
+        return np.asarray(self.loop.read(self.state, self._signals))
+
+    def keep(self, rows: np.ndarray) -> None:
+        super().keep(rows)
+        self._rows, self._signals = self._rows[rows], self._signals[rows]
+
+    @np.errstate(all="ignore")
+    def step(self, action: np.ndarray, unsafe_cost: float) -> np.ndarray:
+        """Send the actions [B, m], and give the rewards [B]."""
+        charged = self.monitor.failures
+        held = self.advance(self.loop.send(self.state, action), self._signals)
+        self._signals = self._coming_signals()
+        cost = np.broadcast_to(self.plant.step_cost(self.x, held), len(held))
         if not np.isfinite(cost).all():
             if (np.isnan(cost) & ~self.monitor.ended).any():
                 raise DistillError(
@@ -103,8 +160,7 @@ def simulate(
 
     Courses are met as the kernels meet them, or else `exactly`.
     """
-    state, entries = scenarios.starts, NUMPY["entries"]
-    run = Run(loop.plant, loop.split(state)[0])
+    run, entries = Run(loop, scenarios.starts), NUMPY["entries"]
     table, columns, hold = scenarios.course_table(steps, exactly)
     switches, amplitudes = entries(scenarios.switches), entries(scenarios.amplitudes)
     signals, switching = scenarios.amplitudes, scenarios.switches.any() and bool(loop.signals)
@@ -112,9 +168,7 @@ def simulate(
     for step in range(steps):
         with np.errstate(all="ignore"):
             if switching:
-                relayed = np.stack(relay_signals(entries(state), switches, amplitudes), -1)
+                relayed = np.stack(relay_signals(entries(run.state), switches, amplitudes), -1)
             signals = relayed + table[step // hold][:, columns].T
-            inputs, memory = loop.sample(state, signals)
-            run.advance(inputs, loop.disturbance(signals))
-        state = loop.with_parts(state, run.state, memory)
+            run.advance(loop.sample(run.state, signals), signals)
         yield run, signals

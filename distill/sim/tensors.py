@@ -31,6 +31,9 @@ def torch_operations(device: torch.device, dtype: torch.dtype = torch.float64) -
     def room(vector: Tensor, low: np.ndarray, high: np.ndarray, unit: np.ndarray) -> Tensor:
         return (torch.minimum(vector - upload(low), upload(high) - vector) / upload(unit)).amin(-1)
 
+    def rounded(vector: Tensor, steps: np.ndarray, shares: Tensor) -> Tensor:
+        return vector.where(upload(steps) == 0, (vector / upload(steps)).round() * upload(steps))
+
     return {
         **{name: getattr(torch, name) for name in ("add", "mul", "pow", "atan2", *UNARY)},
         **{name: arrays.NUMPY[name] for name in ("part", "scale", "shift", "repeat", "switch")},
@@ -46,6 +49,7 @@ def torch_operations(device: torch.device, dtype: torch.dtype = torch.float64) -
         "join": lambda first, second: torch.cat([first, second], dim=-1),
         "affine": affine,
         "clip": lambda vector, low, high: vector.clamp(upload(low), upload(high)),
+        "round": rounded,
         "room": room,
     }
 

@@ -13,10 +13,10 @@ from distill.core.errors import DistillError, warn
 from distill.core.spaces import Interface
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import OperatingPoint, operating_point
+from distill.loops.linearisation import OperatingPoint, observations_by_readings, operating_point
 from distill.plants.plant import Plant, trial_points
 from distill.readers.states import parse_states
-from distill.sim.environment import Environment
+from distill.sim.environment import Environment, PlantEnvironment
 from distill.sim.episodes import Driver, Episodes, Moment, Perturbations, frames_of, run_episodes
 from distill.sim.gym.driving import simulator_state_names
 from distill.sim.gym.environment import GymEnvironment
@@ -91,11 +91,17 @@ class Task(ABC):
         """Whether doing nothing at the origin is safe, stays there, and costs nothing."""
         return False
 
-    def starts(self, seeds: np.ndarray) -> np.ndarray | None:
-        return None
+    def starts(self, seeds: np.ndarray, given: np.ndarray | None = None) -> np.ndarray | None:
+        """Those of the reset seeds, as far as they are not `given`."""
+        return given
 
     def operating_point(self, law: Law) -> OperatingPoint | None:
         return None
+
+    @property
+    def observations_by_readings(self) -> np.ndarray | None:
+        """How the teacher's observations move [o, n] with what a law reads, if that fixes them."""
+        return np.eye(self.interface.states)
 
     def need_teacher(self) -> Teacher:
         if self.teacher is None:
@@ -143,7 +149,7 @@ class Task(ABC):
                 watch(now, actions)
             return actions
 
-        driver = Driver(act)
+        driver = Driver(act, reads_sensors=True)
         return run_episodes(
             self.env,
             driver,
@@ -182,11 +188,14 @@ class GymTask(Task):
 @dataclass(frozen=True)
 class PlantTask(Task):
     source: Plant
+    env: PlantEnvironment
 
     @property
     def sizes(self) -> Sizes:
         """Rare transients carry most of a fit's error, so it gets thousands, where they fit."""
-        width = self.interface.states + self.source.states * bool(self.source.observations)
+        plant, size = self.source, self.env.loop.size
+        width = self.interface.for_teacher.states + self.interface.states * bool(plant.sensors)
+        width += size * bool(plant.observations or size > plant.states)
         most = max(_MOST_NUMBERS // (self.horizon * (width + 4)), 1)
         return Sizes(
             fitting=min(2048, most), evaluating=min(1000, most), trying=16, plotting=5,
@@ -195,10 +204,12 @@ class PlantTask(Task):
 
     def parse_starts(self, given: Any, state_names: Sequence[str]) -> np.ndarray:
         plant, safe = self.source, self.source.safe
-        states = parse_states(given, plant.state_names if plant.observations else state_names)
-        if len(outside := states[~safe.holds(states)]):
+        names = plant.state_names if plant.sensed else state_names
+        values = parse_states(given, names, optional=[each.name for each in plant.parameters])
+        x, parameters = np.split(values, [plant.states], axis=1)
+        if len(outside := x[~safe.holds(x)]):
             warn(f"The state is outside the safe box: it breaks {safe.broken(outside[0])}.")
-        return states
+        return self.env.loop.placed(x, parameters)
 
     @property
     def plant(self) -> Plant:
@@ -209,20 +220,29 @@ class PlantTask(Task):
         plant = self.source
         if not plant.observations:
             return np.ptp(plant.initial, axis=0)
-        return np.ptp(plant.observe(trial_points(plant.initial, plant.interface)[0]), axis=0)
+        trials = np.hstack(trial_points(plant.initial, plant.exogenous, plant.interface.actions))
+        return np.ptp(plant.observations.compute(trials[:, : -self.interface.actions.size]), axis=0)
 
     @property
     def rests_at_origin(self) -> bool:
-        plant = self.source
-        state, action = np.zeros(plant.states), np.zeros(self.interface.actions.size)
+        plant, loop = self.source, self.env.loop
+        states = loop.initial * (np.arange(loop.size) >= loop.moving)  # at both ends of the ranges
+        x, calm = loop.split(states)[0], loop.calm(states)
+        held = loop.held(states, np.zeros((2, self.interface.actions.size)), calm)
         with np.errstate(all="ignore"):
-            free = plant.step_cost(state, action) == 0
-            moves = plant.dynamics(state, action).any() or plant.observe(state).any()
-            met = all(each.margins(state, action).min() >= 0 for each in plant.requirements)
-            return bool(free and met and plant.safe.holds(state) and not moves)
+            free = not np.any(plant.step_cost(x, held))
+            moves = plant.dynamics(x, held).any() or loop.observe(states, calm).any()
+            met = all(each.margins(x, held).min() >= 0 for each in plant.requirements)
+            return bool(free and met and plant.safe.holds(x).all() and not moves)
 
-    def starts(self, seeds: np.ndarray) -> np.ndarray:
-        return self.source.starts(seeds)
+    def starts(self, seeds: np.ndarray, given: np.ndarray | None = None) -> np.ndarray:
+        return self.env.loop.starts(seeds, given)
+
+    @property
+    def observations_by_readings(self) -> np.ndarray | None:
+        if not self.source.sensors or self.source.sensors.of_the_observations:
+            return super().observations_by_readings
+        return observations_by_readings(self.env.loop)
 
     def operating_point(self, law: Law) -> OperatingPoint:
         return operating_point(ClosedLoop(self.source, law.numpy()))

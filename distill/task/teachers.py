@@ -37,6 +37,7 @@ def open_teacher(
     stored: dict[str, Any] | None = None,
 ) -> Teacher | None:
     """One that a controller `stored` was looked into then, and is taken as it was."""
+    env = env and env.for_teacher
     opened = None if teacher is None else _opened(teacher, source, env, setup)
     flags = given(**{key: getattr(setup, key) for key in (*KEPT_OPTIONS, "expected_return")})
     kept = stored or {}

@@ -38,7 +38,7 @@ def scale_actor(
     spread = (states - centre).square().mean(0).sqrt()
     spread = spread.maximum(spread.new_tensor(task.initial_widths / 3))
     spread = spread.where(spread > 1e-6 * spread.max(), spread.max()).clamp(min=1e-12)
-    mlp = MLP([task.interface.states, *hidden, actions.size])
+    mlp = MLP([task.interface.for_teacher.states, *hidden, actions.size])
     return Actor(mlp, centre, spread, actions, authority, anchored), episodes
 
 

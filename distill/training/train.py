@@ -104,7 +104,9 @@ def _keep_the_best(task: Task, settings: TrainSettings, path: Path) -> None:
             if score >= best:
                 best = score
                 details = {"settings": settings.model_dump(), "rounds_done": done}
-                write_native(path, task.interface, actor.export(params), critic, "relu", details)
+                write_native(
+                    path, task.interface.for_teacher, actor.export(params), critic, "relu", details
+                )
             progress("training", done, total, f"return {number(score, 5)}, best {number(best, 5)}")
             if task.env.steps_taken >= (settings.budget or np.inf):
                 break

@@ -6,7 +6,7 @@ import numpy as np
 
 from distill.core.errors import warn
 from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import MARGINAL, operating_point
+from distill.loops.linearisation import MARGINAL, linearise, operating_point
 from distill.loops.structure import Structure
 from distill.loops.worst_cases import worst_cases
 from distill.verification.replay import refute
@@ -41,7 +41,8 @@ def _unchecked_growth(loop: ClosedLoop) -> list[str]:
     plant = loop.plant
     matter = Structure(loop).essential(node for each, _ in plant.checks for node in each.clauses)
     free = np.flatnonzero(~matter[: plant.states])
-    values, vectors = np.linalg.eig(plant.transition.A[np.ix_(free, free)])
+    A = linearise(loop, loop.initial.mean(0)[None]).A[0]
+    values, vectors = np.linalg.eig(A[np.ix_(free, free)])
     moved = vectors[:, np.abs(values) > 1 + MARGINAL].any(1)
     return [plant.state_names[index] for index in free[moved]]
 

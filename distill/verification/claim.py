@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from distill.loops.closed_loop import GAIN, ClosedLoop, Range
+from distill.loops.closed_loop import GAIN, ClosedLoop
 from distill.plants.plant import Plant
+from distill.plants.ranges import Range
 from distill.plants.requirements import Condition
 
 TimeModel = Literal["continuous", "euler", "discrete"]
@@ -25,12 +26,16 @@ class Claim:
     ranges: list[Range]
     signals: list[Range]
     arithmetic: Literal["real", "float32"]  # of the law
+    resolutions: dict[str, float] = field(default_factory=dict)  # of the sensors that round
+    delays: dict[str, int] = field(default_factory=dict)  # of the actions that are late, in samples
 
     @classmethod
     def of(cls, loop: ClosedLoop) -> "Claim":
         plant, dt = loop.plant, loop.plant.interface.dt
         box = zip(plant.state_names, *plant.safe.bounds.tolist(), strict=True)
         holds = [text for text in (_bounded(*each) for each in box) if text]
+        steps = plant.sensors.resolution.tolist() if plant.sensors else []
+        delays = zip(plant.interface.action_names, plant.delays, strict=True)
         return cls(
             holds + [_with_window(each, plant) for each in plant.requirements],
             "continuous" if plant.continuous else "euler" if dt else "discrete",
@@ -38,8 +43,14 @@ class Claim:
             None if plant.endless else time_of(plant.last_step, dt),
             list(map(Range, plant.state_names, *plant.initial.tolist())),
             list(loop.constants),
-            list(loop.signals),
+            [each for each in loop.signals if each.low < each.high],
             "float32" if loop.law.in_float32 else "real",
+            {
+                name: step
+                for name, step in zip(plant.interface.state_names, steps, strict=False)
+                if step
+            },
+            {name: delay for name, delay in delays if delay},
         )
 
     @property
@@ -61,6 +72,8 @@ class Claim:
     @property
     def at_constants(self) -> str:
         """A clause to go on a sentence with. It is empty where no constant has a range."""
+        if len(self.ranges) > 1:
+            return f", at every value in its {len(self.ranges)} ranges"
         return "".join(
             f", at every {name} from {low:.15g} to {high:.15g}" for name, low, high in self.ranges
         )
@@ -82,6 +95,9 @@ class Claim:
             "real": "real numbers: the rounding of deployed code is not covered",
             "float32": "float32: with the rounding of the law's inputs and sums",
         }
+        rounded = (f"{quote(name)} in steps of {k:.15g}" for name, k in self.resolutions.items())
+        late = (f"{quote(name)} by {k} sample{'s' * (k > 1)}" for name, k in self.delays.items())
+        hardware = {"readings": " and ".join(rounded), "delay": " and ".join(late)}
         return {
             "requires": " and ".join(map(quote, self.holds)),
             "time": self.span(self.until),
@@ -89,6 +105,7 @@ class Claim:
             "start": listed(self.start),
             "ranges": listed(self.ranges),
             "signals": listed(self.signals),
+            **{key: text for key, text in hardware.items() if text},
             "arithmetic": arithmetics[self.arithmetic],
         }
 

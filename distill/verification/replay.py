@@ -16,7 +16,7 @@ _PER_CALL = 30  # beside the terms of the plant's equations
 def is_quick(loop: ClosedLoop, steps: float) -> bool:
     """Whether `refute` would take less time than it takes to get a kernel ready."""
     plant = loop.plant
-    each = _PER_CALL if plant.linear else 4 * (_PER_CALL + plant.step_size)
+    each = 4 * (_PER_CALL + plant.step_size) if plant.dynamics.nonlinear else _PER_CALL
     return steps * plant.stepping.substeps * each <= _QUICK_WORK
 
 
@@ -37,7 +37,7 @@ def refute(
             return None
         run, row, _ = failure
     plant, (x, _, constants) = loop.plant, loop.split(scenario.start)
-    bound, time = run.monitor.failure(row, run.state[row]), run.monitor.failed_at.item(row)
+    bound, time = run.monitor.failure(row, loop, run.state[row]), run.monitor.failed_at.item(row)
     replay = loop.replay_options(constants, scenario.signals) | {
         "horizon": max(run.steps, plant.last_step)
     }

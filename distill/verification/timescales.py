@@ -32,7 +32,7 @@ def most_steps(plant: Plant) -> int:
 class Spread:
     """Whether longer runs end further out than shorter ones.
 
-    It watches the states, the observations, and the margins that must last. Two cars may drive on
+    It watches the states, the readings, and the margins that must last. Two cars may drive on
     for ever, so a state that is only looked at counts through what is seen of it.
     """
 
@@ -44,17 +44,17 @@ class Spread:
         self._faces[:, : plant.states], self._faces[0, loop.size + seen :] = plant.safe.bounds, 0
         self._bounded = np.isfinite(self._faces).any(0)
         matter = structure.essential(node for each, _ in plant.checks for node in each.clauses)
-        self._causes = np.arange(first.shape[1]) < loop.size + (seen if plant.observations else 0)
+        self._causes = np.arange(first.shape[1]) < loop.size + (seen if plant.sensed else 0)
         self._causes[: loop.size] = structure.drives(matter) | (
-            structure.fed_back & (not plant.observations)
+            structure.fed_back & (not plant.sensed)
         )
 
     @np.errstate(all="ignore")
     def _features(self, states: np.ndarray) -> np.ndarray:
-        loop, x = self._loop, self._loop.split(states)[0]
-        inputs = loop.sample(states, loop.calm(states)).inputs
-        margins = (each.margins(x, inputs).clip(max=1) for each in loop.plant.lasting)
-        return np.hstack([states, loop.plant.observe(x), *margins])
+        loop, x, calm = self._loop, self._loop.split(states)[0], self._loop.calm(states)
+        held = loop.held(states, loop.sample(states, calm).inputs, calm)
+        margins = (each.margins(x, held).clip(max=1) for each in loop.plant.lasting)
+        return np.hstack([states, loop.read(states, calm), *margins])
 
     def goes_on(self, final: np.ndarray, steps: int, last: bool) -> bool:
         """Given where a run ended. Toward a bound, that is fast enough to reach it within ten of
@@ -108,8 +108,9 @@ def _local_times(
     waiting, leaving = np.ones(len(starts), bool), 0.0
     for doubling in range(_DOUBLINGS):
         states, spread = at + (starts[:, :n] - at) @ M.T + added[:, 0], np.abs(added[:, 1:]).sum(1)
-        ends = np.array([states - spread, states + spread])[..., : plant.states]
-        inside = plant.may_rest(ends, local.inputs).all(0) | (2.0**doubling < plant.last_step)
+        ends = np.tile(local.state, (2, len(states), 1))
+        ends[..., :n] = states - spread, states + spread
+        inside = loop.may_rest(ends, local.inputs).all(0) | (2.0**doubling < plant.last_step)
         leaving = 4 * 2.0**doubling if (waiting & ~inside).any() else leaving
         waiting &= inside
         if not (waiting.any() and M.any()):

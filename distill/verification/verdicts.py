@@ -88,7 +88,7 @@ class Statement:
             found, start = verdict.violation, verdict.scenario.start
             reason = f"one start breaks {found.bound} {when(found.step, found.time)}, {model}"
             constants = zip(claim.ranges, start[len(start) - len(claim.ranges) :], strict=True)
-            reason += "".join(f", at {each.name} {value:.6g}" for each, value in constants)
+            reason += at_values({each.name: value for each, value in constants}, ", at ")
             return cls("refuted", reason, claim, 0.0, claim.gains, 0)
         if isinstance(verdict, Unknown):
             until = time_of(verdict.covered, claim.dt)
@@ -101,10 +101,16 @@ class Statement:
                 claim.gains,
                 verdict.pieces,
             )
-        signals = ", under every disturbance within its bound" if claim.signals else ""
+        signals = ", under every signal within its bound" if claim.signals else ""
         scope = f"{claim.span(claim.until)}{signals}, {model}{claim.at_constants}"
         reason = f"every start in the initial box is safe {scope}"
         return cls("proved", reason, claim, claim.until, claim.gains, verdict.pieces)
+
+
+def at_values(constants: dict[str, float], lead: str = " at ") -> str:
+    """A clause to go on a sentence with, or nothing where there are no constants."""
+    listed = ", ".join(f"{name} {value:.6g}" for name, value in constants.items())
+    return listed and lead + listed
 
 
 def when(step: int, time: float | None) -> str:

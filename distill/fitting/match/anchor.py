@@ -4,17 +4,19 @@ Along a direction that the states hardly move in, least squares buys a tiny gain
 huge coefficient, which the first start or sensor error off the usual path then meets.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distill.core.errors import DistillError, warn
 from distill.core.wording import number
 from distill.laws.law import Law
-from distill.sim.episodes import frames_of
+from distill.sim.episodes import Trace, frames_of
+from distill.task.task import Task
 from distill.teachers import teacher as teachers
 from distill.teachers.teacher import Teacher
 
@@ -75,14 +77,14 @@ def gains_of(law: Law) -> Tensor:
 
 def anchor_along(teacher: Teacher, states: Tensor, step: Tensor) -> Anchor | None:
     """From the slopes at some rows of episodes in order of time. None where it has no slope."""
-    rows = _some_rows(states)
-    frames, step = frames_of(states, teachers.depth(teacher), rows), step[rows]
-    return _anchor(
-        lambda move: teachers.outputs(teacher, frames + move, step),
-        states,
-        states[rows],
-        teacher.actions.discrete,
-    )
+    return _anchor(teacher, states, step, states, np.eye(states.shape[1]))
+
+
+def anchor_on_readings(task: Task, trace: Trace) -> Anchor | None:
+    """The same for a law, which may read sensors. None if those leave the observations open."""
+    if (moves := task.observations_by_readings) is None:
+        return None
+    return _anchor(task.need_teacher(), trace.states, trace.step, trace.readings, moves)
 
 
 def _some_rows(states: Tensor) -> Tensor:
@@ -92,11 +94,15 @@ def _some_rows(states: Tensor) -> Tensor:
 
 
 def _anchor(
-    outputs: Callable[[Tensor], Tensor], states: Tensor, probed: Tensor, scores: bool
+    teacher: Teacher, observations: Tensor, times: Tensor, states: Tensor, moves: np.ndarray
 ) -> Anchor | None:
+    """Its slopes are in the `states`, with which the observations move by `moves` [o, n]."""
+    rows, matrix = _some_rows(states), states.new_tensor(moves)
+    frames, probed = frames_of(observations, teachers.depth(teacher), rows), states[rows]
+
     def moved(move: Tensor) -> Tensor:
-        values = outputs(move)
-        return values - values.mean(1, True) if scores else values
+        values = teachers.outputs(teacher, frames + matrix @ move, times[rows])
+        return values - values.mean(1, True) if teacher.actions.discrete else values
 
     spreads, sizes = states.std(0, correction=0), states.mean(0).abs().clamp(min=1)
     usual = moved(0 * spreads)

@@ -32,7 +32,7 @@ def critic_samples(teacher: Teacher, trace: Trace, context: Context) -> Samples:
     better = improve_actions(
         teacher.critic, inputs, trace.outputs[rows], teacher.actions, context.generator(inputs)
     )
-    return Samples(trace.states[rows], better)
+    return Samples(trace.readings[rows], better)
 
 
 def improve_actions(

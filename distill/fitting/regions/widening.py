@@ -32,11 +32,12 @@ def widely_scheduled(
         return None
     imitation, left = data.imitation, (settings.budget or np.inf) - task.env.steps_taken
     count = int(min(np.ceil(_EPISODES * len(data.episodes.seeds)), left / task.horizon / 8))
-    noise, parts = _NOISE * imitation.moments.spread.cpu().numpy(), [imitation.parts[0][:2]]
+    noise = _NOISE * data.episodes.trace.states.std(0, correction=0).cpu().numpy()
+    parts = [imitation.parts[0][:2]]
     for gain in _GAINS if count else ():
         seeds = search_seeds(context.rng, count)
         trace = task.run_teacher(seeds, perturbations=Perturbations(gain, noise=noise)).trace
-        parts.append((trace.states, task.label(trace.states, trace.step)))
+        parts.append((trace.readings, task.label(trace.states, trace.step)))
     states, targets = (torch.cat(own) for own in zip(*parts, strict=True))
     usual = states.isfinite().all(1) & (states.abs() <= 10 * parts[0][0].abs().amax(0) + 1).all(1)
     wide = imitation.of([Samples(states[usual], targets[usual])])

@@ -20,6 +20,7 @@ from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.scenarios import Draws
 from distill.plants.plant import Plant
+from distill.plants.ranges import random_corners
 from distill.sim.kernels.rollout import watched_clauses
 from distill.sim.kernels.rollouts import Outcome, Rollouts, runs_well
 from distill.task.task import PlantTask
@@ -45,19 +46,17 @@ def maximise_return(
     wider = 1 if settings.budget else breadth(device)  # a budget is better spent on generations
     # Several laws could fail in a small region that a few starts never enter.
     seeds = search_seeds(context.rng, wider * (_STARTS * min(start.regions, 3) + _CORNERS))
-    corners = plant.corners(wider * _CORNERS, context.rng)
-    if len(plant.disturbed):  # the best law may graze a bound, which one lucky draw would hide
-        corners = np.resize(corners, (wider * _CORNERS, plant.states))
+    corners = random_corners(loop.initial, wider * _CORNERS, context.rng)
+    if loop.signals:  # the best law may graze a bound, which one lucky draw would hide
+        corners = np.resize(corners, (wider * _CORNERS, loop.size))
     random = len(seeds) - len(corners)
-    states = np.vstack([plant.starts(seeds[:random]), corners])
+    states = np.vstack([loop.starts(seeds[:random]), corners])
     shares = np.append(np.full(random, 1 / random), np.zeros(len(corners)))
     risks = np.full(len(seeds), 1 / len(seeds))
     if focus is not None:
         local = np.full(len(focus.seeds), focus.weight / len(focus.seeds))
         shares, risks = (np.append((1 - focus.weight) * part, local) for part in (shares, risks))
-        states = np.vstack(
-            [states, plant.starts(focus.seeds) if focus.states is None else focus.states]
-        )
+        states = np.vstack([states, loop.starts(focus.seeds, focus.states)])
         seeds = np.append(seeds, focus.seeds)
     rollouts = Rollouts(loop, device, torch.float32, "cost")
     run = rollouts.prepare(Draws(states, seeds), task.horizon)
@@ -65,7 +64,8 @@ def maximise_return(
     cost_shares, risk_shares = variance.new_tensor(shares), variance.new_tensor(risks)
     unsafe_cost = plant.unsafe_cost(task.horizon)
     # The best law may go where the teacher does not, so the starts have a say in the whitening.
-    spread = 0.01 * variance.new_tensor(plant.observe(states).var(0)) + 1e-3 * variance
+    readings = loop.read(states, loop.calm(states))
+    spread = 0.01 * variance.new_tensor(readings.var(0)) + 1e-3 * variance
 
     def losses(laws: Law) -> Tensor:
         outcome = run(laws)

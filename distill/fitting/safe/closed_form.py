@@ -61,16 +61,21 @@ class ClosedForm:
             np.concatenate([local.A, local.E], 2) @ columns
             + (local.following - local.state)[..., None] * one
         )
-        self._columns, self._one, self._inputs = tensor(columns), tensor(one), tensor(local.inputs)
-        self._open, self._B = (
-            tensor(part[:, kept] / scale[:, None]) for part in (open_loop, local.B)
-        )
+        # A law sets the inputs and the next memory, so the memory's rows count as inputs too.
+        memory = np.arange(plant.states, loop.moving)
+        open_loop[:, memory] = 0
+        B = np.dstack([local.B, np.tile(np.eye(size)[:, memory], (len(local.B), 1, 1))])
+        self._columns, self._one = tensor(columns), tensor(one)
+        self._sent = tensor(np.hstack([local.inputs, local.state[:, memory]]))
+        self._open, self._B = (tensor(part[:, kept] / scale[:, None]) for part in (open_loop, B))
         # The two bounds of a state share a direction, which is followed once.
         slopes = np.hstack([margins.by_state, margins.by_input])[used]
         signs = np.sign(np.take_along_axis(slopes, np.abs(slopes).argmax(1)[:, None], 1))
         directions, direction_of = np.unique(signs * slopes, axis=0, return_inverse=True)
         by_state, by_input = np.split(directions, [size], axis=1)
         moved = (local.inputs - linear.inputs[0]) @ by_input.T
+        moved += (local.state - linear.state[0]) @ by_state.T
+        by_input = np.pad(by_input, ((0, 0), (0, len(memory))))
         self._rows = tensor(np.pad(by_state, ((0, 0), (0, d))) @ columns + moved[..., None] * one)
         self._by_input, self._values = tensor(by_input), tensor(margins.values[used])
         self._signed = tensor(signs.T * (np.arange(len(directions))[:, None] == direction_of))
@@ -102,10 +107,13 @@ class ClosedForm:
         return torch.cat(self._chunks.map(lambda part: self._margins(laws[part]), len(laws)))
 
     def _margins(self, laws: Law) -> Tensor:
-        n, (state, calm) = self._n, self._seeds
-        inputs = self._loop.under(laws).sample(state, calm, self._table).inputs
-        change = inputs.value[:, :: self._width] - self._inputs
-        feedback = jacobian(inputs, self._width) @ self._columns + change[..., None] * self._one
+        n, table = self._n, self._table
+        state, calm = (
+            Dual(*(x.expand(len(laws), -1, -1) for x in seed[:2])) for seed in self._seeds
+        )
+        sent = table["join"](*self._loop.under(laws).sample(state, calm, table))
+        change = sent.value[:, :: self._width] - self._sent
+        feedback = jacobian(sent, self._width) @ self._columns + change[..., None] * self._one
         closed, rows = self._open + self._B @ feedback, self._rows + self._by_input @ feedback
         power = pad(closed[..., : n + 1], (0, 0, 0, 1))  # [P, Q, n + 1, n + 1]
         power[..., n, n].fill_(1)

@@ -76,9 +76,11 @@ class Program:
     def _around(self, start: Law) -> tuple[Chart, Objective]:
         """A little of the safe box is mixed into the coordinates: safety may need a direction that
         the teacher's states never excite."""
-        imitation, safe, seen = self.imitation, self.plant.safe, self.plant.observations
+        imitation, safe, seen = self.imitation, self.plant.safe, self.plant.sensed
         variance, box = imitation.moments.state_covariance.diagonal(), safe.unit * safe.bounded
-        extra = variance.new_tensor(1e-6 * (np.abs(seen.slopes) @ box if seen else box) ** 2)
+        extra = variance.new_tensor(
+            1e-6 * (np.abs(seen.slopes[:, : len(box)]) @ box if seen else box) ** 2
+        )
         around, distance = imitation.around(start, 1e-4 * variance + extra, self.free, self.context)
 
         def with_ridge(params: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Gymnasium environments behind the batched interface. They step on the CPU on any device."""
 
+from collections.abc import Sequence
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -34,13 +36,19 @@ class GymEnvironment(Environment):
     def sample(self) -> gym.Env:
         return self._bank.local.envs[0]
 
-    def reset(self, seeds: np.ndarray, horizon: int, states: np.ndarray | None = None) -> Tensor:
+    def reset(
+        self,
+        seeds: np.ndarray,
+        horizon: int,
+        states: np.ndarray | None = None,
+        courses: Sequence[Course] = (),
+    ) -> Tensor:
         self._running, self._left = np.arange(len(seeds)), horizon
         outlasts = horizon > self.interface.horizon
         (observations,) = self._bank.run(Reset(self._running, seeds, states, horizon, outlasts))
         return self._finite(observations, "an observation")
 
-    def step(self, outputs: Tensor, gain: float = 1.0, disturbance: Course | None = None) -> Step:
+    def step(self, outputs: Tensor, gain: float = 1.0) -> Step:
         actions = gain * self.interface.actions.apply(outputs.numpy())
         self._left -= 1
         self.steps_taken += len(actions)

@@ -27,6 +27,7 @@ _DIALECT: Dialect = {
     "max": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "if_ge": "tl.where({} >= {}, {}, {})",
     **{op: f"tl.{op}({{}})" for op in ("sin", "cos", "exp", "log", "sqrt", "abs")},
+    "rint": "tl.floor({} + 0.5)",
     **series.DERIVED,
 }
 _WARP = 32

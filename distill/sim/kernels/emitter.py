@@ -126,6 +126,12 @@ class Emitter:
             result.append(self("lesser", x, high) if high < self.largest else x)
         return result
 
+    def rounded(self, vector: list[str], steps: np.ndarray, shares: list[str]) -> list[str]:
+        return [
+            self("mul", self("rint", self("mul", x, 1 / step)), step) if step else x
+            for x, step in zip(vector, steps, strict=True)
+        ]
+
     def switch(self, vector: list[str], count: int) -> list[str]:
         size = len(vector) // count
         best = vector[:size]
@@ -169,6 +175,7 @@ class Emitter:
             "repeat": self.repeat,
             "affine": self.affine,
             "clip": self.clip,
+            "round": self.rounded,
             "switch": self.switch,
             "room": self.room,
         }

@@ -54,9 +54,9 @@ class Rollout:
 
     def start(self, state: Any, signals: Any) -> Figures:
         """A start that meets a condition on the states leaves no margin that a law could widen."""
-        table, zero = self._table, self._zero
-        inputs = self._loop.sample(state, signals, table).inputs
-        values = self._plant.values(self._loop.split(state, table)[0], inputs, table)
+        loop, table, zero = self._loop, self._table, self._zero
+        held = loop.held(state, loop.sample(state, signals, table).inputs, signals, table)
+        values = self._plant.values(loop.split(state, table)[0], held, table)
         clauses = []
         for each, schedule in self._checks:
             if each.window.acting or not schedule.opens(0):
@@ -72,19 +72,23 @@ class Rollout:
         loop, plant, table = self._loop, self._plant, self._table
         add, if_ge = table["add"], table["if_ge"]
         (inputs, memory), x = loop.sample(state, signals, table), loop.split(state, table)[0]
-        disturbance = loop.disturbance(signals, table)
+        held, disturbance = (
+            loop.held(state, inputs, signals, table),
+            loop.disturbance(signals, table),
+        )
 
         def substep(x: Any, box: Any, clock: Any, *clauses: Any) -> tuple[Any, ...]:
-            x = plant.stepping.substep(x, inputs, disturbance, table)
+            x = plant.stepping.substep(x, held, disturbance, table)
             if self._purpose == "cost":
                 box = table["lesser"](plant.safe.margin(x, table), box)
             clock = add(clock, self._one) if clauses else clock
-            return x, box, clock, *self._watch(clauses, x, inputs, clock, "substep")
+            return x, box, clock, *self._watch(clauses, x, held, clock, "substep")
 
-        clauses = self._watch(old.clauses, x, inputs, old.clock, "opening")
+        clauses = self._watch(old.clauses, x, held, old.clock, "opening")
         carried = x, old.box, old.clock, *clauses
         x, box, clock, *clauses = table["repeat"](self._substeps, substep, carried)
-        clauses = self._watch(clauses, x, inputs, clock, "sample")
+        clauses = self._watch(clauses, x, held, clock, "sample")
+        state = loop.with_parts(state, x, memory, table)
 
         def counted(total: Any, more: Any, unless_below_zero: Any) -> Any:
             # Choosing zero is a mask, which is cheaper than a choice between two sums.
@@ -94,17 +98,18 @@ class Rollout:
         cost, terms = old.cost, table["entries"](x)
         if self._purpose == "cost":
             now, read = (
-                plant.step_cost(x, inputs, table),
+                plant.step_cost(x, held, table),
                 plant.dynamics.definitions.reads(plant.cost),
             )
             cost = counted(cost, now, old.box)
             terms = [now, *(term for index, term in enumerate(terms) if index not in read)]
-        terms += table["entries"](plant.observe(x, table)) if plant.observations else []
+        for vector in loop.must_be_finite(state, signals, table):
+            terms += table["entries"](vector)
         box = if_ge(self._best, table["abs"](reduce(add, terms)), box, self._worst)
         length = counted(old.length, self._one, old.box)
         lasted = counted(old.lasted, self._one, self._least(old)) if clauses else old.lasted
         figures = Figures(cost, box, length, lasted, clock, clauses)
-        return loop.with_parts(state, x, memory, table), figures
+        return state, figures
 
     def results(self, state: Any, figures: Figures) -> list[Any]:
         """The rows that a kernel gives."""
@@ -129,9 +134,9 @@ class Rollout:
         margins = [reduce(table["min"], margins)] if each.window.some else margins
         return [table["if_ge"](margin, self._worst, margin, self._worst) for margin in margins]
 
-    def _watch(self, known: Any, x: Any, inputs: Any, clock: Any, moment: _Moment) -> list[Any]:
+    def _watch(self, known: Any, x: Any, held: Any, clock: Any, moment: _Moment) -> list[Any]:
         table, known = self._table, list(known)
-        if_ge, const, values = table["if_ge"], table["const"], self._plant.values(x, inputs, table)
+        if_ge, const, values = table["if_ge"], table["const"], self._plant.values(x, held, table)
         for each, schedule in self._checks:
             if moment == "opening":  # `start` has seen to those that read no action
                 span = schedule.openings if each.window.acting else None

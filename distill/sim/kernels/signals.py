@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.core.seeds import DISTURBANCE, keys_of
+from distill.core.seeds import SIGNAL, keys_of
 from distill.loops.scenarios import Draws, Scenarios
 from distill.sim.tensors import uniform
 
@@ -28,7 +28,7 @@ class Signals:
     ) -> None:
         self._drawn, self._steps = isinstance(starts, Draws), steps
         if isinstance(starts, Draws):
-            courses, keys, self.hold = np.zeros((1, d, 1)), keys_of(starts.seeds, DISTURBANCE), 1
+            courses, keys, self.hold = np.zeros((1, d, 1)), keys_of(starts.seeds, SIGNAL), 1
         else:
             courses, keys, self.hold = starts.course_table(steps)
         self.keys = torch.tensor(keys, device=device)

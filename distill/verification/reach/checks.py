@@ -12,7 +12,7 @@ from distill.loops.structure import Structure
 from distill.plants.cases import Cases, Junction
 from distill.plants.requirements import Requirement, Schedule
 from distill.verification.reach.forms import FORMS, Form, Region, stack
-from distill.verification.reach.integrator import StepEnclosure, states_and_inputs
+from distill.verification.reach.integrator import StepEnclosure, states_and_held
 from distill.verification.reach.rounding import EPS, of_sum, up
 from distill.verification.reach.zonotopes import SUBSTEP, Zonotopes
 
@@ -37,7 +37,8 @@ class Check:
     requirement: Requirement
     schedule: Schedule
     cases: Cases
-    jerky: np.ndarray  # for each case, whether its rate of change jumps when a signal does
+    jumpy: np.ndarray  # for each case, whether it jumps when a signal does
+    jerky: np.ndarray  # the same, of its rate of change
 
     @classmethod
     def all_of(cls, loop: ClosedLoop, structure: Structure) -> list["Check"]:
@@ -46,15 +47,18 @@ class Check:
             cases = Cases(loop.plant, requirement)
             reads = (structure.read_by([node], held=True)[:n] for node in cases.nodes)
             jerky = np.array([(read & structure.disturbed).any() for read in reads])
-            checks += [cls(loop, requirement, schedule, cases, jerky)] if cases.nodes else []
+            jumpy = np.array([structure.jumps(node) for node in cases.nodes])
+            if cases.nodes:
+                checks.append(cls(loop, requirement, schedule, cases, jumpy, jerky))
         return checks
 
     def name(self, case: int) -> str:
         return self.requirement.clause_name(self.cases.clause_of[case])
 
     def margins(self, region: Region) -> Form:
-        x, u = states_and_inputs(region.variables(), self.loop)
-        return _stacked(self.cases.margins(x, u, FORMS), x)
+        signals = region.unknowns(len(self.loop.signals))
+        x, held = states_and_held(region.variables(), signals, self.loop)
+        return _stacked(self.cases.margins(x, held, FORMS), x)
 
     def at(self, sets: Zonotopes) -> Bound:
         margins = self.margins(sets.region)
@@ -101,14 +105,14 @@ class Check:
         curved = np.minimum(
             ahead((h / 2, rate)), ahead((h, rate), (h / 2, times(fixed(h), second)))
         )
-        straight = ahead((h, first))
+        straight = np.where(self.jumpy, np.nan, ahead((h, first)))
         curved = np.where(np.isnan(straight) | self.jerky, np.nan, curved)
         return np.minimum(value.range[0], np.fmax(straight, curved))
 
     def _derivatives(self, region: Region) -> tuple[Form, Form]:
-        """The margins' first and second, in time. The second is wrong where it is jerky."""
-        loop, (x, u) = self.loop, states_and_inputs(region.variables(), self.loop)
-        signals = region.unknowns(len(loop.signals))
+        """The margins' first and second in time, unless they are `jumpy` or `jerky`."""
+        loop, signals = self.loop, region.unknowns(len(self.loop.signals))
+        x, u = states_and_held(region.variables(), signals, loop)
         moving, held = Dual(x, loop.equations(x, u, signals, FORMS)), _held(u)
         twice = Dual(moving, loop.equations(moving, held, _held(signals), _DUALS))
         margins = self.cases.margins(twice, Dual(held, _held(held.derivative)), _SECOND_DUALS)

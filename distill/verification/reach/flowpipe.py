@@ -196,11 +196,10 @@ class Flowpipe:
     def _least_over(self, hull: np.ndarray) -> np.ndarray:
         """The bounds [P, C] of the checks that read no action, over boxes [2, P, n] of states."""
         loop, least = self._problem.loop, np.full((len(self.sets), len(self._schedules)), -np.inf)
-        low, high = np.pad(
-            hull,
-            ((0, 0), (0, 0), (0, loop.size - hull.shape[2] + loop.plant.interface.actions.size)),
-        )
-        boxes = Zonotopes.boxes(low, high, np.arange(hull.shape[2]))
+        ends = np.zeros((2, len(self.sets), loop.size + loop.plant.interface.actions.size))
+        ends[..., : hull.shape[2]] = hull
+        ends[..., loop.moving : loop.size] = self.sets.rough.hull[..., loop.moving :]
+        boxes = Zonotopes.boxes(ends[0], ends[1], np.arange(loop.size))
         for index, check in enumerate(self._problem.checks):
             if not (check.requirement.window.acting or check.schedule.some):
                 least[:, index] = check.at(boxes).low
@@ -228,10 +227,13 @@ class Flowpipe:
             if self.steps == schedule.periods:
                 missed = ~goal.met & ~found.open
                 found[missed] = goal.nearest[missed]
-        lost, plant = self.sets.lost, self._problem.loop.plant
-        if plant.observations:
-            seen = plant.observe(self.sets.region.variables()[: plant.states], FORMS)
-            lost = lost | ~(seen.size + seen.error < HUGE).all(1)
+        lost, loop, plant = self.sets.lost, self._problem.loop, self._problem.loop.plant
+        if plant.may_lack_a_value:
+            region = self.sets.region
+            for seen in loop.must_be_finite(
+                region.variables(), region.unknowns(len(loop.signals)), FORMS
+            ):
+                lost = lost | ~(seen.size + seen.error < HUGE).all(1)
         if (lost := lost & ~(found.shortfall > 0)).any():
             gone = Obligations.of_sets(self.steps, before[lost])
             gone.time = np.minimum(gone.time, found.time[lost])

@@ -351,6 +351,20 @@ def _clip(v: Form, low: np.ndarray, high: np.ndarray) -> Form:
     return _near([(slope, v)], image, (least + most) / 2, (most - least) / 2, v.shares)
 
 
+def _round(v: Form, steps: np.ndarray, shares: Form) -> Form:
+    """It lies between the multiples that the ends of its range round to, whichever way ties go.
+
+    Where those are one and the same, so is the result.
+    """
+    near = _add(v, _multiply(constant(steps / 2), shares))
+    (low, high), rounds = hull(v.range / np.where(steps > 0, steps, 1)), steps > 0
+    counts = np.array([np.ceil(low - 0.5 - EPS), np.floor(high + 0.5 + EPS)])
+    bounds = np.where(rounds, hull(counts * steps), v.range)
+    middle, radius = middle_and_radius(bounds)
+    level = _near([(0.0, near)], bounds, middle, radius)
+    return _where(rounds & (counts[0] == counts[1]), level, replace(near, bounds=bounds))
+
+
 def _entries(v: Form) -> list[Form]:
     return [v[index : index + 1] for index in range(v.middle.shape[1])]
 
@@ -372,4 +386,5 @@ FORMS: Operations = {
     "affine": _affine,
     "affine in float32": _affine_in_float32,
     "clip": _clip,
+    "round": _round,
 }

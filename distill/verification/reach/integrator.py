@@ -20,9 +20,10 @@ _INFLATION = 1.25
 _MOST_TERMS, _NEGLIGIBLE = 18, 1e-11  # of the exponential's series
 
 
-def states_and_inputs(z: Form, loop: ClosedLoop) -> tuple[Form, Form]:
+def states_and_held(z: Form, signals: Form, loop: ClosedLoop) -> tuple[Form, Form]:
     """During a period, the rows of a set are the loop's state and then the inputs."""
-    return z[: loop.plant.states], z[loop.size : loop.size + loop.plant.interface.actions.size]
+    inputs = z[loop.size : loop.size + loop.plant.interface.actions.size]
+    return z[: loop.plant.states], loop.held(z[: loop.size], inputs, signals, FORMS)
 
 
 class StepEnclosure(NamedTuple):
@@ -105,7 +106,7 @@ class ValidatedIntegrator:
         (count, n), width, loop = drift.shape, start.centre.shape[1], self.loop
         tube = _tube(start, drift, margin, np.array([[[-np.inf]], [[np.inf]]]))
         signals = tube.unknowns(len(loop.signals))
-        f = loop.equations(*states_and_inputs(tube.variables(), loop), signals, FORMS)
+        f = loop.equations(*states_and_held(tube.variables(), signals, loop), signals, FORMS)
         A = np.broadcast_to(self.h * f.slopes, (count, n, width))
         v = self.h * f.middle + (A @ (start.centre - tube.centre)[..., None])[..., 0]
         e = self.h * (f.error + 4 * of_sum(width) * f.size)

@@ -32,6 +32,7 @@ from distill.verification.reach.level_sets import (
     stacked,
 )
 from distill.verification.reach.problem import Problem, Resolution, time_constant
+from distill.verification.verdicts import at_values
 
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
@@ -124,19 +125,18 @@ def _whatever_the_inputs(problem: Problem, cells: np.ndarray, fault: NoInvariant
 def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
     """Why the loop cannot settle safely at that point."""
     loop, local = problem.loop, point.local
-    x, _, constants = loop.split(local.state)
-    named = zip(loop.constants, constants, strict=True)
-    where = "".join(f" at {each.name} {value:.6g}" for each, value in named)
+    constants = loop.split(local.state)[2]
+    where = at_values(loop.named(constants))
     if not point.at_rest:
         return NoInvariant(f"the loop has no equilibrium{where}", constants)
-    if not loop.plant.may_rest(x, local.inputs):
+    if not loop.may_rest(local.state, local.inputs):
         return NoInvariant(f"the loop's equilibrium is not safe{where}", constants)
     if (kind := stability(radius := essential_radius(problem, point))) != "stable":
         return NoInvariant(
             f"the loop's equilibrium is {kind}{where} (spectral radius {radius:.9g})", constants
         )
     if loop.signals and _overrun_by_signals(loop, local, radius):
-        return NoInvariant(f"a disturbance can take the linearised loop too far{where}", constants)
+        return NoInvariant(f"its signals can take the linearised loop too far{where}", constants)
     return None
 
 
@@ -199,10 +199,14 @@ def _halved(problem: Problem, cells: np.ndarray, changes: np.ndarray) -> np.ndar
 def _schedules(problem: Problem) -> list[Schedule | None]:
     """For all time, of each check that holds at rest and reads no entry that runs free."""
     loop, local, schedules = problem.loop, problem.point.local, list[Schedule | None]()
+    x, held = (
+        loop.split(local.state)[0],
+        loop.held(local.state, local.inputs, loop.calm(local.state)),
+    )
     for check in problem.checks:
-        each, x = check.requirement, loop.split(local.state)[0]
+        each = check.requirement
         reads = problem.structure.read_by(check.cases.nodes)[: loop.moving]
-        at_rest = (each.margins(x, local.inputs) >= 0).all()
+        at_rest = (each.margins(x, held) >= 0).all()
         usable = check.schedule.periods == math.inf or (
             at_rest and (reads <= problem.essential[: loop.moving]).all()
         )

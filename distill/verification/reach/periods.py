@@ -12,7 +12,7 @@ from distill.verification.reach.guards import GuardIntersection
 from distill.verification.reach.integrator import (
     StepEnclosure,
     ValidatedIntegrator,
-    states_and_inputs,
+    states_and_held,
 )
 from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.zonotopes import Zonotopes
@@ -101,7 +101,7 @@ def enclose_period(
                     )
     else:
         z = sets.region.variables()
-        next_states = loop.equations(*states_and_inputs(z, loop), z[width:], FORMS)
+        next_states = loop.equations(*states_and_held(z, z[width:], loop), z[width:], FORMS)
         sets = sets.with_rows(states, next_states).first(width)
         hull = joined_hull(hull, sets.rough.hull[..., :n])
     for index, part, dense in parts:

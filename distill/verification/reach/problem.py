@@ -89,8 +89,9 @@ def _first_substeps(loop: ClosedLoop) -> int:
     if not (plant.continuous and plant.interface.dt):
         return 1
     n, calm = plant.states, loop.calm(start)
-    inputs, signals = (seeded(values, n, n) for values in (loop.sample(start, calm).inputs, calm))
-    rates = loop.equations(seeded(start[:, :n], n), inputs, signals, NUMPY_DUALS)
+    held = loop.held(start, loop.sample(start, calm).inputs, calm)
+    held, signals = seeded(held, n, n), seeded(calm, n, n)
+    rates = loop.equations(seeded(start[:, :n], n), held, signals, NUMPY_DUALS)
     fastest = np.abs(
         np.linalg.eigvals(np.abs(np.nan_to_num(jacobian(rates, n)[0], posinf=0, neginf=0)))
     ).max()

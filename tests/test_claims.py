@@ -126,7 +126,13 @@ class TestDisturbances:
         states = np.genfromtxt("t.csv", delimiter=",", skip_header=1)[:, 2]
         np.testing.assert_allclose(states, [0, 0.02, 0.04, 0.03])
         for text in ("1,2", "3:1", "1;5:1;4:1", "nan", "much"):
-            refused("evaluate", "c.json", "--disturbance", text, naming="one value for each signal (disturbance of x)")
+            refused(
+                "evaluate",
+                "c.json",
+                "--disturbance",
+                text,
+                naming="one value for each signal (disturbance of x)",
+            )
         refused("evaluate", "pendulum", "--disturbance", 1, naming="no state of pendulum")
 
 

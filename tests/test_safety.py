@@ -218,7 +218,7 @@ def test_a_second_search_is_made_where_a_proof_came_near_its_end(covered, safety
         states.x = {dynamics = "sin(x) + u", initial = [-1, 1]}
         actions.u.limits = [-1, 1]
     """
-    search, again = synthesis._Synthesis._from_scratch, []
+    search, again = synthesis.Synthesis._from_scratch, []
 
     def giving_up(prover):
         def prove(*args, **options):
@@ -231,7 +231,7 @@ def test_a_second_search_is_made_where_a_proof_came_near_its_end(covered, safety
     for name in ("attempt", "verify"):
         monkeypatch.setattr(synthesis, name, giving_up(getattr(synthesis, name)))
     monkeypatch.setattr(
-        synthesis._Synthesis, "_from_scratch", lambda *args: again.append(args) or search(*args)
+        synthesis.Synthesis, "_from_scratch", lambda *args: again.append(args) or search(*args)
     )
     path = write("p.toml", requiring(text, "abs(x) <= 1.5", "during = [0, 10]"))
     fitted = distill.fit(path, lambda x: -0.5 * x + 0.1 * x**3, goal="safe", **SMALL)

@@ -20,6 +20,7 @@ from distill.fitting.returns.gym_fit import ReturnSearch
 from distill.fitting.returns.gym_refine import refine_return
 from distill.fitting.returns.plant import maximise_return
 from distill.fitting.returns.resuming import LongSearch
+from distill.fitting.safe.own_episodes import OwnEpisodes
 from distill.fitting.safe.several import closest_safe_of_several
 from distill.fitting.safe.synthesis import closest_safe
 from distill.laws.law import Law
@@ -77,13 +78,19 @@ class Safe(Goal[PlantTask]):
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
         plant, wide = task.source, widely_scheduled(task, data, law, self.settings, self.context)
-        search = partial(closest_safe, plant, self.settings, self.context)
+        own_episodes = None
+        if plant.is_rig and not data.focus and self.settings.labels == "actor":
+            most = len(data.episodes.seeds)
+            own_episodes = OwnEpisodes.within(task, self.budget, most, self.context.rng)
+        search = partial(
+            closest_safe, plant, self.settings, self.context, own_episodes=own_episodes
+        )
         if not plant.constrained:
             found = Found(wide.law if wide else law)
         elif wide is None:
             found = search(data.imitation, law, data.focus.given if data.focus else None)
         else:
-            found = closest_safe_of_several(search, data.imitation, law, wide)
+            found = closest_safe_of_several(search, data.imitation, law, wide, own_episodes)
         warn_of_caveats(ClosedLoop(plant, found.law.numpy()), safe=found.safety != "unsafe")
         return found
 

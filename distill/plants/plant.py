@@ -70,6 +70,11 @@ class Plant:
         return self.parameters + self.disturbances
 
     @property
+    def is_rig(self) -> bool:
+        """Whether it has more than the ideal plant that a teacher is usually trained on."""
+        return bool(self.exogenous or self.sensors or any(self.delays))
+
+    @property
     def sensed(self) -> Formula | None:
         """What a law reads, but for errors. None where that is the states."""
         return self.sensors.exact if self.sensors else self.observations

@@ -54,6 +54,7 @@ class Unknown:
     pieces: int = 0  # that closed
     restless: bool = False  # whether the loop lacks a safe and stable equilibrium
     sampled: bool = False  # whether no scenario failed in runs that were long enough for the loop
+    starved: bool = False  # whether the budget ran out before any piece was followed
 
 
 Verdict = Proved | Refuted | Unknown

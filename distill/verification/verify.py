@@ -54,7 +54,9 @@ def attempt(
     if not isinstance(searched, Unknown):
         return searched
     reason = f"{proof.obstacle}; {searched.reason}"
-    return Unknown(reason, proof.covered, proof.pieces, proof.restless, searched.sampled)
+    return Unknown(
+        reason, proof.covered, proof.pieces, proof.restless, searched.sampled, proof.starved
+    )
 
 
 def _predicted_failure(loop: ClosedLoop) -> Refuted | None:

@@ -65,6 +65,10 @@ class Imitation:
         """The same columns, on other samples. Without an `anchor` it keeps its own."""
         return Imitation(parts, self.actions, self.free.cpu().numpy(), anchor or self.anchor)
 
+    def with_samples(self, parts: Sequence[Samples]) -> "Imitation":
+        """For the same kind of law."""
+        return self.of(parts)
+
     def restricted(self, free: np.ndarray) -> "Imitation":
         """The same, with other columns [n + 1] free."""
         other = copy.copy(self)

@@ -42,6 +42,9 @@ class ByRegion(Imitation):
             return self
         return ByRegion(whole, self.law.beside(whole.moments.mean), self._changing)
 
+    def with_samples(self, parts: Sequence[Samples]) -> Imitation:
+        return ByRegion(self.of(parts), self.law, self._changing)
+
     def solve(self, start: Law, settings: SearchSettings, context: Context) -> Law:
         """One region after another. The history gets the whole distance after each."""
         law, loss = start, self.loss(start)

@@ -6,6 +6,7 @@ from distill.core.progress import note
 from distill.fitting.data import Found
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.regions.by_region import ByRegion
+from distill.fitting.safe.own_episodes import OwnEpisodes
 from distill.fitting.safe.synthesis import price
 from distill.laws.law import Law
 
@@ -14,20 +15,25 @@ Search = Callable[[Imitation, Law, Law | None], Found]
 
 
 def closest_safe_of_several(
-    search: Search, imitation: Imitation, one: Law, wide: ByRegion
+    search: Search, imitation: Imitation, one: Law, wide: ByRegion, own_episodes: OwnEpisodes | None
 ) -> Found:
     """`one` and `wide.law` are imitations, whether safe or not. The gate stays as it is.
 
     The search keeps to the wider distance, since slopes that cost the usual one nothing can cost
     all safety. Where it does not beat one safe law, it starts again from that law.
     """
+
+    def priced(found: Found) -> float:
+        along = own_episodes.imitation(found.law, imitation) if own_episodes else imitation
+        return price(found, along)
+
     found = search(wide, wide.law, None)
-    if price(found, imitation) < price(Found(one, "proved"), imitation):  # no one law does better
+    if priced(found) < priced(Found(one, "proved")):  # no one law does better
         return found
     single = search(imitation, one, None)
-    if single.safety != "unsafe" and price(single, imitation) <= price(found, imitation):
+    if single.safety != "unsafe" and priced(single) <= priced(found):
         found = search(wide, wide.law, wide.law.with_locals(single.law.matrix))
-    if price(single, imitation) <= price(found, imitation):
+    if priced(single) <= priced(found):
         note("No safe controller with more laws was closer than one law, so it has one.")
         return single
     return found

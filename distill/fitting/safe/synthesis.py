@@ -20,6 +20,7 @@ from distill.fitting.match.imitation import Imitation
 from distill.fitting.plans import plant_work
 from distill.fitting.safe.closed_form import MAX_STATES, ClosedForm
 from distill.fitting.safe.constraints import Constraints
+from distill.fitting.safe.own_episodes import WEIGHTS, OwnEpisodes
 from distill.fitting.safe.program import LARGE, NEGLIGIBLE, Program, blended
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
@@ -63,15 +64,13 @@ def closest_safe(
     imitation: Imitation,
     closest: Law,
     known: Law | None,
+    own_episodes: OwnEpisodes | None,
 ) -> Found:
     """`closest` ignores safety. The result is no worse than a `known` law, where it starts."""
-    work = plant_work(settings, plant, 4 * _ADDED * plant.interface.horizon)
-    loop = ClosedLoop(plant, closest.numpy(), settings.margin)
-    there = imitation.on(context.place(work, partial(runs_well, loop, torch.float64, "margins")))
-    synthesis = _Synthesis(loop, there, settings, context)
-    found = synthesis.run(
-        *(law.beside(there.moments.mean) for law in (closest, closest if known is None else known))
+    synthesis = Synthesis(
+        ClosedLoop(plant, closest.numpy(), settings.margin), imitation, settings, context
     )
+    found = synthesis.run(closest, closest if known is None else known, own_episodes)
     context.kernel_steps += synthesis.rollouts.steps_taken
     found = found._replace(law=found.law.beside(imitation.moments.mean))
     if known is not None and price(found, imitation) > price(Found(known, "proved"), imitation):
@@ -85,13 +84,15 @@ def _found(law: Law, verdict: Verdict) -> Found:
     return Found(law, safety_of(verdict), verdict)
 
 
-class _Synthesis:
+class Synthesis:
     def __init__(
         self, loop: ClosedLoop, imitation: Imitation, settings: FitSettings, context: Context
     ) -> None:
-        self._loop, self._imitation = loop, imitation
-        self._settings, self._context = settings, context
-        self.rollouts, plant = rollouts_for(loop, imitation.free.device), loop.plant
+        self._loop, self._settings, self._context, plant = loop, settings, context, loop.plant
+        work = plant_work(settings, plant, 4 * _ADDED * plant.interface.horizon)
+        device = context.place(work, partial(runs_well, loop, torch.float64, "margins"))
+        self.rollouts = rollouts_for(loop, device)
+        self._aim_at(imitation.on(device))
         self._scenarios: Scenarios | None = None
         self._steps, self._slack = max(plant.interface.horizon, plant.steps_to_prove), _FIRST_SLACK
         # The closed form is exact for a linear plant. Others get it once rollouts prove too short.
@@ -99,16 +100,23 @@ class _Synthesis:
         self._looks_ahead = plant.linear
         self._failures = self._searches = 0
         self._room = 0.0  # the least margin of the last candidate
-        self._price = cache(lambda law: price(Found(law, "proved"), imitation))
+        self._starved_at = 0.0  # the largest share of the budget that was too little for any proof
         self._verdicts: dict[Law, Verdict] = {}
         self._least: np.ndarray | None = None  # the last solution's margins on the scenarios
 
-    def run(self, imitated: Law, start: Law) -> Found:
+    def _aim_at(self, imitation: Imitation) -> None:
+        self._imitation = imitation
+        self._price = cache(lambda law: price(Found(law, "proved"), imitation))
+
+    def run(self, imitated: Law, start: Law, own_episodes: OwnEpisodes | None) -> Found:
         """`imitated` is the first candidate, and the first search is from `start`."""
+        imitated, start = (law.beside(self._imitation.moments.mean) for law in (imitated, start))
         closest = self._rounded(imitated)
         feasible = self._survives(closest)
         if not feasible:
             closest, feasible = self._survivor(start)
+            if feasible and own_episodes:
+                closest, feasible = self._along(own_episodes, closest)
         untold = 0  # laws that neither failed nor could be run for long enough
         while feasible:
             slack = self._slack
@@ -124,11 +132,20 @@ class _Synthesis:
             closest, feasible = self._survivor(closest)
         return _found(closest, self.verified(closest))
 
+    def _along(self, own_episodes: OwnEpisodes, law: Law) -> tuple[Law, bool]:
+        """As `_survivor`, with the distance moved to where the law itself goes."""
+        for weight in WEIGHTS:
+            self._aim_at(own_episodes.imitation(law, self._imitation, weight))
+            self._searches = self._failures = 0
+            if weight != WEIGHTS[-1]:
+                law = self._solve(law)[0]
+        return self._survivor(law)
+
     def _with_proof(self, closest: Law, ignoring_safety: float) -> tuple[Law, Verdict]:
         """Widen the slack with a quick try at each step. Try harder where it stops being cheap,
         and where a proof stops being worth it. Failing all that, fall back on the `closest`."""
         least, law, wider = self._price(closest), closest, closest
-        cheap = least + _OF_THE_DISTANCE * least + _OF_THE_PRICE * (least - ignoring_safety)
+        cheap = least + _OF_THE_DISTANCE * least + _OF_THE_PRICE * max(least - ignoring_safety, 0)
         verdict = self._attempt(law, 1 if self._room >= _AMPLE else _QUICK_SHARE)
         reached = self._slack
         suspect = isinstance(verdict, Unknown) and verdict.restless
@@ -248,8 +265,13 @@ class _Synthesis:
         """With that share of the usual budget. Only the whole of it comes with a search."""
         if share == 1 or law in self._verdicts:
             return self.verified(law)
+        if share <= self._starved_at:
+            return Unknown("no proof was tried")
         loop = self._loop.under(law.numpy())
-        return attempt(loop, int(share * usual_budget(loop)))
+        verdict = attempt(loop, int(share * usual_budget(loop)))
+        if isinstance(verdict, Unknown) and verdict.starved:
+            self._starved_at = share
+        return verdict
 
     def _toward(self, law: Law, wider: Law, limit: float) -> Law:
         """The blend of the two with the most slack, of those whose price is within `limit`."""

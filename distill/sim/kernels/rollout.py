@@ -4,6 +4,8 @@ import math
 from functools import reduce
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from distill.core.operations import Operations
 from distill.loops.closed_loop import ClosedLoop
 from distill.plants.plant import Plant
@@ -14,6 +16,7 @@ from distill.plants.requirements import Requirement, Schedule
 Purpose = Literal["cost", "margins"]
 _Moment = Literal["opening", "substep", "sample"]
 RAMP = 0.1  # of the horizon
+_AMPLE = 0.8  # a margin, which is all the slack that a search may ask for
 
 
 class Figures(NamedTuple):
@@ -39,7 +42,8 @@ def watched_clauses(plant: Plant, purpose: Purpose) -> list[tuple[Requirement, S
 
 class Rollout:
     """For its `margins`, a margin counts for more early on, as (ramp / time)² times itself. That
-    keeps its sign, and lets a search ask for slack even of a start that lies on an edge."""
+    keeps its sign, and lets a search ask for slack even of a start that lies on an edge. A face of
+    the safe box that is far from every start is not weighted."""
 
     def __init__(
         self, loop: ClosedLoop, purpose: Purpose, table: Operations, largest: float
@@ -147,8 +151,7 @@ class Rollout:
             first, last = _ticks(span[0] * self._substeps, span[1] * self._substeps)
             margins = self._margins(each, values)
             if self._purpose == "margins" and not (first or schedule.some):
-                weight = self._weight(clock)
-                margins = [table["mul"](margin, weight) for margin in margins]
+                margins = self._weighted(each, margins, clock)
             for index, margin in enumerate(margins, self._watched.index((each, schedule))):
                 new = table["greater" if schedule.some else "lesser"](margin, known[index])
                 new = if_ge(clock, const(first), new, known[index]) if first else new
@@ -156,11 +159,17 @@ class Rollout:
                 known[index] = new
         return known
 
-    def _weight(self, clock: Any) -> Any:
-        table = self._table
-        ramp = table["const"](RAMP * self._plant.interface.horizon * self._substeps)
+    def _weighted(self, each: Requirement, margins: list[Any], clock: Any) -> list[Any]:
+        plant, table = self._plant, self._table
+        ramp = table["const"](RAMP * plant.interface.horizon * self._substeps)
         early = table["mul"](ramp, table["inv"](table["greater"](clock, self._one)))
-        return table["greater"](table["mul"](early, early), self._one)
+        weight = table["greater"](table["mul"](early, early), self._one)
+        room = plant.safe.margins(plant.initial).min(0) if each is plant.safe else 0
+        near = np.broadcast_to(room < _AMPLE, len(margins))
+        return [
+            table["mul"](m, weight) if is_near else m
+            for m, is_near in zip(margins, near, strict=True)
+        ]
 
 
 def _ticks(first: float, last: float) -> tuple[float, float]:

@@ -62,7 +62,10 @@ class Check:
 
     def at(self, sets: Zonotopes) -> Bound:
         margins = self.margins(sets.region)
-        return self.decided(margins.range[0], margins)
+        low = margins.range[0]
+        if sets.variation and (low < 0).any():
+            low = np.maximum(low, _least(margins, sets))
+        return self.decided(low, margins)
 
     def between(
         self,
@@ -75,10 +78,13 @@ class Check:
     ) -> Bound:
         """Over those shares of a substep of h seconds. A chord's least value is at an end."""
         margins, n = self.margins(step.tube(start.rough)), self.loop.plant.states
-        first, last = (_least(margins, sets.region) for sets in (start, end))
         bend = up((np.abs(margins.slopes[..., :n]) @ step.curve[..., None])[..., 0], n)
+        low = margins.bounds[0].copy()
+        if (bound := self.decided(low, margins, bend)).low.min() >= 0 and start.variation:
+            return bound  # closer bounds on such sets cost much
+        first, last = (_least(margins, sets) for sets in (start, end))
         chord = np.minimum(*((1 - share) * first + share * last for share in shares))
-        low = np.maximum(chord - bend - EPS * (np.abs(first) + np.abs(last)), margins.bounds[0])
+        low = np.maximum(chord - bend - EPS * (np.abs(first) + np.abs(last)), low)
         bound = self.decided(low, margins, bend)
         # `early` on, a set on the edge has no room for any error, but it may be moving inward.
         if len(rows := np.flatnonzero(early & (bound.low < 0))):
@@ -143,11 +149,11 @@ def _stacked(forms: list[Form], beside: Form) -> Form:
     return stack([beside[:0], *forms])
 
 
-def _least(margins: Form, region: Region) -> np.ndarray:
-    """Of the margins' linear lower bounds, over another region."""
+def _least(margins: Form, sets: Zonotopes) -> np.ndarray:
+    """Of the margins' linear lower bounds, over some sets within their region."""
     assert margins.region is not None
-    gap = (region.centre - margins.region.centre)[..., None]
-    spread = region.spread(margins.slopes)[0]
+    gap = (sets.centre - margins.region.centre)[..., None]
+    spread = sets.most(-margins.slopes)
     terms = margins.size + (np.abs(margins.slopes) @ np.abs(gap))[..., 0] + spread
     middle = margins.middle + (margins.slopes @ gap)[..., 0]
     return np.asarray(middle - spread - margins.error - of_sum(gap.shape[1]) * terms)

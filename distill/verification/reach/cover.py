@@ -25,6 +25,7 @@ _STALLED_ROUNDS, _STALLED_PIECES = 3, 128  # after which, and with which, it giv
 _FROM_FIRST_TO_LAST = 3  # times the work up to the first piece that closes
 _SMALLEST = 1e-12  # of the initial box, and of a leap's tolerance
 _MOST_BRANCHES = 8  # of one piece, from which on a switch is enclosed and no longer followed
+_SHORT = 0.25  # of the longest run so far. Pieces that fail by then are refined on short trials.
 _LONG = 100  # steps, from which on leaps repay the attempts that fail
 
 
@@ -35,6 +36,10 @@ class Pieces(NamedTuple):
     high: np.ndarray  # [P, N]
     cell: np.ndarray  # [P], that of the invariant sets in which its constants lie
     covered: np.ndarray  # [P], the steps up to which it is known to be safe
+    hurdle: np.ndarray  # [P], the steps of a short trial that it should pass first, or 0
+
+    def joined(self, other: "Pieces") -> "Pieces":
+        return Pieces(*map(np.concatenate, zip(self, other, strict=True)))
 
     def pick(self, rows: np.ndarray) -> "Pieces":
         return Pieces(*(column[rows] for column in self))
@@ -103,6 +108,7 @@ class Cover:
         self._whole = np.ptp(problem.loop.initial, axis=0)
         self._axes = np.flatnonzero(self._whole)
         self._leaps = steps >= (10 * _LONG if outline else _LONG)  # a leap's tube is wide to draw
+        self._longest = 0  # steps that a batch was followed for
         self.closed = 0  # pieces
         self.stop: Stop | None = Stop()  # None once every piece has closed
 
@@ -110,42 +116,50 @@ class Cover:
         """Each round splits the pieces that did not close, and first names their worst starts."""
         pieces, budget = self._first_pieces(), self._problem.budget
         history: list[tuple[int, float, float]] = []
-        while True:
-            spent = budget.spent
+        passed = 0  # pieces, whether to the end or only their trial
+        while len(pieces.cell):
+            trial, spent = int(pieces.hurdle.max()), budget.spent
+            due = pieces.hurdle > 0 if trial else pieces.hurdle == 0
+            pieces, waiting = pieces.pick(due), pieces.pick(~due)
             try:
-                obligations = self._follow_all(pieces)
+                obligations = self._follow_all(pieces, trial)
             except OutOfBudget:
                 return
-            rows, share = (
-                np.flatnonzero(obligations.open),
-                (budget.spent - spent) / len(pieces.cell),
-            )
-            self.closed += len(pieces.cell) - len(rows)
+            rows, share = np.flatnonzero(obligations.open), (budget.spent - spent) / due.sum()
+            passed += int(due.sum()) - len(rows)
+            if trial:
+                through = pieces.pick(~obligations.open)
+                waiting = waiting.joined(through._replace(hurdle=0 * through.hurdle))
+            else:
+                self.closed += int(due.sum()) - len(rows)
             if not len(rows):
-                self.stop = None
-                return
+                pieces = waiting
+                continue
             pieces, obligations = pieces.pick(rows), obligations[rows]
+            hurdle = 2 * np.ceil(obligations.time) + 2
             pieces = pieces._replace(
-                covered=np.maximum(pieces.covered, np.ceil(obligations.time) - 1)
+                covered=np.maximum(pieces.covered, np.ceil(obligations.time) - 1),
+                hurdle=np.where(hurdle <= _SHORT * self._longest, hurdle, 0),
             )
             first, gains = int(pieces.covered.argmin()), self._possible(pieces, obligations.gains)
             hopeful = bool((_HOPELESS * gains.sum(1) > obligations.shortfall).all())
-            history.append((self.closed, pieces.covered.mean(), obligations.shortfall.max()))
+            history.append((passed, pieces.covered.mean(), obligations.shortfall.max()))
             hopeful &= len(rows) < _STALLED_PIECES or not _stalled(history)
             self.stop = Stop(
-                int(pieces.covered[first]),
+                int(waiting.covered.min(initial=pieces.covered[first])),
                 obligations.time.item(first),
                 obligations.what[first],
                 hopeful,
             )
             yield self._suspects(pieces, obligations)
             to_come = share * len(rows)
-            if not self.closed and len(rows) >= _STALLED_PIECES:
+            if not passed and len(rows) >= _STALLED_PIECES:
                 to_come = _FROM_FIRST_TO_LAST * budget.spent
             if not hopeful or budget.spent + to_come > budget.total:
                 return
-            far = not self.closed and np.median(obligations.doubt) > _FAR
-            pieces = self._refined(pieces, gains, 2 if far else 1)
+            far = not passed and np.median(obligations.doubt) > _FAR
+            pieces = waiting.joined(self._refined(pieces, gains, 2 if far else 1))
+        self.stop = None
 
     def _first_pieces(self) -> Pieces:
         loop = self._problem.loop
@@ -156,15 +170,17 @@ class Cover:
         )
         boxes = np.tile(loop.initial, (len(cells), 1, 1))
         boxes[..., loop.moving :] = cells
-        return Pieces(boxes[:, 0], boxes[:, 1], np.arange(len(cells)), np.zeros(len(cells)))
+        return Pieces(boxes[:, 0], boxes[:, 1], np.arange(len(cells)), *np.zeros((2, len(cells))))
 
     def _possible(self, pieces: Pieces, gains: np.ndarray) -> np.ndarray:
         """Without the gains of what cannot be made any finer."""
-        order, tolerance, substeps = self._resolution
+        order, tolerance, substeps, _, early_factor = self._resolution
         finer = np.ones(gains.shape, bool)
         finer[:, :-SETTINGS] = (pieces.high - pieces.low > _SMALLEST * self._whole)[:, self._axes]
         finer[:, ORDER], finer[:, LEAP] = order < MOST_GENERATORS, tolerance > _SMALLEST
-        finer[:, SUBSTEP] = self._problem.loop.plant.continuous and substeps < MAX_SUBSTEPS
+        finer[:, SUBSTEP] = (
+            self._problem.loop.plant.continuous and substeps * early_factor < MAX_SUBSTEPS
+        )
         return np.asarray(gains * finer)
 
     def _refined(self, pieces: Pieces, gains: np.ndarray, times: int) -> Pieces:
@@ -175,12 +191,13 @@ class Cover:
         gains = gains / gains.sum(1, keepdims=True)
         settings, gains = gains[:, -SETTINGS:].mean(0), gains[:, :-SETTINGS]
         finer = settings >= max(gains.max(1, initial=0).mean(), settings.max() / 2)
-        order, tolerance, substeps = self._resolution
-        self._resolution = Resolution(
-            order * (2 if finer[ORDER] else 1),
-            tolerance / (4 if finer[LEAP] else 1),
-            substeps * (2 if finer[SUBSTEP] else 1),
-        )
+        order, tolerance, substeps, early_steps, early_factor = self._resolution
+        if finer[SUBSTEP] and pieces.hurdle.all():
+            early_steps, early_factor = max(early_steps, int(pieces.hurdle.max())), 2 * early_factor
+        elif finer[SUBSTEP]:
+            substeps *= 2
+        order, tolerance = order * (2 if finer[ORDER] else 1), tolerance / (4 if finer[LEAP] else 1)
+        self._resolution = Resolution(order, tolerance, substeps, early_steps, early_factor)
         due = times - int(finer.any())
         worth = gains.max(1, initial=0).mean() > settings.max() / 4
         free = min(_SMALLEST_BATCH, _NUMBERS_FOR_FREE // self._problem.loop.size**2)
@@ -190,7 +207,7 @@ class Cover:
             pieces, gains = pieces.halved(self._axes[best]), np.tile(gains, (2, 1))
         return pieces
 
-    def _follow_all(self, pieces: Pieces) -> Obligations:
+    def _follow_all(self, pieces: Pieces, trial: int) -> Obligations:
         count, loop = len(pieces.cell), self._problem.loop
         found = Obligations.none(count, len(self._axes))
         rows = loop.size + loop.plant.interface.actions.size
@@ -200,17 +217,20 @@ class Cover:
             // (self._resolution.order * rows**2)
         )
         for part in np.array_split(np.arange(count), -(-count // max(size, 2 * _SMALLEST_BATCH))):
-            found[part] = self._follow(pieces.pick(part), count)
+            found[part] = self._follow(pieces.pick(part), count, trial)
         return found
 
-    def _follow(self, pieces: Pieces, among: int) -> Obligations:
-        """`live` holds the piece behind each set. One that forks closes once all its sets have."""
+    def _follow(self, pieces: Pieces, among: int, trial: int) -> Obligations:
+        """To the end, or for the steps of a `trial`.
+
+        `live` holds the piece behind each set. One that forks closes once all its sets have.
+        """
         problem, live = self._problem, np.arange(len(pieces.cell))
         pipe = Flowpipe(
             problem, Zonotopes.boxes(pieces.low, pieces.high, self._axes), self._resolution
         )
         found, drawn = Obligations.none(len(live), len(self._axes)), []
-        finish = np.full(len(live), np.inf if self._must_settle else self._steps)
+        finish = np.full(len(live), trial or (np.inf if self._must_settle else self._steps))
         while len(live):
             if self._invariants:
                 finish = np.minimum(
@@ -223,7 +243,7 @@ class Cover:
             progress("proving", problem.budget.spent, problem.budget.total, detail)
             segment = pipe.advance(min(finish.max(), self._steps) if self._leaps else 0)
             new = segment.obligations
-            if self._outline:
+            if self._outline and not trial:
                 drawn.append((pipe.steps, live, segment))
             if pipe.steps >= self._steps and (late := (finish > pipe.steps) & ~new.open).any():
                 new[late] = Obligations.of_sets(pipe.steps, pipe.sets[late])
@@ -234,6 +254,7 @@ class Cover:
             if not (on := ~found.open[live] & (pipe.steps < finish)).all():
                 live, finish = live[on], finish[on]
                 pipe.keep(on)
+        self._longest = max(self._longest, pipe.steps)
         for step, rows, segment in drawn:
             assert self._outline is not None
             self._outline.add(step, segment, ~found.open[rows])

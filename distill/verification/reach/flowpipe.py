@@ -48,6 +48,8 @@ class Flowpipe:
         resolution: Resolution,
         schedules: list[Schedule | None] | None = None,
     ) -> None:
+        if problem.parametric:
+            sets = sets.varying_with(slice(problem.loop.moving, problem.loop.size))
         self._problem, self._resolution, self.sets, self.steps = problem, resolution, sets, 0
         self._schedules = schedules or [check.schedule for check in problem.checks]
         count, timed = len(sets), list(enumerate(self._schedules))
@@ -91,7 +93,11 @@ class Flowpipe:
 
     def advance(self, until: float = 0) -> Segment:
         """One period, and then a leap if one holds that ends by that step."""
-        steps = self._leap_length(until) if self.steps >= self._next_leap else 0
+        steps = (
+            self._leap_length(until)
+            if self.steps >= self._next_leap and not self.sets.variation
+            else 0
+        )
         before = with_shadow(self.sets) if steps else self.sets
         period = enclose_period(
             self._problem,

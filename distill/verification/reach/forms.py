@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,12 +26,25 @@ from distill.verification.reach.rounding import (
 )
 
 
+class Constants(NamedTuple):
+    """Some `rows` of a region that never change. Each is within `radius` [P, c] of its centre."""
+
+    rows: slice
+    radius: np.ndarray
+
+    def pick(self, sets: np.ndarray) -> "Constants":
+        return Constants(self.rows, self.radius[sets])
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     """The points centre + lead ξ + rest η + ball ζ + δ that lie within `bounds`, where
     |ξ|∞, |η|∞ and |ζ|₂ are at most 1, and |δ| ≤ box.
 
     The J `lead` generators are those that a finer proof would shrink.
+
+    A form over it has a slope in each entry of δz = z − centre. Given `constants`, it has one in
+    each of the products δp₁ δz, δp₂ δz, … too, in blocks of N after those.
     """
 
     centre: np.ndarray  # [P, N]
@@ -40,6 +53,25 @@ class Region:
     ball: np.ndarray  # [P, N, B]
     box: np.ndarray  # [P, N]
     bounds: np.ndarray  # [2, P, N]
+    constants: Constants | None = None
+
+    @cached_property
+    def _factors(self) -> np.ndarray:
+        """The most [P, 1 + c] that δz is multiplied by in each block."""
+        ones = np.ones((len(self.centre), 1))
+        return ones if self.constants is None else np.hstack([ones, self.constants.radius])
+
+    @property
+    def width(self) -> int:
+        """How many slopes a form has."""
+        return int(self.centre.shape[1] * self._factors.shape[1])
+
+    @property
+    def reach(self) -> np.ndarray:
+        """The most [P, width] that each slope is multiplied by."""
+        if self.constants is None:
+            return self.radius
+        return up(self._factors[..., None] * self.radius[:, None]).reshape(-1, self.width)
 
     @cached_property
     def _terms(self) -> int:
@@ -58,6 +90,13 @@ class Region:
 
     def spread(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The most [P, k] that slopes · (z − centre) can be, and each lead's part [P, k, J]."""
+        (sets, count, width), size = slopes.shape, self.centre.shape[1]
+        if width > size:
+            blocks, factors = width // size, self._factors[:, None]
+            totals, parts = self.spread(slopes.reshape(sets, count * blocks, size))
+            totals = totals.reshape(len(totals), count, blocks) * factors
+            parts = parts.reshape(*totals.shape, parts.shape[2])
+            return up(totals.sum(2), blocks), (factors[..., None, :] @ parts)[:, :, 0]
         parts = np.abs(slopes @ self.lead)
         total = parts.sum(2) + (np.abs(slopes) @ self._box_and_rounding)[..., 0]
         if self.rest.size:
@@ -76,7 +115,7 @@ class Region:
         )
 
     def variables(self) -> "Form":
-        centre, identity = self.centre, np.eye(self.centre.shape[1])[None]
+        centre, identity = self.centre, np.eye(self.centre.shape[1], self.width)[None]
         return Form(
             self, identity, centre, 0 * centre, np.abs(centre) + self.radius, self.hull, _NONE
         )
@@ -84,12 +123,13 @@ class Region:
     def unknowns(self, count: int) -> "Form":
         """So many numbers within ±1, of which nothing else is known."""
         ones = np.ones((len(self.centre), count))
-        slopes = np.zeros((1, count, self.centre.shape[1]))
+        slopes = np.zeros((1, count, self.width))
         return Form(self, slopes, 0 * ones, ones, ones, np.array([-ones, ones]), _NONE)
 
     def __getitem__(self, rows: np.ndarray) -> "Region":
         parts = self.centre, self.lead, self.rest, self.ball, self.box
-        return Region(*(part[rows] for part in parts), bounds=self.bounds[:, rows])  # type: ignore[misc]
+        constants = self.constants and self.constants.pick(rows)
+        return Region(*(part[rows] for part in parts), self.bounds[:, rows], constants)  # type: ignore[call-arg,arg-type]
 
 
 _NONE = np.zeros((1, 1, 1))
@@ -104,7 +144,7 @@ class Form:
     """
 
     region: Region | None  # None for a constant
-    slopes: np.ndarray  # [P, k, N]
+    slopes: np.ndarray  # [P, k, width]
     middle: np.ndarray  # [P, k]
     error: np.ndarray  # [P, k]
     size: np.ndarray  # [P, k], at least the sum of its terms' magnitudes, which rounding goes by
@@ -183,7 +223,54 @@ def _multiply(a: Form, b: Form) -> Form:
     (alpha, ra), (beta, rb) = middle_and_radius(a.range), middle_and_radius(b.range)
     left, right = a.range[[0, 0, 1, 1]], b.range[[0, 1, 0, 1]]
     bounds = hull(left * right, exact=(left == 0) | (right == 0))
-    return _near([(beta, a), (alpha, b)], bounds, -alpha * beta, ra * rb, (a.shares + b.shares) / 2)
+    terms, error = [(beta, a), (alpha, b)], ra * rb
+    if a.region and b.region and a.region.constants:
+        kept, rest = _bilinear_part(_Deviation.of(a, alpha, ra), _Deviation.of(b, beta, rb))
+        terms.append((np.where(rest < error, 1.0, 0.0), kept))
+        error = np.where(rest < error, rest, error)
+    return _near(terms, bounds, -alpha * beta, error, (a.shares + b.shares) / 2)
+
+
+class _Deviation(NamedTuple):
+    """A form less some number, as the sum of its linear parts in the constants and in the other
+    entries, and a rest. The last three fields [P, k] are bounds."""
+
+    form: Form
+    by_constants: np.ndarray  # [P, k, c]
+    by_others: np.ndarray  # [P, k, N]
+    of_constants: np.ndarray
+    of_rest: np.ndarray
+    of_others_and_rest: np.ndarray
+
+    @classmethod
+    def of(cls, form: Form, number: np.ndarray, radius: np.ndarray) -> "_Deviation":
+        """The form is within `radius` of that number."""
+        region = form.region
+        assert region and region.constants
+        (rows, widths), size = region.constants, region.centre.shape[1]
+        by_constants, apart = form.slopes[..., rows], form.slopes.copy()
+        apart[..., rows] = 0
+        of_constants = up((np.abs(by_constants) @ widths[..., None])[..., 0], widths.shape[1])
+        sets, count, width = apart.shape
+        blocks = region.spread(apart.reshape(sets, count * width // size, size))[0]
+        blocks = blocks.reshape(len(blocks), count, width // size)
+        products = (blocks[..., 1:] @ widths[..., None])[..., 0]
+        rest = up(products + form.error + np.abs(form.middle - number) + EPS * form.size, width)
+        both = up(np.minimum(blocks[..., 0] + rest, radius + of_constants))
+        return cls(form, by_constants, apart[..., :size], of_constants, rest, both)
+
+
+def _bilinear_part(a: _Deviation, b: _Deviation) -> tuple[Form, np.ndarray]:
+    """The terms δpⱼ δz of their product, and a bound on all its others."""
+    size = a.by_others.shape[2]
+    products = a.by_constants[..., None] * b.form.slopes[..., None, :size]
+    products = products + b.by_constants[..., None] * a.by_others[..., None, :]
+    slopes = np.concatenate([np.zeros_like(products[..., :1, :]), products], 2)
+    sizes = a.of_constants * b.form.size + b.of_constants * a.form.size
+    rest = a.of_constants * b.of_rest + b.of_constants * a.of_rest
+    flat = slopes.reshape(*slopes.shape[:2], a.form.slopes.shape[2])
+    kept = Form(a.form.region, flat, 0 * sizes, 0 * sizes, sizes, _NONE, _NONE)
+    return kept, up(rest + a.of_others_and_rest * b.of_others_and_rest)
 
 
 def _is_exact(form: Form) -> bool:
@@ -259,7 +346,7 @@ def stack(forms: Sequence[Form]) -> Form:
     region = next(form.region for form in forms if form.region)
     if len(filled := [form for form in forms if form.middle.size]) == 1 and filled[0].region:
         return filled[0]
-    (count, width, leads), sizes = region.lead.shape, [form.middle.shape[1] for form in forms]
+    (count, _, leads), sizes = region.lead.shape, [form.middle.shape[1] for form in forms]
 
     def joined(
         key: str, front: tuple[int, ...] = (count,), back: tuple[int, ...] = ()
@@ -270,7 +357,7 @@ def stack(forms: Sequence[Form]) -> Form:
         )
         return np.concatenate(list(parts), len(front))
 
-    slopes = joined("slopes", (max(len(form.slopes) for form in forms),), (width,))
+    slopes = joined("slopes", (max(len(form.slopes) for form in forms),), (region.width,))
     sensitivity = (
         _NONE
         if all(form.sensitivity is _NONE for form in forms)
@@ -289,13 +376,13 @@ def stack(forms: Sequence[Form]) -> Form:
 
 def _affine(weights: np.ndarray, bias: np.ndarray, v: Form, extra: Extra = ()) -> Form:
     assert v.region is not None
-    (count, width, leads), sizes = v.region.lead.shape, np.abs(weights)
+    (count, _, leads), sizes = v.region.lead.shape, np.abs(weights)
     middle, error = v.middle @ weights.T + bias, v.error @ sizes.T
     size, bounds = v.size @ sizes.T + np.abs(bias), _affine_bounds(weights, bias, v.bounds)
     slopes = weights @ v.slopes
     sensitivity = _NONE if v.sensitivity is _NONE else sizes @ v.sensitivity
     if extra:
-        slopes = slopes + np.zeros((count, 1, width))
+        slopes = slopes + np.zeros((count, 1, v.region.width))
         sensitivity = sensitivity + np.zeros((count, len(bias), leads))
     for rows, form in extra:
         rows = np.atleast_1d(rows)

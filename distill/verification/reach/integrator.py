@@ -31,7 +31,7 @@ class StepEnclosure(NamedTuple):
     x₀ + θ (shift + slopes · (z₀ − centre)), within `margin` of x₀ + θ · drift, and between
     x₀ + θ · least and x₀ + θ · most."""
 
-    slopes: np.ndarray  # [P, n, N]
+    slopes: np.ndarray  # [P, n, width], as a form's over the starts
     shift: np.ndarray  # [P, n], as are all the others but two
     error: np.ndarray  # NaN where no tube was found
     curve: np.ndarray
@@ -44,7 +44,7 @@ class StepEnclosure(NamedTuple):
 
     def end(self, start: Region) -> Form:
         """The states at the end of the substep."""
-        (_, n, width), radius = self.slopes.shape, start.radius[..., None]
+        (_, n, width), radius = self.slopes.shape, start.reach[..., None]
         slopes, middle = self.slopes + np.eye(n, width), start.centre[:, :n] + self.shift
         size = np.abs(middle) + (np.abs(slopes) @ radius)[..., 0] + self.error
         error = self.error + of_sum(0) * size
@@ -77,7 +77,7 @@ class ValidatedIntegrator:
         drift = margin = 0 * start.centre[:, : self.loop.plant.states]
         if before:
             moved = (start.centre - before.centre)[..., None]
-            drift = before.shift + (before.slopes @ moved)[..., 0]
+            drift = before.shift + (before.slopes[..., : moved.shape[1]] @ moved)[..., 0]
             margin = _INFLATION * (
                 _needed(before, start, before.shift) + before.error + before.curve
             )
@@ -103,16 +103,19 @@ class ValidatedIntegrator:
 
     def _within(self, start: Region, drift: np.ndarray, margin: np.ndarray) -> StepEnclosure:
         """Inside the tube, ż = A (z − centre) + v + e with e bounded. Solve that linear system."""
-        (count, n), width, loop = drift.shape, start.centre.shape[1], self.loop
+        (count, n), width, loop = drift.shape, start.width, self.loop
         tube = _tube(start, drift, margin, np.array([[[-np.inf]], [[np.inf]]]))
         signals = tube.unknowns(len(loop.signals))
         f = loop.equations(*states_and_held(tube.variables(), signals, loop), signals, FORMS)
         A = np.broadcast_to(self.h * f.slopes, (count, n, width))
-        v = self.h * f.middle + (A @ (start.centre - tube.centre)[..., None])[..., 0]
+        back = (start.centre - tube.centre)[..., None]
+        v = self.h * f.middle + (A[..., : back.shape[1]] @ back)[..., 0]
         e = self.h * (f.error + 4 * of_sum(width) * f.size)
-        change, error, curve = _exponential(
-            np.dstack([A, v]), np.hstack([start.radius, np.ones((count, 1))]), e
-        )
+        sizes = np.hstack([start.reach, np.ones((count, 1))])
+        if start.constants:
+            change, error, curve = _with_products(np.dstack([A, v]), sizes, e, tube, back)
+        else:
+            change, error, curve = _exponential(np.dstack([A, v]), sizes, e)
         sensitivity = self.h * f.sensitivity + np.zeros((count, n, start.lead.shape[2]))
         sensitivity[..., SUBSTEP] += (error - e).clip(min=0)
         least, most = hull(self.h * f.bounds, exact=f.bounds == 0)
@@ -131,12 +134,46 @@ def _tube(start: Region, drift: np.ndarray, margin: np.ndarray, within: np.ndarr
     centre[:, :n] += drift / 2
     lead[:, :n, SUBSTEP], bounds[..., :n] = drift / 2, within
     box[:, :n] = up(box[:, :n] + margin + EPS * np.abs(centre[:, :n]))
-    return Region(centre, lead, start.rest, start.ball, box, bounds)
+    return Region(centre, lead, start.rest, start.ball, box, bounds, start.constants)
 
 
 def _needed(step: StepEnclosure, start: Region, drift: np.ndarray) -> np.ndarray:
     """The furthest that the motion can stray from that drift."""
     return up(start.spread(step.slopes)[0] + np.abs(step.shift - drift) + step.error + step.curve)
+
+
+def _with_products(
+    M: np.ndarray, size: np.ndarray, e: np.ndarray, tube: Region, back: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """As `_exponential`, where M has slopes Aⱼ in the products δpⱼ δz, about the tube's centre.
+
+    The starts' centre is `back` from that. About it, the products of the states move too:
+
+        (δpⱼ δx)' = A δpⱼ δz + v δpⱼ + δpⱼ (Σ Aₗ δpₗ δz + e)
+
+    and the last term is of second order.
+    """
+    assert tube.constants is not None
+    (count, n, _), (rows, radius), width = M.shape, tube.constants, back.shape[1]
+    blocks = 1 + radius.shape[1]
+    products = M[..., :-1].copy()
+    products[..., :width] = 0
+    shifts = (products[..., width:].reshape(count, -1, width) @ back).reshape(count, n, -1)
+    second = tube.spread(products)[0] + (np.abs(shifts) @ radius[..., None])[..., 0] + 2 * e
+
+    whole = np.zeros((count, blocks, n, M.shape[2]))
+    whole[:, 0] = M
+    whole[:, 0, :, rows] += shifts
+    for j in range(1, blocks):
+        whole[:, j, :, j * width : (j + 1) * width] = whole[:, 0, :, :width]
+        whole[:, j, :, rows.start + j - 1] = M[..., -1]
+    errors = np.hstack([e[:, None], up(radius[..., None] * second[:, None], blocks)])
+    places = np.arange(M.shape[2])
+    order = np.argsort((places % width >= n) | (places == places[-1]), kind="stable")
+    change, error, curve = _exponential(
+        whole.reshape(count, blocks * n, -1)[..., order], size[:, order], errors.reshape(count, -1)
+    )
+    return change[:, :n, order.argsort()], error[:, :n], curve[:, :n]
 
 
 def _exponential(M: np.ndarray, size: np.ndarray, e: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -11,35 +11,34 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distill.core.progress import progress
-from distill.loops.closed_loop import ClosedLoop
 from distill.loops.linearisation import (
     MARGINAL,
-    Linearisation,
-    OperatingPoint,
-    at_constants,
     stability,
 )
-from distill.loops.worst_cases import LinearMargins
 from distill.plants.requirements import Schedule, Window
+from distill.verification.reach.cells import (
+    FEWEST_CELLS,
+    MOST_CELLS,
+    NOT_FOUND,
+    fault_at,
+    first_cells,
+)
 from distill.verification.reach.flowpipe import Flowpipe
 from distill.verification.reach.level_sets import (
     GROUPS,
-    TO_DIE_OUT,
     Basis,
     NoInvariant,
     basis_at,
     essential_radius,
+    joined,
     stacked,
 )
-from distill.verification.reach.problem import Problem, Resolution, time_constant
-from distill.verification.verdicts import at_values
+from distill.verification.reach.problem import Problem, Resolution
 
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _ESCAPED = 10  # times its own size
-_MOST_CHANGE = 0.05  # of the loop within a cell, where 1 could make it unstable
+_BY_THE_SUBSTEP = 0.25  # times the constants' errors, from which on a shorter one is worth its cost
 _FINEST = 16  # times the first resolution
-_POLES = 8
-_FEWEST_CELLS, _MOST_CELLS = 4, 128  # so few take no longer than one
 
 
 @dataclass(frozen=True)
@@ -71,43 +70,31 @@ def find_invariants(problem: Problem) -> Invariants:
     free = np.flatnonzero(~problem.essential[: loop.moving])
     if np.abs(np.linalg.eigvals(point.local.M[np.ix_(free, free)])).max(initial=0) > 1 + MARGINAL:
         raise NoInvariant("a state with no bound can grow until it overflows")
-    cells = loop.initial[None, :, loop.moving :]
-    if (fault := _fault(problem, point)) is not None:
-        return _whatever_the_inputs(problem, cells, fault)
-    resolution = problem.resolution
-    found: list[tuple[Basis, np.ndarray]] = []
+    if (fault := fault_at(problem, point)) is not None:
+        return _whatever_the_inputs(problem, fault)
+    cells, resolution = first_cells(problem), problem.resolution
+    bases: list[Basis] = []
+    waits_of: list[np.ndarray] = []
+    # Finer cells are a likelier cure than another level, and a cheaper one.
+    groups = GROUPS[:1] if loop.constants else GROUPS
     while True:
-        points, changes = _probe(problem, cells)
-        uneven = changes.sum(1) > _MOST_CHANGE
-        uneven |= bool(cells.size) and len(cells) < _FEWEST_CELLS
-        if uneven.any() and len(cells) + uneven.sum() <= _MOST_CELLS:
-            halves = _halved(problem, cells[uneven], changes[uneven])
-            cells = np.concatenate([cells[~uneven], halves])
-            continue
-        basis = stacked([basis_at(problem, *each) for each in zip(points, cells, strict=True)])
-        # Finer cells are a likelier cure than another level, and a cheaper one.
-        groups = GROUPS if found or not cells.size else GROUPS[:1]
-        waits, good = _follow_levels(problem, basis, resolution, groups)
-        found.append((basis.pick(good), waits[good]))
+        waits, good = _follow_levels(problem, cells.basis, resolution, groups)
+        bases, waits_of = [*bases, cells.basis.pick(good)], [*waits_of, waits[good]]
         if good.all():
-            break
-        finest = resolution.order >= _FINEST * problem.resolution.order
-        if finest or (~good).sum() > _MOST_CELLS / 2:
-            raise NoInvariant("no safe set around the equilibrium was found to be invariant")
-        cells = _halved(problem, cells[~good], changes[~good])
-        if len(cells) <= _MOST_CELLS / 8:
-            cells = _halved(problem, cells, np.zeros(cells[:, 0].shape))
-        order, tolerance, substeps = resolution
-        resolution = Resolution(
-            2 * order, tolerance / 1.5, substeps * (2 if loop.plant.continuous else 1)
-        )
-    bases, waits_of = zip(*found, strict=True)
-    return Invariants(
-        Basis(*map(np.concatenate, zip(*bases, strict=True))), np.concatenate(waits_of)
-    )
+            return Invariants(joined(bases), np.concatenate(waits_of))
+        cells, finest = cells.pick(~good), resolution.order >= _FINEST * problem.resolution.order
+        if finest or cells.count > MOST_CELLS / 2:
+            raise NoInvariant(NOT_FOUND)
+        groups = GROUPS[:1] if good.any() and len(bases) == 1 else GROUPS
+        order, tolerance, substeps, *_ = resolution
+        shorter = cells.of_substep.mean() > _BY_THE_SUBSTEP * cells.errors.sum(1).mean()
+        resolution = Resolution(2 * order, tolerance / 1.5, substeps * (2 if shorter else 1))
+        cells = cells.halved(problem)
+        if cells.count <= 4 * FEWEST_CELLS:
+            cells = cells.halved(problem)
 
 
-def _whatever_the_inputs(problem: Problem, cells: np.ndarray, fault: NoInvariant) -> Invariants:
+def _whatever_the_inputs(problem: Problem, fault: NoInvariant) -> Invariants:
     """A loop that never rests may still stay within a set, if the plant alone is stable."""
     local = problem.point.local
     opened = replace(problem.point, local=replace(local, K=0 * local.K))
@@ -115,85 +102,11 @@ def _whatever_the_inputs(problem: Problem, cells: np.ndarray, fault: NoInvariant
         stability(essential_radius(problem, opened)) == "stable"
         and np.isfinite(local.following).all()
     ):
-        basis = stacked([basis_at(problem, opened, cells[0])])
+        basis = stacked([basis_at(problem, opened, problem.loop.initial[:, problem.loop.moving :])])
         waits, good = _follow_levels(problem, basis, problem.resolution, GROUPS)
         if good.all():
             return Invariants(basis, waits)
     raise fault
-
-
-def _fault(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
-    """Why the loop cannot settle safely at that point."""
-    loop, local = problem.loop, point.local
-    constants = loop.split(local.state)[2]
-    where = at_values(loop.named(constants))
-    if not point.at_rest:
-        return NoInvariant(f"the loop has no equilibrium{where}", constants)
-    if not loop.may_rest(local.state, local.inputs):
-        return NoInvariant(f"the loop's equilibrium is not safe{where}", constants)
-    if (kind := stability(radius := essential_radius(problem, point))) != "stable":
-        return NoInvariant(
-            f"the loop's equilibrium is {kind}{where} (spectral radius {radius:.9g})", constants
-        )
-    if loop.signals and _overrun_by_signals(loop, local, radius):
-        return NoInvariant(f"its signals can take the linearised loop too far{where}", constants)
-    return None
-
-
-def _overrun_by_signals(loop: ClosedLoop, local: Linearisation, radius: float) -> bool:
-    """Whether they break a lasting bound on the states, in a loop of that spectral radius."""
-    margins = LinearMargins.at(loop, local)
-    responses = local.signal_responses(TO_DIE_OUT * time_constant(radius))
-    lasting = margins.necessary & (margins.spans[:, 1] == np.inf) & ~margins.by_input.any(1)
-    return bool((np.abs(margins.by_state @ responses).sum(1) > margins.values)[lasting].any())
-
-
-def _probe(problem: Problem, cells: np.ndarray) -> tuple[list[OperatingPoint], np.ndarray]:
-    """The equilibrium at the middle of each cell, and by how much [Q, c] each constant changes the
-    loop there."""
-    middles, count = cells.mean(1), cells.shape[2]
-    along = np.vstack([np.zeros((1, count), bool), np.eye(count, dtype=bool)])
-    probes = np.concatenate(
-        [np.where(along[side:], cells[:, side, None], middles[:, None]) for side in (0, 1)], 1
-    )
-    flat = probes.reshape(len(cells) * (1 + 2 * count), count)
-    points = at_constants(problem.loop, problem.point, flat, problem.essential)
-    for point in points:
-        if (fault := _fault(problem, point)) is not None:
-            raise fault
-    kept, each = np.flatnonzero(problem.essential), 1 + 2 * count
-    matrices = np.array([point.local.M[np.ix_(kept, kept)] for point in points]).reshape(
-        len(cells), each, len(kept), -1
-    )
-    changes = [
-        [_loop_gain(middle, other - middle) for other in others] for middle, *others in matrices
-    ]
-    return points[::each], np.reshape(changes, (len(cells), 2, count)).max(1)
-
-
-def _loop_gain(M: np.ndarray, change: np.ndarray) -> float:
-    """The spectral radius of (zI − M)⁻¹ · change, on the unit circle beside the slowest poles.
-
-    A proof takes that change for a disturbance, and by the small-gain theorem needs this below 1.
-    """
-    poles = np.linalg.eigvals(M)
-    beside = np.exp(1j * np.abs(np.angle(np.append(poles[np.argsort(-np.abs(poles))[:_POLES]], 1))))
-    responses = np.linalg.solve(np.unique(beside)[:, None, None] * np.eye(len(M)) - M, change[None])
-    return float(np.abs(np.linalg.eigvals(np.nan_to_num(responses))).max())
-
-
-def _halved(problem: Problem, cells: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """Along the constant that matters most, or else the widest."""
-    if not cells.size:
-        return cells
-    widths = np.ptp(cells, axis=1) / np.ptp(problem.loop.initial[:, problem.loop.moving :], axis=0)
-    if widths.max(1).min() < 1e-6:
-        raise NoInvariant("no safe set around the equilibrium was found to be invariant")
-    cut = np.eye(cells.shape[2], dtype=bool)[(changes + 0.1 * widths).argmax(1)]
-    halves = np.array([cells, cells])
-    for side in (0, 1):
-        halves[side, :, 1 - side] = np.where(cut, cells.mean(1), cells[:, 1 - side])
-    return halves.reshape(-1, *cells.shape[1:])
 
 
 def _schedules(problem: Problem) -> list[Schedule | None]:

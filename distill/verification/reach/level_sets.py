@@ -58,9 +58,10 @@ class Basis(NamedTuple):
         """The least level [P] that holds each set, in its own cell. The coordinates along so many
         of its first generators are known to lie within the unit ball."""
         rows, gap = self.rows[cell], sets.centre - self.centre[cell]
-        start, generators = np.split(rows @ sets.generators, [round_leads], axis=2)
-        spread = np.minimum(length(generators, 1).sum(1), length(np.abs(generators).sum(2)))
-        spread += _spectral_norm(start) + _spectral_norm(rows @ sets.ball)
+        generators, ball = (rows[:, None] @ blocks for blocks in sets.blocks())
+        start, generators = np.split(generators, [round_leads], axis=3)
+        spread = np.minimum(length(generators, 2).sum(2), length(np.abs(generators).sum(3)))
+        spread = (spread + _spectral_norm(start) + _spectral_norm(ball)).sum(1)
         reach = (np.abs(gap) + sets.rough.radius)[..., None]
         rounding = 3 * of_sum(gap.shape[1]) * length((self.row_sizes[cell] @ reach)[..., 0])
         total = length((rows @ gap[..., None])[..., 0]) + spread + rounding
@@ -78,8 +79,8 @@ def _spectral_norm(matrices: np.ndarray) -> np.ndarray | float:
     """LAPACK's largest singular value is within a few units in the last place."""
     if not matrices.size:
         return 0.0
-    finite = np.isfinite(matrices).all((1, 2))
-    largest = np.linalg.svd(np.nan_to_num(matrices, posinf=0, neginf=0), compute_uv=False)[:, 0]
+    finite = np.isfinite(matrices).all((-2, -1))
+    largest = np.linalg.svd(np.nan_to_num(matrices, posinf=0, neginf=0), compute_uv=False)[..., 0]
     return np.where(finite, largest * (1 + 1e-10), np.nan)
 
 
@@ -149,6 +150,10 @@ def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float
     likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, around)
     smaller = signals + _SMALLER * (likeliest - signals)
     return np.concatenate([[likeliest], smaller, _LARGER * max(holding, as_wide, 2 * signals)])
+
+
+def joined(bases: list[Basis]) -> Basis:
+    return Basis(*map(np.concatenate, zip(*bases, strict=True)))
 
 
 def stacked(bases: list[Basis]) -> Basis:

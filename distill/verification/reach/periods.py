@@ -17,6 +17,7 @@ from distill.verification.reach.integrator import (
 from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.zonotopes import Zonotopes
 
+_PER_CONSTANT = 0.6  # of a set's cost, that each block of its variation adds
 _EARLY = 2  # periods, in which a margin's derivatives are worth their cost
 
 
@@ -53,7 +54,7 @@ def sampled(
 
     sets = sets.extended(m, len(loop.signals))
     table: Operations = {**forms, "switch": switch}
-    z = sets.region.variables()
+    z = sets.for_maps(sets.region).variables()
     inputs, memory = loop.sample(z[:size], z[size + m :], table)
     rows = np.r_[loop.plant.states : loop.moving, size : size + m]
     return sets.with_rows(rows, stack([memory, inputs])), guards[0] if guards else None
@@ -73,8 +74,11 @@ def enclose_period(
 
     The sample is enclosed with those `forms`.
     """
-    loop, checks, count = problem.loop, problem.checks, resolution.substeps
-    problem.budget.spend(len(sets) * (2 + resolution.order / problem.resolution.order) / 3, count)
+    loop, checks, count = problem.loop, problem.checks, resolution.substeps_at(step)
+    blocks = 1 + _PER_CONSTANT * len(sets.variation or ())
+    problem.budget.spend(
+        len(sets) * blocks * (2 + resolution.order / problem.resolution.order) / 3, count
+    )
     n, width = loop.plant.states, loop.size + loop.plant.interface.actions.size
     due = [(index, schedule) for index, schedule in enumerate(schedules) if schedule]
     sets, states = sampled(problem, sets, allowed, forms)[0], np.arange(n)
@@ -87,8 +91,9 @@ def enclose_period(
         integrator = ValidatedIntegrator(loop, (loop.plant.interface.dt or 0) / count)
         for substep in range(count):
             start = sets.reduced(resolution.order, problem.metric)
-            before = integrator(start.rough, before)
-            sets = start.with_rows(states, before.end(start.rough))
+            region = start.for_maps(start.rough)
+            before = integrator(region, before)
+            sets = start.with_rows(states, before.end(region))
             for ends in (start, sets):
                 hull = joined_hull(hull, _radius_hull(ends, n, before.curve))
             for index, part, dense in parts:
@@ -100,7 +105,7 @@ def enclose_period(
                         Finding(index, step + (substep + shares[1]) / count, bound, sets)
                     )
     else:
-        z = sets.region.variables()
+        z = sets.for_maps(sets.region).variables()
         next_states = loop.equations(*states_and_held(z, z[width:], loop), z[width:], FORMS)
         sets = sets.with_rows(states, next_states).first(width)
         hull = joined_hull(hull, sets.rough.hull[..., :n])

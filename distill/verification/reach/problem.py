@@ -27,6 +27,11 @@ class Resolution(NamedTuple):
     order: int  # the error generators that are kept
     leap_tolerance: float  # by how much a leap may widen the errors
     substeps: int  # a power of two, so that the substep is exact
+    early_steps: int = 0  # the first periods, which have more substeps
+    early_factor: int = 1  # by so much, which is a power of two as well
+
+    def substeps_at(self, step: int) -> int:
+        return self.substeps * (self.early_factor if step < self.early_steps else 1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Problem:
     scale: np.ndarray  # [N]
     metric: np.ndarray  # [·, N + m]: the length of its product with an error is that error's effect
     resolution: Resolution  # to begin with
+    parametric: bool  # whether sets vary with the constants
 
     @classmethod
     def of(cls, loop: ClosedLoop, budget: Budget) -> "Problem":
@@ -56,10 +62,17 @@ class Problem:
         steps = min(time_constant(radius), plant.interface.horizon if radius >= 1 else math.inf)
         root = gramian_root(M.T / max(radius, 1), steps).T / scale[:n]
         metric = np.hstack([root, np.zeros((n, loop.size - n)), root @ point.local.B[:n]])
-        fewest = _FEWEST_WITH_SIGNALS if loop.signals else _FEWEST_GENERATORS
+        import os
+
+        parametric = bool(loop.constants) and (
+            bool(plant.parameters) or bool(os.environ.get("PARAM"))
+        )
+        fewest = _FEWEST_WITH_SIGNALS // (1 + parametric) if loop.signals else _FEWEST_GENERATORS
         order = max(fewest, _GENERATORS_PER_ROW * loop.size)
         resolution = Resolution(order, _LEAP_TOLERANCE, _first_substeps(loop))
-        return cls(loop, budget, structure, checks, essential, point, scale, metric, resolution)
+        return cls(
+            loop, budget, structure, checks, essential, point, scale, metric, resolution, parametric
+        )
 
 
 def time_constant(radius: float) -> float:

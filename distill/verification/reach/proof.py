@@ -29,6 +29,7 @@ class Proof:
         self.obstacle: str | None = "no proof was tried"
         self.doomed = False  # whether it is known that it cannot close
         self.restless = False  # whether that is for want of a safe and stable equilibrium
+        self.starved = False  # or for want of a budget in which to find invariant sets
         self.covered = self.pieces = 0  # the steps for which everything holds all the same
         self._patience, self._slow = _PATIENCE * usual_budget(loop), False
 
@@ -54,6 +55,7 @@ class Proof:
                 invariants, settling = found, found.basis.settling.max()
                 steps += 2 * plant.interface.horizon + int(_TIME_CONSTANTS * settling)
             else:
+                self.starved = found is None
                 fault = found or NoInvariant(f"looking for an invariant set {budget.used_up}")
         elif steps >= _LONG:
             found = _invariants_within(problem, _SIDE_SHARE * usual_budget(loop))

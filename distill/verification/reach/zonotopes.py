@@ -12,6 +12,7 @@ import numpy as np
 
 from distill.verification.reach.forms import Form, Region
 from distill.verification.reach.rounding import HUGE, TINY, length, of_sum, up
+from distill.verification.reach.variations import Variation
 
 # The last columns of a sensitivity. Those before them are the generators of the starting set.
 ORDER, LEAP, SUBSTEP = -3, -2, -1
@@ -26,6 +27,7 @@ class Zonotopes:
     The first `leads` generators are the starting set's own. `sensitivity` says how far each of the
     others, and last the ball, is an error that would shrink if one of those were halved, or if the
     proof's resolution were doubled. A `shadow` goes through the same maps, from another set.
+    A `variation` makes the generators and the ball depend on the constants.
     """
 
     centre: np.ndarray  # [P, N]
@@ -35,6 +37,7 @@ class Zonotopes:
     sensitivity: np.ndarray  # [P, G + 1, J]
     leads: int
     shadow: "Zonotopes | None" = None
+    variation: Variation | None = None
 
     @classmethod
     def spanned(cls, centre: np.ndarray, generators: np.ndarray, columns: int = 0) -> "Zonotopes":
@@ -50,13 +53,17 @@ class Zonotopes:
         sets = cls.spanned(centre, radius[..., None] * np.eye(centre.shape[1])[:, axes])
         return replace(sets, bounds=np.array([low, high]))
 
+    def varying_with(self, rows: slice) -> "Zonotopes":
+        """The same starting sets, which from now on keep their products with those constants."""
+        return replace(self, variation=Variation.none(self.generators, self.leads, rows))
+
     def __len__(self) -> int:
         return len(self.centre)
 
     def __getitem__(self, rows: np.ndarray) -> "Zonotopes":
         return Zonotopes(
             self.centre[rows], self.generators[rows], self.ball[rows], self.bounds[:, rows],
-            self.sensitivity[rows], self.leads,
+            self.sensitivity[rows], self.leads, None, self.variation and self.variation[rows],
         )  # fmt: skip
 
     @property
@@ -68,14 +75,29 @@ class Zonotopes:
     def region(self) -> Region:
         lead = np.zeros((*self.centre.shape, self.leads + SETTINGS))
         lead[..., : self.leads] = self.generators[..., : self.leads]
-        return Region(self.centre, lead, self.errors, self.ball, 0 * self.centre, self.bounds)
+        box = self.variation.radius if self.variation else 0 * self.centre
+        return Region(self.centre, lead, self.errors, self.ball, box, self.bounds)
 
     @cached_property
     def rough(self) -> Region:
         """A larger region that is quicker to work with."""
-        box = up(np.abs(self.errors).sum(2) + length(self.ball), self.generators.shape[2])
+        box = np.abs(self.errors).sum(2) + length(self.ball) + self.region.box
+        box = up(box, self.generators.shape[2])
         nothing = self.ball[..., :0]
         return Region(self.centre, self.region.lead, nothing, nothing, box, self.bounds)
+
+    def for_maps(self, region: Region) -> Region:
+        """One of its regions, as forms need it that are to go to `with_rows`."""
+        return replace(region, constants=self.variation.constants) if self.variation else region
+
+    def most(self, slopes: np.ndarray) -> np.ndarray:
+        """The most [P, k] that slopes · (z − centre) can be. It is tighter than its `region`'s."""
+        if self.variation is None:
+            return self.region.spread(slopes)[0]
+        most = self.variation.most(slopes, slopes @ self.generators, self.leads)
+        terms = (len(self.variation) + 2) * (sum(self.generators.shape[1:]) + self.ball.shape[2])
+        sizes = (np.abs(slopes) @ self.rough.radius[..., None])[..., 0]
+        return up(most + length(slopes @ self.ball) + of_sum(terms) * sizes)
 
     @property
     def lost(self) -> np.ndarray:
@@ -86,6 +108,7 @@ class Zonotopes:
             self.centre[:, :rows], self.generators[:, :rows], self.ball[:, :rows],
             self.bounds[..., :rows], self.sensitivity, self.leads,
             self.shadow and self.shadow.first(rows),
+            self.variation and self.variation.resized(rows, self.generators.shape[2]),
         )  # fmt: skip
 
     def extended(self, zeros: int, free: int) -> "Zonotopes":
@@ -103,6 +126,8 @@ class Zonotopes:
             bounds,
             self.sensitivity,
             self.leads,
+            variation=self.variation
+            and self.variation.resized(bounds.shape[2], self.generators.shape[2]),
         )
         rows = np.arange(sets.centre.shape[1] - free, sets.centre.shape[1])
         sets = sets.plus_box(rows, np.ones((count, free))) if free else sets
@@ -111,10 +136,12 @@ class Zonotopes:
     def plus(self, generators: np.ndarray, sensitivity: np.ndarray | float = 0.0) -> "Zonotopes":
         """With more generators [P, N, k], which have that sensitivity [P, k, J]."""
         old, shape = self.sensitivity, (len(self), generators.shape[2], self.sensitivity.shape[2])
+        generators = np.concatenate([self.generators, generators], 2)
         return Zonotopes(
-            self.centre, np.concatenate([self.generators, generators], 2), self.ball, self.bounds,
+            self.centre, generators, self.ball, self.bounds,
             np.concatenate([old[:, :-1], np.broadcast_to(sensitivity, shape), old[:, -1:]], 1),
             self.leads, self.shadow,
+            self.variation and self.variation.resized(*generators.shape[1:]),
         )  # fmt: skip
 
     def plus_box(
@@ -131,12 +158,32 @@ class Zonotopes:
             part.copy() for part in (self.centre, self.generators, self.ball, self.bounds)
         )
         centre[:, rows], bounds[..., rows] = form.middle, form.bounds
-        generators[:, rows], ball[:, rows] = form.slopes @ self.generators, form.slopes @ self.ball
-        moved = (np.abs(form.slopes) @ self.rough.radius[..., None])[..., 0]
-        error = up(form.error + of_sum(centre.shape[1]) * moved)
+        linear, sensitivity = form.slopes[..., : centre.shape[1]], form.sensitivity
+        generators[:, rows], ball[:, rows] = linear @ self.generators, linear @ self.ball
+        moved = (np.abs(form.slopes) @ self.for_maps(self.rough).reach[..., None])[..., 0]
+        error, variation = up(form.error + of_sum(form.slopes.shape[2]) * moved), self.variation
+        if variation:
+            variation, squares, left = variation.mapped(
+                rows, form.slopes, self.generators, self.ball
+            )
+            generators[:, rows] += squares
+            error = up(error + left.sum((1, 2, 4)), left[0, :, :, 0].size)
+            sensitivity = sensitivity + self._sensitivity_of(left)
         shadow = self.shadow and self.shadow.with_rows(rows, form)
-        sets = Zonotopes(centre, generators, ball, bounds, self.sensitivity, self.leads, shadow)
-        return sets.plus_box(rows, error, form.sensitivity / error[..., None])
+        sets = Zonotopes(
+            centre, generators, ball, bounds, self.sensitivity, self.leads, shadow, variation
+        )
+        return sets.plus_box(rows, error, sensitivity / error[..., None])
+
+    def _sensitivity_of(self, left: np.ndarray) -> np.ndarray:
+        """[P, k, J], of the terms ηⱼ ηₗ ξ that a `Variation` leaves. Each factor has a third."""
+        pairs, leads = left.sum(4), self.leads
+        sensitivity = np.zeros((len(self), left.shape[3], self.sensitivity.shape[2]))
+        sensitivity[..., :leads] = left[..., :leads].sum((1, 2))
+        sensitivity[..., leads - left.shape[1] : leads] += (pairs.sum(1) + pairs.sum(2)).swapaxes(
+            1, 2
+        )
+        return sensitivity / 3
 
     def reduced(self, order: int, metric: np.ndarray) -> "Zonotopes":
         """Once it has twice `order` error generators, a set that holds it and keeps only so many.
@@ -148,28 +195,43 @@ class Zonotopes:
         shadow, width = self.shadow and self.shadow.reduced(order, metric), self.centre.shape[1]
         if self.errors.shape[2] < 2 * order + width:
             return self if shadow is self.shadow else replace(self, shadow=shadow)
-        columns, batch = np.concatenate([self.errors, self.ball], 2), np.arange(len(self))[:, None]
-        measures = metric[:, :width] @ columns, columns / length(columns)[..., None]
-        squares = [np.square(each).sum(1) for each in measures]
+        (generators, ball), batch = self.blocks(), np.arange(len(self))[:, None]
+        errors = generators[..., self.leads :]
+        columns = np.concatenate([errors, ball], 3)
+        measures = metric[:, :width] @ columns, columns / length(columns[:, :1])[..., None]
+        squares = [np.square(each).sum((1, 2)) for each in measures]
         shared = sum(each / (each.sum(1, keepdims=True) + TINY) for each in squares)
-        weights, of_ball = np.split(np.nan_to_num(shared), [self.errors.shape[2]], axis=1)
+        weights, of_ball = np.split(np.nan_to_num(shared), [errors.shape[3]], axis=1)
         weights, of_ball = np.sqrt(weights), np.sqrt(of_ball.sum(1))
         small, large = np.split(np.argpartition(weights, -order, axis=1), [-order], axis=1)
         shares = np.column_stack([weights[batch, small], of_ball])
         shares = np.maximum(shares / (shares.sum(1, keepdims=True) + TINY), _LEAST_SHARE)
-        stretch = np.sqrt(up(shares.sum(1, keepdims=True), shares.shape[1]) / shares)[:, None]
-        merged = self.errors[batch, :, small].swapaxes(1, 2) * stretch[..., :-1]
-        ball, residue = _compressed(np.concatenate([merged, self.ball * stretch[..., -1:]], 2))
+        stretch = np.sqrt(up(shares.sum(1, keepdims=True), shares.shape[1]) / shares)[:, None, None]
+        merged = np.moveaxis(errors[batch, ..., small], 1, 3) * stretch[..., :-1]
+        merged = np.concatenate([merged, ball * stretch[..., -1:]], 3)
+        ball, residue = _compressed(merged.reshape(len(self), -1, merged.shape[3]))
+        ball, residue = ball.reshape(*merged.shape[:3], -1), residue.reshape(merged.shape[:3])
 
         last = np.full((len(self), 1), -1)
         mixed = shares[:, None] @ self.sensitivity[batch, np.hstack([small, last])]
         sensitivity = np.concatenate([self.sensitivity[batch, large], mixed], 1)
-        kept = self.errors[batch, :, large].swapaxes(1, 2)
-        generators = np.concatenate([self.generators[..., : self.leads], kept], 2)
+        kept = np.moveaxis(errors[batch, ..., large], 1, 3)
+        generators = np.concatenate([generators[..., : self.leads], kept], 3)
+        variation = self.variation and self.variation.with_blocks(generators[:, 1:], ball[:, 1:])
         sets = Zonotopes(
-            self.centre, generators, ball, self.bounds, sensitivity, self.leads, shadow
+            self.centre, generators[:, 0], ball[:, 0], self.bounds, sensitivity, self.leads,
+            shadow, variation,
+        )  # fmt: skip
+        return sets.plus_box(np.arange(width), up(residue.sum(1), residue.shape[1]))
+
+    def blocks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The generators and the ball [P, 1 + c, N, ·], each followed by its variation's."""
+        if self.variation is None:
+            return self.generators[:, None], self.ball[:, None]
+        return (
+            np.concatenate([self.generators[:, None], self.variation.generators], 1),
+            np.concatenate([self.ball[:, None], self.variation.ball], 1),
         )
-        return sets.plus_box(np.arange(width), residue)
 
 
 def _compressed(ball: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,140 @@
+"""Cutting the constants' ranges into cells, each small enough to have an invariant set."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import Linearisation, OperatingPoint, at_constants, stability
+from distill.loops.worst_cases import LinearMargins, extreme_constants
+from distill.verification.reach.flowpipe import Flowpipe
+from distill.verification.reach.level_sets import (
+    TO_DIE_OUT,
+    Basis,
+    NoInvariant,
+    basis_at,
+    essential_radius,
+    joined,
+    stacked,
+)
+from distill.verification.reach.problem import Problem, time_constant
+from distill.verification.reach.rounding import length
+from distill.verification.reach.zonotopes import SUBSTEP
+from distill.verification.verdicts import at_values
+
+NOT_FOUND = "no safe set around the equilibrium was found to be invariant"
+FEWEST_CELLS, MOST_CELLS = 4, 512  # so few take no longer than one
+# The share of a level that the constants' errors may fill. It is less where they are of second
+# order, since halving a cell then gains twice as much.
+_MOST_ERROR, _MOST_SECOND_ORDER = 0.3, 0.12
+
+
+class Cells(NamedTuple):
+    """Q of them. A proof takes its own errors for disturbances, and those fill a share of the
+    likeliest level. By the small-gain theorem that share must be below 1."""
+
+    basis: Basis
+    errors: np.ndarray  # [Q, c], the share that is due to each constant
+    of_substep: np.ndarray  # [Q], and that which is due to the length of a substep
+
+    @classmethod
+    def of(cls, problem: Problem, boxes: np.ndarray) -> "Cells":
+        """Of the constants, [Q, 2, c]."""
+        points = resting_points(problem, boxes.mean(1))
+        basis = stacked([basis_at(problem, *each) for each in zip(points, boxes, strict=True)])
+        count, constants = len(boxes), boxes.shape[2]
+        sets = basis.level_sets(np.arange(count), basis.levels[:, 0])
+        pipe = Flowpipe(problem, sets, problem.resolution, [None] * len(problem.checks))
+        pipe.advance()
+        each = zip(points, basis.rows, basis.settling, pipe.sets.errors, strict=True)
+        effects = np.array([_effects(point.local, *rest) for point, *rest in each])
+        shares = (effects[:, None] @ pipe.sets.sensitivity[:, :-1])[:, 0] / basis.levels[:, :1]
+        shares = np.nan_to_num(shares, posinf=0)
+        return cls(basis, shares[:, sets.leads - constants : sets.leads], shares[:, SUBSTEP])
+
+    def pick(self, rows: np.ndarray) -> "Cells":
+        return Cells(self.basis.pick(rows), self.errors[rows], self.of_substep[rows])
+
+    def __add__(self, other: "Cells") -> "Cells":  # type: ignore[override]
+        errors, of_substep = map(np.concatenate, zip(self[1:], other[1:], strict=True))
+        return Cells(joined([self.basis, other.basis]), errors, of_substep)
+
+    @property
+    def count(self) -> int:
+        return len(self.errors)
+
+    def halved(self, problem: Problem) -> "Cells":
+        """Each along the constant that matters most, or else the widest."""
+        boxes, loop = self.basis.cells, problem.loop
+        if not boxes.size:
+            return self
+        widths = np.ptp(boxes, axis=1) / np.ptp(loop.initial[:, loop.moving :], axis=0)
+        if widths.max(1).min() < 1e-6:
+            raise NoInvariant(NOT_FOUND)
+        cut = np.eye(boxes.shape[2], dtype=bool)[(self.errors + 1e-3 * widths).argmax(1)]
+        halves = np.array([boxes, boxes])
+        for side in (0, 1):
+            halves[side, :, 1 - side] = np.where(cut, boxes.mean(1), boxes[:, 1 - side])
+        return Cells.of(problem, halves.reshape(-1, *boxes.shape[1:]))
+
+
+def first_cells(problem: Problem) -> Cells:
+    """They cover the ranges."""
+    loop = problem.loop
+    resting_points(problem, extreme_constants(loop)[1:])
+    cells = Cells.of(problem, loop.initial[None, :, loop.moving :])
+    most = _MOST_SECOND_ORDER if problem.parametric else _MOST_ERROR
+    while loop.constants:
+        wide = (cells.errors.sum(1) > most) | (cells.count < FEWEST_CELLS)
+        if not wide.any() or cells.count + wide.sum() > MOST_CELLS:
+            break
+        cells = cells.pick(~wide) + cells.pick(wide).halved(problem)
+    return cells
+
+
+def _effects(
+    local: Linearisation, rows: np.ndarray, settling: float, errors: np.ndarray
+) -> np.ndarray:
+    """The level [G] that each of some errors [N, G] comes to fill, if it is met in every period."""
+    disturbed = replace(local, E=errors, L=np.zeros((len(local.inputs), errors.shape[1])))
+    responses = rows @ disturbed.signal_responses(TO_DIE_OUT * settling)
+    each = length(responses, 0).reshape(-1, errors.shape[1]).sum(0)
+    return np.asarray(each * min(length(np.abs(responses).sum(1)) / each.sum(), 1))
+
+
+def resting_points(problem: Problem, constants: np.ndarray) -> list[OperatingPoint]:
+    """At those values [Q, c]. It is an error if the loop cannot settle safely at one."""
+    if not len(constants):
+        return []
+    points = at_constants(problem.loop, problem.point, constants, problem.essential)
+    for point in points:
+        if (fault := fault_at(problem, point)) is not None:
+            raise fault
+    return points
+
+
+def fault_at(problem: Problem, point: OperatingPoint) -> NoInvariant | None:
+    """Why the loop cannot settle safely at that point."""
+    loop, local = problem.loop, point.local
+    constants = loop.split(local.state)[2]
+    where = at_values(loop.named(constants))
+    if not point.at_rest:
+        return NoInvariant(f"the loop has no equilibrium{where}", constants)
+    if not loop.may_rest(local.state, local.inputs):
+        return NoInvariant(f"the loop's equilibrium is not safe{where}", constants)
+    if (kind := stability(radius := essential_radius(problem, point))) != "stable":
+        return NoInvariant(
+            f"the loop's equilibrium is {kind}{where} (spectral radius {radius:.9g})", constants
+        )
+    if loop.signals and _overrun_by_signals(loop, local, radius):
+        return NoInvariant(f"its signals can take the linearised loop too far{where}", constants)
+    return None
+
+
+def _overrun_by_signals(loop: ClosedLoop, local: Linearisation, radius: float) -> bool:
+    """Whether they break a lasting bound on the states, in a loop of that spectral radius."""
+    margins = LinearMargins.at(loop, local)
+    responses = local.signal_responses(TO_DIE_OUT * time_constant(radius))
+    lasting = margins.necessary & (margins.spans[:, 1] == np.inf) & ~margins.by_input.any(1)
+    return bool((np.abs(margins.by_state @ responses).sum(1) > margins.values)[lasting].any())

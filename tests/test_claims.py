@@ -133,7 +133,7 @@ class TestDisturbances:
                 text,
                 naming="one value for each signal (disturbance of x)",
             )
-        refused("evaluate", "pendulum", "--disturbance", 1, naming="no state of pendulum")
+        refused("evaluate", "pendulum", "--disturbance", 1, naming="pendulum has no disturbance")
 
 
 class TestTimeScales:

@@ -119,7 +119,7 @@ def test_json_has_the_promised_keys(cli):
     assert performance <= set(fitted["teacher"]) & set(fitted["student"])
     verdict = cli("certify", "controller.json", "--json", status=None).json
     assert {"verdict", "spectral_radius", "equilibrium", "counterexample"} <= set(verdict)
-    assert len(cli("envs", "--json").json) == 17
+    assert len(cli("envs", "--json").json) == 18
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def test_rollouts_meet_gains_relays_and_courses_as_the_accurate_simulation_does(
     rollouts = Rollouts(loop, CPU, torch.float64, "margins", kernel)
     *_, (run, _) = simulate(loop, scenarios, 8)
     final = rollouts.once(loop.law[None], scenarios, 8).final[0]
-    np.testing.assert_allclose(final[:, : plant.states], run.state, rtol=1e-9)
+    np.testing.assert_allclose(final, run.state, rtol=1e-9)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

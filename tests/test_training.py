@@ -148,5 +148,5 @@ def test_bundled_controllers_are_safe_and_worth_having(name):
 
 def test_bundled_controllers_are_small_and_configured():
     sizes = {path.stem: path.stat().st_size for path in bundled.ENVS.glob("*.safetensors")}
-    assert len(sizes) == 17 and max(sizes.values()) < 200_000 and sum(sizes.values()) < 3_000_000
+    assert len(sizes) == 18 and max(sizes.values()) < 200_000 and sum(sizes.values()) < 3_000_000
     assert set(sizes) <= set(json.loads(Path(bundled.CONFIGS).read_text()))

@@ -1,7 +1,6 @@
 """`distill evaluate`, `distill certify` and `distill falsify`."""
 
 import json
-import math
 import shlex
 import sys
 from dataclasses import asdict
@@ -18,6 +17,7 @@ from distill.core.files import write_atomically, writing
 from distill.core.wording import number
 from distill.evaluation import summaries
 from distill.evaluation.figures import Figures
+from distill.loops.linearisation import stability
 from distill.verification.verdicts import when
 
 _COURSES = "disturbance", "sensor_error"
@@ -79,31 +79,21 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
         f"{real:.6g}" + (f"{imaginary:+.4g}j" if imaginary else "")
         for real, imaginary in result.eigenvalues
     ]
-    rest = result.equilibrium
     rows = [["pieces", f"{result.pieces:,}"]] if result.verdict == "proved" else []
+    nominal = " at the middle of the ranges" if result.worst_at else ""
+    radius = f"{number(result.spectral_radius, 7)} ({stability(result.spectral_radius)}){nominal}"
     rows += [
-        ["spectral radius", f"{number(result.spectral_radius, 7)} ({result.stability})"],
+        ["spectral radius", radius],
         ["eigenvalues", ", ".join(values[:6]) + ", ..." * (len(values) > 6)],
-        [
-            "equilibrium",
-            "none found" if rest is None else ", ".join(number(round(v, 12)) for v in rest),
-        ],
     ]
-    if result.gain_margin is not None and result.delay_margin is not None:
-        delay = (
-            "any"
-            if math.isinf(result.delay_margin)
-            else f"under {number(result.delay_margin)} steps"
-        )
-        rows += [
-            ["stable for gains", " to ".join(map(number, result.gain_margin))],
-            ["stable for delays", delay],
-        ]
+    rows += [["equilibrium", "none found"]] if result.equilibrium is None else []
     lines = [
         f"{result.verdict.capitalize()}: {result.reason}.",
         *summaries.claim_table(result.claim),
         "",
         *summaries.table(rows),
+        "",
+        *summaries.review_table(result, result.claim.dt),
     ]
     if failure := result.failure:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"

@@ -117,7 +117,7 @@ def _summarise(controller: Controller, output: Path, as_json: bool) -> None:
     if controller.safety == "unchecked" and plant and plant.constrained:
         remarks.append("Its safety is not checked. `distill certify` does that.")
     if controller.safety == "unsafe":
-        remarks.append("Try a smaller --margin or initial box, wider limits, or more --features.")
+        remarks += advice.in_the_way(figures.obstacles)
     work = figures.work
     assert work is not None
     steps = f"{work.env_steps:,} environment steps, " if work.env_steps else ""

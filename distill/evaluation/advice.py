@@ -3,7 +3,7 @@
 from distill.core.schema import MAX_REGIONS
 from distill.core.wording import number
 from distill.evaluation.figures import Distance, Equilibrium, Evaluation, Figures
-from distill.evaluation.summaries import share
+from distill.evaluation.summaries import printable, share
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.loops.linearisation import stability
 from distill.plants.plant import Plant
@@ -50,6 +50,16 @@ def _more(controller: Controller) -> str | None:
     if count < controller.settings.get("regions", 1) or count == MAX_REGIONS:
         return None
     return f"more linear laws, with --regions {min(4 * count, MAX_REGIONS)}"
+
+
+def in_the_way(obstacles: list[str] | None) -> list[str]:
+    """What to say where no safe law was found."""
+    advice = "Try a smaller --margin or initial box, wider limits, or more --features."
+    if obstacles is None:
+        return [advice]
+    if not obstacles:
+        return ["No law was found with any one range or requirement taken away.", advice]
+    return ["What is in the way:", *(f"  {printable(each)}" for each in obstacles), advice]
 
 
 def poor_match(controller: Controller, distance: Distance | None) -> str:

@@ -81,7 +81,12 @@ def run_both(
             outputs = visited.outputs if clean else task.label(visited.states, visited.step)
             result = replace(result, **vars(measure_distance(law, visited.readings, outputs)))
         progress("evaluating the controller")
-        run, switching = run_counting(task, law, seeds, states, perturbations, record)
+        on_a_rig = bool(runs and task.plant and task.plant.is_rig)
+        run, switching = run_counting(task, law, seeds, states, perturbations, record or on_a_rig)
+        if on_a_rig:
+            labels = task.label(run.trace.states, run.trace.step)
+            distance = measure_distance(law, run.trace.readings, labels).policy_distance
+            result = replace(result, own_distance=distance)
         result = replace(result, student=performance(task, run, *runs), switching=switching)
         if runs:
             result = replace(

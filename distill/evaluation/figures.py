@@ -59,7 +59,8 @@ class Switching:
 class Evaluation:
     """What is missing, such as the student when only a teacher was evaluated, is None.
 
-    `difference_stderr` is of the difference between their returns, episode by episode.
+    `difference_stderr` is of the difference between their returns, episode by episode. On a rig,
+    `own_distance` is the policy distance along the student's episodes, and not the teacher's.
     """
 
     teacher: Performance | None
@@ -72,6 +73,7 @@ class Evaluation:
     teacher_name: str | None = None
     switching: Switching | None = None
     difference_stderr: float | None = None
+    own_distance: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +210,7 @@ class Figures:
     equilibrium: Equilibrium | None = None
     statement: Statement | None = None
     descent: Descent | None = None
+    obstacles: list[str] | None = None  # where no law is safe: without any one of them, one is
     seconds: float | None = None
     interrupted: bool | None = None
 
@@ -246,7 +249,7 @@ class Figures:
 
 
 # In `metrics`, these parts are one key each. Every other part is a key for each of its fields.
-_UNDER_ONE_KEY = ("teacher_name", "switching", "seconds", "interrupted")
+_UNDER_ONE_KEY = ("teacher_name", "switching", "obstacles", "seconds", "interrupted")
 _adapter = cache(TypeAdapter)
 
 

@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from distill.core.settings import given
 from distill.core.wording import number
 from distill.evaluation.figures import (
@@ -21,7 +23,10 @@ from distill.laws.controller import Controller, law_of
 from distill.loops.linearisation import stability
 from distill.readers.columns import in_words
 from distill.verification.claim import Claim
+from distill.verification.review import Review
 from distill.verification.verdicts import Statement
+
+_MOST_ROWS = 24
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -45,6 +50,8 @@ def overview(figures: Figures) -> list[str]:
     lines = [] if figures.teacher_name is None else [teacher(figures.teacher_name)]
     if figures.distance:
         lines.append(_distance(figures.distance, figures.baseline))
+    if figures.evaluation and (along := figures.evaluation.own_distance) is not None:
+        lines.append(f"That is along the teacher's episodes. Along its own it is {number(along)}.")
     if log := figures.held_out:
         lines.append(f"Measured on {log.held_out_rows:,} held-out rows of {log.rows:,}.")
         lines += [f"In the log, {in_words(log.columns)}."] if log.columns else []
@@ -202,10 +209,59 @@ def claim_table(claim: Claim) -> list[str]:
             initial_indent=f"  {key}".ljust(width),
             subsequent_indent=" " * width,
             break_on_hyphens=False,
-            max_lines=4,
+            max_lines=8,
         )
         for key, text in facts.items()
     ]
+
+
+def review_table(review: Review, dt: float | None) -> list[str]:
+    """The figures, with the parameters at which each is worst; and then a row for each state."""
+    figures = {"damping": ("least damping", number(review.damping, 3))}
+    if review.worst_at:
+        radius = f"{number(review.worst_spectral_radius, 7)} ({review.stability})"
+        figures = {"spectral_radius": ("largest spectral radius", radius), **figures}
+    if review.gain_margin and review.phase_margin is not None and review.delay_margin is not None:
+        (low, high), delay = review.gain_margin, review.delay_margin
+        seconds = f" ({number(delay * dt)} s)" if dt else ""
+        figures |= {
+            "lower_gain_margin": ("lower gain margin", _gain(low)),
+            "upper_gain_margin": ("upper gain margin", _gain(high)),
+            "phase_margin": ("phase margin", _limit(review.phase_margin, " degrees")),
+            "delay_margin": ("delay margin", _limit(delay, f" steps{seconds}")),
+        }
+    rows = [[*figures[key], _place(review.worst_at.get(key))] for key in figures]
+    columns = {
+        "equilibrium": review.named_equilibrium,
+        "settled error": review.settled_error,
+        "settles within": review.settled,
+        "simulated envelope": review.envelope,
+    }
+    known = {title: column for title, column in columns.items() if column}
+    states = [
+        [printable(name), *(_amount(column[name]) for column in known.values())]
+        for name in review.envelope
+    ]
+    lines = table([["", *known], *states[:_MOST_ROWS]]) + ["..."] * (len(states) > _MOST_ROWS)
+    return [*table(rows), "", *lines]
+
+
+def _gain(factor: float) -> str:
+    if factor in (0, math.inf):
+        return "any"
+    return f"{number(factor)} ({20 * math.log10(factor):+.3g} dB)"
+
+
+def _limit(value: float, unit: str) -> str:
+    return "any" if math.isinf(value) else number(value) + unit
+
+
+def _place(parameters: dict[str, float] | None) -> str:
+    return f"at {assignments(list(parameters), list(parameters.values()))}" if parameters else ""
+
+
+def _amount(values: float | list[float]) -> str:
+    return " to ".join(number(round(value, 12)) for value in np.ravel(values).tolist())
 
 
 def equilibrium(controller: Controller, rest: Equilibrium | None) -> str:

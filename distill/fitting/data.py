@@ -49,6 +49,7 @@ class Found(NamedTuple):
     safety: Safety = "unchecked"
     verdict: Verdict | None = None
     descent: Descent | None = None
+    obstacles: list[str] | None = None  # as in `Figures`
 
 
 def as_controller(found: Found, task: Task, data: Data, settings: FitSettings) -> Controller:

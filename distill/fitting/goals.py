@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -20,14 +20,16 @@ from distill.fitting.returns.gym_fit import ReturnSearch
 from distill.fitting.returns.gym_refine import refine_return
 from distill.fitting.returns.plant import maximise_return
 from distill.fitting.returns.resuming import LongSearch
+from distill.fitting.safe.obstacles import obstacles
 from distill.fitting.safe.own_episodes import OwnEpisodes
 from distill.fitting.safe.several import closest_safe_of_several
-from distill.fitting.safe.synthesis import closest_safe
+from distill.fitting.safe.synthesis import closest_safe, has_a_law
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.task.sources import need_plant
 from distill.task.task import GymTask, PlantTask, Task
 from distill.verification.caveats import warn_of_caveats
+from distill.verification.verdicts import Refuted
 
 T = TypeVar("T", bound=Task)
 GYM_FIT_BUDGET, GYM_REFINE_BUDGET = 1_000_000, 300_000
@@ -91,7 +93,14 @@ class Safe(Goal[PlantTask]):
             found = search(data.imitation, law, data.focus.given if data.focus else None)
         else:
             found = closest_safe_of_several(search, data.imitation, law, wide, own_episodes)
-        warn_of_caveats(ClosedLoop(plant, found.law.numpy()), safe=found.safety != "unsafe")
+        loop = ClosedLoop(plant, found.law.numpy(), self.settings.margin)
+        warn_of_caveats(loop, safe=found.safety != "unsafe")
+        if isinstance(found.verdict, Refuted):
+            imitation = wide if wide and found.law.switches else data.imitation
+            unrecorded = replace(self.context, points=[])
+            in_the_way = obstacles(loop, partial(has_a_law, imitation, self.settings, unrecorded))
+            self.context.kernel_steps = unrecorded.kernel_steps
+            return found._replace(obstacles=in_the_way)
         return found
 
 

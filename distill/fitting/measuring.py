@@ -84,5 +84,11 @@ def _completed(
     rest = equilibrium(task, found.law)
     return (
         replace(as_controller(found, task, data, goal.settings), history=goal.context.history()),
-        replace(figures, equilibrium=rest, statement=statement, descent=found.descent),
+        replace(
+            figures,
+            equilibrium=rest,
+            statement=statement,
+            descent=found.descent,
+            obstacles=found.obstacles,
+        ),
     )

@@ -28,6 +28,11 @@ def stability(radius: float) -> Stability:
     return "marginal" if radius <= 1 + MARGINAL else "unstable"
 
 
+def time_constant(radius: float) -> float:
+    """In steps, of a mode of that modulus."""
+    return max(-1 / math.log(max(radius, 1e-9)), 1) if radius < 1 else math.inf
+
+
 @dataclass(frozen=True)
 class Linearisation:
     """Near `state`, δz' = A δz + B δu + E s, with the inputs δu = K δz + L s and the signals s.

@@ -28,6 +28,8 @@ class Structure:
         self._direct = loop.equations(self._x, self._held_open, signals, table)
         # The states [n] whose rate of change jumps when a signal does.
         self.disturbed = self._direct[:, size:].any(1)
+        # The signals [d] that act on several states, which move together under them.
+        self.shared_signals = self._direct[:, size:].sum(0) > 1
         # The entries [N] that the inputs depend on, or that enter a nonlinear function.
         self.fed_back = (self._nonlinear | inputs.any(0) | memory.any(0))[:size]
 

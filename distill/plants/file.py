@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,8 +50,7 @@ def parse_plant(
     `stepping` applies where the text gives a dt and names none. Format 1 takes Euler steps.
     The text that a controller has `stored` opens as it did when it was fitted.
     """
-    with blame(f"{source} is not valid TOML"):
-        data = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
+    data = _tables(text, source)
     check_format(data.get("format", FORMAT), FORMAT, source)
     if isinstance(data.get("states"), dict):
         check_state_count(len(data["states"]), source)
@@ -71,6 +71,16 @@ def parse_plant(
         return plant
     except DistillError as error:
         raise DistillError(f"{source}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
+
+
+def _tables(text: str, source: str) -> dict[str, Any]:
+    with blame(f"{source} is not valid TOML"):
+        try:
+            return tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from the web
+        except tomllib.TOMLDecodeError as error:  # it names no key, even one that is given twice
+            place = re.search(r"at line (\d+)", str(error))
+            line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
+            raise ValueError(f"{error}, in {line[:80]!r}" if line else error) from None
 
 
 def _build(file: PlantFile, name: str, text: str) -> Plant:

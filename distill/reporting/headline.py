@@ -9,7 +9,8 @@ from distill.evaluation.figures import Distance, Equilibrium, Evaluation, Figure
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller, law_of
 from distill.plants.plant import Plant
-from distill.verification.verdicts import Statement
+from distill.verification.review import Review
+from distill.verification.verdicts import Statement, at_values
 
 Tone = Literal["good", "caution", "bad"]
 _WORST_FIRST: tuple[Tone, ...] = ("bad", "caution", "good")
@@ -31,14 +32,21 @@ class Headline:
     law: list[str]
     details: list[str]
     claim: list[str]  # what the verdict on safety covers, where there is one
+    review: list[str]  # on a plant
 
 
-def headline(controller: Controller, name: str, figures: Figures, plant: Plant | None) -> Headline:
+def headline(
+    controller: Controller, name: str, figures: Figures, plant: Plant | None, review: Review | None
+) -> Headline:
     """`figures` are those of the report's own episodes, or of a log's held-out rows."""
     run = figures.evaluation
     if run and run.student:
         findings = _safety(controller, plant, figures.statement, run.student, run.episodes)
         findings += _stability(controller, plant, figures.equilibrium)
+        if review and review.worst_at and review.stability == "unstable":
+            where = at_values(review.worst_at["spectral_radius"])
+            reason = f"The linearised loop is unstable{where}."
+            findings.append(_Finding("caution", "Unstable within its ranges", reason))
         findings.append(_return(run))
         if fewer := advice.fewer_successes(run):
             findings.append(_Finding("caution", "Succeeds less often", fewer))
@@ -55,6 +63,7 @@ def headline(controller: Controller, name: str, figures: Figures, plant: Plant |
         control_law(controller),
         [*summaries.overview(figures), *summaries.switching(figures.switching)],
         _claim(figures.statement),
+        summaries.review_table(review, plant.interface.dt) if review and plant else [],
     )
 
 

@@ -62,6 +62,10 @@ dd {{ margin: 0; font-size: 1.25rem; font-weight: 600; }}
 {sections}
 </html>
 """
+_REVIEWED = (
+    "The margins and the settled error are those of the linearised loop, at its worst parameters. "
+    "The envelope is simulated. None of these is proved."
+)
 
 
 def to_html(head: Headline, panels: Sequence[Panel]) -> str:
@@ -72,6 +76,9 @@ def to_html(head: Headline, panels: Sequence[Panel]) -> str:
         picture = base64.b64encode(_render(figure, "png")).decode()
         image = f'<img alt="{text(panel.title)}" src="data:image/png;base64,{picture}">'
         sections.append(f"<h2>{text(panel.title)}</h2>\n<p>{text(panel.caption)}</p>\n{image}")
+    if head.review:
+        table = text("\n".join(head.review))
+        sections.insert(0, f"<h2>Design review</h2>\n<p>{_REVIEWED}</p>\n<pre>{table}</pre>")
     if details := "\n".join([*head.details, "", *head.claim]).strip("\n"):
         sections.append(f"<h2>All figures</h2>\n<pre>{text(details)}</pre>")
     ink, paper = _TONES[head.tone]
@@ -96,6 +103,7 @@ def to_image(head: Headline, panels: Sequence[Panel], kind: str) -> bytes:
     law = head.law[:_LAW_LINES] + ["... `distill export` has it all."] * (
         len(head.law) > _LAW_LINES
     )
+    law += ["", *head.review] if head.review else []
     top = 1.1 + _LINE * max(len(reasons) + len(head.claim), len(law))
     for across in count(2):
         columns = _columns(panels, across)

@@ -15,6 +15,7 @@ from distill.core.seeds import report_seeds
 from distill.evaluation.closed_loop import equilibrium, run_both
 from distill.evaluation.figures import Figures
 from distill.laws.controller import Controller, for_reading, law_of
+from distill.loops.closed_loop import ClosedLoop
 from distill.loops.open_loop import OpenLoop
 from distill.reporting import pages, regions
 from distill.reporting.drawing import Panel
@@ -31,9 +32,11 @@ from distill.task.opening import reopen_task
 from distill.task.setup import split_setup
 from distill.task.sources import EnvLike
 from distill.task.task import Task
+from distill.verification.envelope import envelope_of
 from distill.verification.reach.budget import usual_budget
 from distill.verification.reach.cover import Outline
 from distill.verification.reach.proof import outline_of
+from distill.verification.review import review
 from distill.verification.stored import check_stored, stored_loop
 
 FORMATS = (".html", ".png", ".svg", ".pdf")
@@ -68,7 +71,7 @@ def report(
             raise DistillError("This controller was fitted to a log. To run a teacher, give --env.")
         task = None if logged else reopen_task(opened, env, teacher, setup, chosen.horizon)
     stored = Figures.from_metrics(opened.metrics)
-    opened, statement = check_stored(opened, env)
+    (opened, statement), reviewed = check_stored(opened, env), None
     if task is None:
         opened = for_reading(opened)
         name = "logged data"
@@ -86,10 +89,15 @@ def report(
         name = task.interface.name
         at_rest = equilibrium(task, law_of(opened))
         figures = replace(Figures.of(evaluation), equilibrium=at_rest, statement=statement)
-        shown = _closed_loop(task, opened, runs, outline)
+        envelope = None
+        if task.plant:
+            loop = ClosedLoop(task.plant, law_of(opened))
+            envelope = envelope_of(loop, task.horizon)
+            reviewed = review(loop, envelope)
+        shown = _closed_loop(task, opened, runs, outline, envelope)
     if search := convergence(opened, stored, figures):
         shown.insert(int(task is not None), search)
-    head = headline(opened, name, figures, task.plant if task else None)
+    head = headline(opened, name, figures, task.plant if task else None, reviewed)
     with rc_context(pages.STYLE):  # type: ignore[arg-type]
         kind = path.suffix.lower()[1:]
         page = pages.to_html(head, shown) if kind == "html" else pages.to_image(head, shown, kind)
@@ -103,7 +111,11 @@ def _outline(controller: Controller, env: EnvLike | None, horizon: int) -> Outli
 
 
 def _closed_loop(
-    task: Task, controller: Controller, runs: list[Episodes], outline: Outline | None
+    task: Task,
+    controller: Controller,
+    runs: list[Episodes],
+    outline: Outline | None,
+    envelope: np.ndarray | None,
 ) -> list[Panel]:
     plant, dt, visited = task.plant, task.interface.dt, runs[0].trace
     named = dict(zip(("teacher", "controller")[-len(runs) :], runs, strict=True))
@@ -112,7 +124,10 @@ def _closed_loop(
     picks = {int(runs[-1].returns.argmin()), *range(min(task.sizes.plotting, len(runs[0].seeds)))}
     episodes = {who: [_course(task, run, i) for i in sorted(picks)] for who, run in named.items()}
     names = plant.state_names if plant and plant.sensed else controller.state_names
-    drawn += [trajectories(names, dt, episodes, plant, outline), commands(controller, dt, episodes)]
+    drawn += [
+        trajectories(names, dt, episodes, plant, outline, envelope),
+        commands(controller, dt, episodes),
+    ]
     if law_of(controller).switches:
         drawn += regions.of_run(controller, runs[-1], sorted(picks), dt)
     if plant and plant.requirements:

@@ -30,6 +30,7 @@ from distill.verification.reach.cover import Outline
 _MOST_REQUIREMENTS, _MOST_PLANES, _MOST_STEPS = 9, 3, 300
 _RESOLUTION = 400
 _ENCLOSURE: dict[str, Any] = {"color": "#c9e0ef", "lw": 0, "zorder": 0.5}
+_ENVELOPE: dict[str, Any] = {"color": STUDENT, "lw": 0.7, "ls": "--"}
 
 
 class Course(NamedTuple):
@@ -49,6 +50,7 @@ def trajectories(
     runs: Courses,
     plant: Plant | None,
     outline: Outline | None,
+    envelope: np.ndarray | None,
 ) -> Panel:
     def draw(figure: Any) -> None:
         for index, axes in enumerate(grid(figure, len(names[:MOST_STATES]))):
@@ -62,6 +64,10 @@ def trajectories(
                     fill=True,
                     **_ENCLOSURE,
                 )
+            if envelope is not None:
+                shown, edges = axes.get_ylim(), np.arange(len(envelope) + 1) * (dt or 1)
+                for side in envelope[..., index].T.clip(*_around(shown)):
+                    axes.stairs(side, edges, baseline=None, **_ENVELOPE)
             axes.margins(x=0)
             if plant is not None:
                 _shade_box(axes, *plant.safe.bounds[:, index])
@@ -75,10 +81,17 @@ def trajectories(
         + " among others" * (len(runs["controller"]) > 1)
         + ", and the teacher's from the same start" * ("teacher" in runs)
         + f". Time is in {'seconds' if dt else 'steps'}."
+        + " Dashed is the envelope of its extreme scenarios." * (envelope is not None)
     )
     rows = grid_shape(len(names[:MOST_STATES]))[0]
     height = 1.2 + 1.6 * rows + 0.2 * (rows == 1)
     return Panel("Trajectories", caption + cut_note(names, MOST_STATES), height, draw)
+
+
+def _around(span: tuple[float, float]) -> tuple[float, float]:
+    """A scenario that diverges would flatten all that is drawn within that span."""
+    low, high = span
+    return low - 3 * (high - low), high + 3 * (high - low)
 
 
 def commands(controller: Controller, dt: float | None, runs: Courses) -> Panel:

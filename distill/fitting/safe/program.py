@@ -50,6 +50,7 @@ class Program:
     free: Tensor  # the columns [n + 1] that may change
     constraints: Constraints
     slack: float
+    most_work: float | None = None  # of a search by ranks
 
     def solve(self, start: Law, sigma: float, near: bool) -> tuple[Law, bool]:
         """The best law found, and whether it meets the constraints.
@@ -57,7 +58,7 @@ class Program:
         A start that solved much the same program is `near`: slopes lead the rest of the way.
         """
         chosen = any(getattr(self.settings, key) != default for key, default in SearchSettings())
-        size, most = start.regions * start.actions.size * int(self.free.sum()), None
+        size, most = start.regions * start.actions.size * int(self.free.sum()), self.most_work
         if (size > LARGE or near) and not chosen:  # a user's choice of optimiser is kept to
             start = self._by_sqp(self._best_start(start))
             if not self._meets(start):  # ranking gets past a kink at which slopes are stuck

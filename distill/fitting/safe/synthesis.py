@@ -48,6 +48,8 @@ _AMPLE = 0.08  # a margin with which a law gets the whole budget at once
 _OF_THE_DISTANCE, _OF_THE_PRICE = 0.02, 0.12
 _PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be preferred
 _ANOTHER_IS_WORTH = 3  # the same, where the only proof is at another local optimum
+_BRIEF_WORK = 1e10  # operations in a search that is only asked whether there is a law
+_SETTLED = 0.1  # of the least distance: a law that is within this needs no more of its episodes
 _BLENDS = 8  # of a law and one with more slack
 
 
@@ -80,14 +82,31 @@ def closest_safe(
     return found
 
 
+def has_a_law(
+    imitation: Imitation, settings: FitSettings, context: Context, loop: ClosedLoop
+) -> bool:
+    """Whether a brief search from the loop's own finds one that seems safe."""
+    synthesis = Synthesis(loop, imitation, settings, context, _BRIEF_WORK)
+    found = synthesis.finds_a_law(loop.law)
+    context.kernel_steps += synthesis.rollouts.steps_taken
+    return found
+
+
 def _found(law: Law, verdict: Verdict) -> Found:
     return Found(law, safety_of(verdict), verdict)
 
 
 class Synthesis:
     def __init__(
-        self, loop: ClosedLoop, imitation: Imitation, settings: FitSettings, context: Context
+        self,
+        loop: ClosedLoop,
+        imitation: Imitation,
+        settings: FitSettings,
+        context: Context,
+        most_work: float | None = None,
     ) -> None:
+        """`most_work` is that of one search."""
+        self._most_work = most_work
         self._loop, self._settings, self._context, plant = loop, settings, context, loop.plant
         work = plant_work(settings, plant, 4 * _ADDED * plant.interface.horizon)
         device = context.place(work, partial(runs_well, loop, torch.float64, "margins"))
@@ -115,8 +134,8 @@ class Synthesis:
         feasible = self._survives(closest)
         if not feasible:
             closest, feasible = self._survivor(start)
-            if feasible and own_episodes:
-                closest, feasible = self._along(own_episodes, closest)
+        if feasible and own_episodes:
+            closest, feasible = self._along(own_episodes, closest)
         untold = 0  # laws that neither failed nor could be run for long enough
         while feasible:
             slack = self._slack
@@ -132,14 +151,22 @@ class Synthesis:
             closest, feasible = self._survivor(closest)
         return _found(closest, self.verified(closest))
 
+    def finds_a_law(self, start: Law) -> bool:
+        """One that no scenario is seen to break."""
+        start = start.beside(self._imitation.moments.mean)
+        return self._survives(start) or (self._survivor(start)[1] and self._searches < _ROUNDS)
+
     def _along(self, own_episodes: OwnEpisodes, law: Law) -> tuple[Law, bool]:
-        """As `_survivor`, with the distance moved to where the law itself goes."""
+        """From a law that survives: as `_survivor`, with the distance where the law itself goes."""
+        given = law
         for weight in WEIGHTS:
-            self._aim_at(own_episodes.imitation(law, self._imitation, weight))
+            self._aim_at(imitation := own_episodes.imitation(law, self._imitation, weight))
             self._searches = self._failures = 0
-            if weight != WEIGHTS[-1]:
-                law = self._solve(law)[0]
-        return self._survivor(law)
+            plain = None if law.switches else imitation.least_squares(law)
+            if plain is not None and self._price(law) <= (1 + _SETTLED) * self._price(plain):
+                break
+            law = self._rounded(self._solve(law)[0])
+        return (law, True) if law is given or self._survives(law) else self._survivor(law)
 
     def _with_proof(self, closest: Law, ignoring_safety: float) -> tuple[Law, Verdict]:
         """Widen the slack with a quick try at each step. Try harder where it stops being cheap,
@@ -308,6 +335,7 @@ class Synthesis:
             imitation.searched,
             constraints,
             self._slack,
+            self._most_work,
         )
         for sigma in _SIGMAS:
             law, feasible = program.solve(start, sigma, near=self._least is not None)

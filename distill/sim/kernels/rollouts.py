@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from distill.core.errors import DistillWarning
 from distill.core.progress import note
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import natural_scale
 from distill.loops.scenarios import Draws, Scenarios, hold_of
 from distill.plants.requirements import is_met
 from distill.sim.kernels.cpu import CpuKernel
@@ -30,6 +32,7 @@ MAX_COEFFICIENTS = 1500  # straight-line code for more is slow to compile
 _SIGNALS_PER_BATCH = 1 << 21  # so few that the allocator uses their memory again
 _WHOLE_VECTORS = 32  # starts, which no kernel has to pad
 _TRIAL_STARTS, _TRIAL_STEPS = 70, 2  # too few steps for rounding to grow
+_NUDGE = 0.01  # of each entry's usual size
 
 
 class Outcome(NamedTuple):
@@ -132,7 +135,11 @@ class Rollouts:
 
     def _tested_kernel(self, laws: Law, starts: Draws | Scenarios) -> Kernel:
         few = laws.map(lambda rows: torch.stack([rows[0], 0.7 * rows[-1], 0.4 * rows[0]]))
-        inputs = self.inputs(starts[:: max(len(starts) // _TRIAL_STARTS, 1)], _TRIAL_STEPS)
+        some = starts[:: max(len(starts) // _TRIAL_STARTS, 1)]
+        # Round numbers lie on switches and ties, where rounding may go either way.
+        shares = np.random.default_rng(0).uniform(-_NUDGE, _NUDGE, some.starts.shape)
+        nudged = some.starts + shares * natural_scale(self.loop.under(self.loop.law.numpy()))
+        inputs = self.inputs(replace(some, starts=nudged), _TRIAL_STEPS)
         reference: Kernel = TorchKernel(self.loop, self.dtype, self.purpose)
         return self_tested(
             lambda: select_kernel(self.loop, self.device, self.dtype, self.purpose),

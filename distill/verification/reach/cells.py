@@ -1,12 +1,17 @@
 """Cutting the constants' ranges into cells, each small enough to have an invariant set."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import Linearisation, OperatingPoint, at_constants, stability
+from distill.loops.linearisation import (
+    Linearisation,
+    OperatingPoint,
+    at_constants,
+    stability,
+    time_constant,
+)
 from distill.loops.worst_cases import LinearMargins, extreme_constants
 from distill.verification.reach.flowpipe import Flowpipe
 from distill.verification.reach.level_sets import (
@@ -18,7 +23,7 @@ from distill.verification.reach.level_sets import (
     joined,
     stacked,
 )
-from distill.verification.reach.problem import Problem, time_constant
+from distill.verification.reach.problem import Problem
 from distill.verification.reach.rounding import length
 from distill.verification.reach.zonotopes import SUBSTEP
 from distill.verification.verdicts import at_values
@@ -30,7 +35,8 @@ FEWEST_CELLS, MOST_CELLS = 4, 512  # so few take no longer than one
 _MOST_ERROR, _MOST_SECOND_ORDER = 0.3, 0.12
 
 
-class Cells(NamedTuple):
+@dataclass(frozen=True)
+class Cells:
     """Q of them. A proof takes its own errors for disturbances, and those fill a share of the
     likeliest level. By the small-gain theorem that share must be below 1."""
 
@@ -56,9 +62,12 @@ class Cells(NamedTuple):
     def pick(self, rows: np.ndarray) -> "Cells":
         return Cells(self.basis.pick(rows), self.errors[rows], self.of_substep[rows])
 
-    def __add__(self, other: "Cells") -> "Cells":  # type: ignore[override]
-        errors, of_substep = map(np.concatenate, zip(self[1:], other[1:], strict=True))
-        return Cells(joined([self.basis, other.basis]), errors, of_substep)
+    def __add__(self, other: "Cells") -> "Cells":
+        return Cells(
+            joined([self.basis, other.basis]),
+            np.concatenate([self.errors, other.errors]),
+            np.concatenate([self.of_substep, other.of_substep]),
+        )
 
     @property
     def count(self) -> int:

@@ -129,7 +129,7 @@ class Region:
     def __getitem__(self, rows: np.ndarray) -> "Region":
         parts = self.centre, self.lead, self.rest, self.ball, self.box
         constants = self.constants and self.constants.pick(rows)
-        return Region(*(part[rows] for part in parts), self.bounds[:, rows], constants)  # type: ignore[call-arg,arg-type]
+        return Region(*(part[rows] for part in parts), self.bounds[:, rows], constants)  # type: ignore[call-arg]
 
 
 _NONE = np.zeros((1, 1, 1))

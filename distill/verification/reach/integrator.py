@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from distill.loops.closed_loop import ClosedLoop
-from distill.verification.reach.forms import FORMS, Form, Region
+from distill.verification.reach.forms import FORMS, Form, Region, stack
 from distill.verification.reach.rounding import EPS, TINY, hull, interval_sum, of_sum, up
 from distill.verification.reach.zonotopes import SUBSTEP
 
 _ATTEMPTS = 6  # at a tube that holds the motion
 _INFLATION = 1.25
+_ABOUT_THE_MEAN = 0.26  # is above the mean of |sᵏ − 1 / (k + 1)| for s from 0 to 1, at every k
 _MOST_TERMS, _NEGLIGIBLE = 18, 1e-11  # of the exponential's series
 
 
@@ -67,10 +68,15 @@ class StepEnclosure(NamedTuple):
 
 @dataclass(frozen=True)
 class ValidatedIntegrator:
-    """Over h seconds, in which the signals may move as they like within their ranges."""
+    """Over h seconds, in which the signals may move as they like within their ranges.
+
+    Those that are `shared` [d] are the last rows of the starts, and stand for their means over the
+    substep. The others go into the error of the one state that each acts on.
+    """
 
     loop: ClosedLoop
     h: float
+    shared: np.ndarray
 
     def __call__(self, start: Region, before: StepEnclosure | None) -> StepEnclosure:
         """Guess a tube from the substep `before`, and widen it until it holds its own motion."""
@@ -101,21 +107,30 @@ class ValidatedIntegrator:
         found.error[rows] = found.least[rows] = found.most[rows] = np.nan
         return found
 
+    def _signals(self, z: Form) -> Form:
+        assert z.region is not None
+        signals, count = z.region.unknowns(len(self.shared)), int(self.shared.sum())
+        if not count:
+            return signals
+        places = np.where(self.shared, len(self.shared) + self.shared.cumsum() - 1, 0)
+        return stack([signals, z[-count:]])[places.tolist()]
+
     def _within(self, start: Region, drift: np.ndarray, margin: np.ndarray) -> StepEnclosure:
         """Inside the tube, ż = A (z − centre) + v + e with e bounded. Solve that linear system."""
         (count, n), width, loop = drift.shape, start.width, self.loop
         tube = _tube(start, drift, margin, np.array([[[-np.inf]], [[np.inf]]]))
-        signals = tube.unknowns(len(loop.signals))
-        f = loop.equations(*states_and_held(tube.variables(), signals, loop), signals, FORMS)
+        z, rows = tube.variables(), start.centre.shape[1]
+        signals, varying = self._signals(z), np.arange(width + 1) % rows >= rows - self.shared.sum()
+        f = loop.equations(*states_and_held(z, signals, loop), signals, FORMS)
         A = np.broadcast_to(self.h * f.slopes, (count, n, width))
         back = (start.centre - tube.centre)[..., None]
         v = self.h * f.middle + (A[..., : back.shape[1]] @ back)[..., 0]
         e = self.h * (f.error + 4 * of_sum(width) * f.size)
         sizes = np.hstack([start.reach, np.ones((count, 1))])
         if start.constants:
-            change, error, curve = _with_products(np.dstack([A, v]), sizes, e, tube, back)
+            change, error, curve = _with_products(np.dstack([A, v]), sizes, e, varying, tube, back)
         else:
-            change, error, curve = _exponential(np.dstack([A, v]), sizes, e)
+            change, error, curve = _exponential(np.dstack([A, v]), sizes, e, varying)
         sensitivity = self.h * f.sensitivity + np.zeros((count, n, start.lead.shape[2]))
         sensitivity[..., SUBSTEP] += (error - e).clip(min=0)
         least, most = hull(self.h * f.bounds, exact=f.bounds == 0)
@@ -143,7 +158,12 @@ def _needed(step: StepEnclosure, start: Region, drift: np.ndarray) -> np.ndarray
 
 
 def _with_products(
-    M: np.ndarray, size: np.ndarray, e: np.ndarray, tube: Region, back: np.ndarray
+    M: np.ndarray,
+    size: np.ndarray,
+    e: np.ndarray,
+    varying: np.ndarray,
+    tube: Region,
+    back: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
     """As `_exponential`, where M has slopes Aⱼ in the products δpⱼ δz, about the tube's centre.
 
@@ -171,16 +191,28 @@ def _with_products(
     places = np.arange(M.shape[2])
     order = np.argsort((places % width >= n) | (places == places[-1]), kind="stable")
     change, error, curve = _exponential(
-        whole.reshape(count, blocks * n, -1)[..., order], size[:, order], errors.reshape(count, -1)
+        whole.reshape(count, blocks * n, -1)[..., order],
+        size[:, order],
+        errors.reshape(count, -1),
+        varying[order],
     )
     return change[:, :n, order.argsort()], error[:, :n], curve[:, :n]
 
 
-def _exponential(M: np.ndarray, size: np.ndarray, e: np.ndarray) -> tuple[np.ndarray, ...]:
+def _exponential(
+    M: np.ndarray, size: np.ndarray, e: np.ndarray, varying: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """For y' = M y + e over unit time, where only the first n of y move and |y(0)| ≤ `size`:
-    the rows of exp(M) − I, a bound on what that leaves out, and one on the bend from the chord."""
+    the rows of exp(M) − I, a bound on what that leaves out, and one on the bend from the chord.
+
+    The entries of y that are `varying` may do so as they like, and count by their means so far.
+    """
     n, sizes = M.shape[1], size[..., None]
     A, growth = M[..., :n], np.abs(M[..., :n])
+    if varying.any():
+        B = M[..., varying]
+        turned = np.abs(A @ B) + of_sum(n) * growth @ np.abs(B)
+        e = up(e + _ABOUT_THE_MEAN * (turned @ sizes[:, varying])[..., 0], M.shape[2])
     term, change = A @ M / 2, M.copy()
     curve = (np.abs(term) @ sizes)[..., 0] / 4  # θ − θ² is at most a quarter
     totals = np.dstack([np.abs(M) @ sizes, e]) + TINY  # of the series' terms in magnitude

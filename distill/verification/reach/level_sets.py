@@ -9,8 +9,9 @@ from distill.loops.closed_loop import ClosedLoop
 from distill.loops.linearisation import (
     Linearisation,
     OperatingPoint,
+    time_constant,
 )
-from distill.verification.reach.problem import Problem, gramian_root, time_constant
+from distill.verification.reach.problem import Problem, gramian_root
 from distill.verification.reach.rounding import length, of_sum, up
 from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 

@@ -88,12 +88,14 @@ def enclose_period(
 
     if loop.plant.continuous:
         sets = sets.first(width)
-        integrator = ValidatedIntegrator(loop, (loop.plant.interface.dt or 0) / count)
+        shared = problem.structure.shared_signals
+        integrator = ValidatedIntegrator(loop, (loop.plant.interface.dt or 0) / count, shared)
         for substep in range(count):
             start = sets.reduced(resolution.order, problem.metric)
-            region = start.for_maps(start.rough)
+            driven = start.extended(0, int(shared.sum())) if shared.any() else start
+            region = driven.for_maps(driven.rough)
             before = integrator(region, before)
-            sets = start.with_rows(states, before.end(region))
+            sets = driven.with_rows(states, before.end(region)).first(width)
             for ends in (start, sets):
                 hull = joined_hull(hull, _radius_hull(ends, n, before.curve))
             for index, part, dense in parts:

@@ -9,7 +9,12 @@ from scipy.linalg import schur
 
 from distill.core.duals import NUMPY_DUALS, jacobian, seeded
 from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import OperatingPoint, natural_scale, operating_point
+from distill.loops.linearisation import (
+    OperatingPoint,
+    natural_scale,
+    operating_point,
+    time_constant,
+)
 from distill.loops.structure import Structure
 from distill.plants.stepping import MAX_SUBSTEPS
 from distill.verification.reach.budget import Budget
@@ -73,11 +78,6 @@ class Problem:
         return cls(
             loop, budget, structure, checks, essential, point, scale, metric, resolution, parametric
         )
-
-
-def time_constant(radius: float) -> float:
-    """In steps, of a mode of that modulus."""
-    return max(-1 / math.log(max(radius, 1e-9)), 1) if radius < 1 else math.inf
 
 
 def gramian_root(

@@ -209,7 +209,7 @@ class Zonotopes:
         stretch = np.sqrt(up(shares.sum(1, keepdims=True), shares.shape[1]) / shares)[:, None, None]
         merged = np.moveaxis(errors[batch, ..., small], 1, 3) * stretch[..., :-1]
         merged = np.concatenate([merged, ball * stretch[..., -1:]], 3)
-        ball, residue = _compressed(merged.reshape(len(self), -1, merged.shape[3]))
+        ball, residue = _compressed(merged.reshape(len(self), -1, np.size(merged, 3)))
         ball, residue = ball.reshape(*merged.shape[:3], -1), residue.reshape(merged.shape[:3])
 
         last = np.full((len(self), 1), -1)
@@ -222,7 +222,7 @@ class Zonotopes:
             self.centre, generators[:, 0], ball[:, 0], self.bounds, sensitivity, self.leads,
             shadow, variation,
         )  # fmt: skip
-        return sets.plus_box(np.arange(width), up(residue.sum(1), residue.shape[1]))
+        return sets.plus_box(np.arange(width), up(residue.sum(1), ball.shape[1]))
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray]:
         """The generators and the ball [P, 1 + c, N, ·], each followed by its variation's."""

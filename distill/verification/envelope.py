@@ -1,0 +1,39 @@
+"""The envelope of a loop's response, from a simulation of its extreme scenarios."""
+
+import numpy as np
+
+from distill.loops.closed_loop import ClosedLoop
+from distill.loops.linearisation import operating_point
+from distill.loops.scenarios import Scenarios
+from distill.loops.worst_cases import worst_cases
+from distill.plants.ranges import corners_of
+
+_CORNERS = 128  # of the starts and the constants
+MOST_SUBSTEPS = 20_000
+
+
+@np.errstate(all="ignore")
+def envelope_of(loop: ClosedLoop, steps: int) -> np.ndarray:
+    """The least and the greatest [T, 2, n] of the plant's states in each of the first periods.
+
+    The scenarios are corners under steady signals, and the worst cases of the linearised loop. One
+    stops counting where it has no value.
+    """
+    stepping, corners = loop.plant.stepping, corners_of(loop.initial, _CORNERS)
+    steps = min(steps, max(MOST_SUBSTEPS // stepping.substeps, 1))
+    scenarios = Scenarios.steady(corners, loop.calm(corners) + 1)
+    if loop.signals:
+        scenarios += Scenarios.steady(corners, loop.calm(corners) - 1)
+    if loop.signals and loop.plant.constrained:
+        scenarios += worst_cases(loop, operating_point(loop), steps).scenarios
+    (table, columns, hold), state, bounds = scenarios.course_table(steps), scenarios.starts, []
+    for step in range(steps):
+        signals = scenarios.amplitudes + table[step // hold][:, columns].T
+        inputs, memory = loop.sample(state, signals)
+        held, disturbance = loop.held(state, inputs, signals), loop.disturbance(signals)
+        path = [np.asfortranarray(loop.split(state)[0])]
+        for _ in range(stepping.substeps):
+            path.append(stepping.substep(path[-1], np.asfortranarray(held), disturbance))
+        bounds.append([extreme.reduce(np.vstack(path)) for extreme in (np.fmin, np.fmax)])
+        state = loop.with_parts(state, path[-1], memory)
+    return np.where(np.isnan(bounds), [[-np.inf], [np.inf]], bounds)

@@ -58,9 +58,10 @@ def open_loop(plant):
 
 
 def jacobians(plant):
-    """A and B of one period, at the origin."""
-    local = linearise(open_loop(plant), np.zeros((1, plant.states)))
-    return local.A[0], local.B[0]
+    """A and B of one period, at the origin and the middle of any ranges. They have no delay."""
+    loop, n = open_loop(plant), plant.states
+    local = linearise(loop, loop.initial.mean(0)[None] * (np.arange(loop.size) >= n))
+    return local.A[0, :n, :n], local.B[0, :n]
 
 
 def mean_return(env_id, act):

@@ -1,6 +1,7 @@
 """The peer of the fused rollouts: the same work in JAX, written in several ways.
 
-Each takes matrices [P, m, n + 1] and starts [S, n], and gives the kernel's figures [·, P, S].
+Each takes matrices [P, m, n + 1], starts [S, N] and a table of signals [T, d, S], and gives the
+kernel's figures [·, P, S].
 """
 
 import os
@@ -24,22 +25,23 @@ DIALECT = {
     **{name: f"jnp.{name}({{}})" for name in ("abs", "sin", "cos")},
 }
 PER_STATE = """
-def rollouts(matrices, starts):
+def rollouts(matrices, starts, signals):
     shape = len(matrices), len(starts)
     full = lambda *values: tuple(jnp.broadcast_to(jnp.float32(v), shape) for v in values)
     {weights}, = matrices.reshape(len(matrices), -1).T[..., None]
     {states}, = starts.T
 {before}
-    def step(carried, _):
+    def step(carried, now):
         {carried} = carried
+        [{signals}] = now
 {step}
         return full({carried}), None
-    {carried} = jax.lax.scan(step, full({carried}), length={steps})[0]
+    {carried} = jax.lax.scan(step, full({carried}), signals)[0]
     return jnp.stack([{figures}])
 """
 
 
-def per_state(loop, steps, pack="tuple"):
+def per_state(loop, pack="tuple"):
     """One array per state, from the very same straight-line code as our kernel.
 
     `pack` is how a continuous plant's are carried from substep to substep.
@@ -51,7 +53,7 @@ def per_state(loop, steps, pack="tuple"):
         carried=code.step[-1].partition(" = ")[0],
         before=indent(code.before, 1),
         step=indent(with_jax_loop(code.step, pack) if continuous else code.step, 2),
-        steps=steps,
+        signals=", ".join(code.signals),
         figures=", ".join(code.results),
     )
     scope = {"jax": jax, "jnp": jnp, **code.constants}
@@ -82,7 +84,7 @@ def by_matrices(plant, steps):
     operations = {"const": float, "add": jnp.add, "mul": jnp.multiply, "abs": jnp.abs}
     operations["pow"] = lambda base, exponent: base ** int(exponent)
 
-    def rollouts(matrices, starts):
+    def rollouts(matrices, starts, _):
         def step(carried, _):
             x, cost, margin, length = carried
             outputs = x @ matrices[..., :-1].mT + matrices[:, None, :, -1]
@@ -101,12 +103,12 @@ def by_matrices(plant, steps):
     return rollouts
 
 
-def versions(loop, steps, device, matrices, starts):
+def versions(loop, steps, device, *inputs):
     """Functions that run and wait, by name. It raises RuntimeError where JAX lacks the device."""
-    arrays = [jax.device_put(np.float32(a), jax.devices(device)[0]) for a in (matrices, starts)]
-    ways = {"JAX per state": per_state(loop, steps)}
+    arrays = [jax.device_put(np.float32(a), jax.devices(device)[0]) for a in inputs]
+    ways = {"JAX per state": per_state(loop)}
     if loop.plant.continuous:
-        ways["JAX stacked"] = per_state(loop, steps, "jnp.stack")
+        ways["JAX stacked"] = per_state(loop, "jnp.stack")
     else:
         ways["JAX matrices"] = by_matrices(loop.plant, steps)
     compiled = {name: jax.jit(way) for name, way in ways.items()}

@@ -25,8 +25,8 @@ from distill.verification.falsifier import rollouts_for
 SEED, MARGIN = 23, 0.05
 
 
-def compile_kernel(plant):
-    loop = replace(open_loop(load_plant(plant)), gain_tolerance=DEFAULT_GAIN_TOLERANCE)
+def compile_kernel(plant, gain_tolerance=DEFAULT_GAIN_TOLERANCE):
+    loop = replace(open_loop(load_plant(plant)), gain_tolerance=gain_tolerance)
     corners = Scenarios.steady(loop.initial, loop.calm(loop.initial))
     rollouts_for(loop, torch.device("cpu")).once(loop.law[None], corners, 1)
 

@@ -68,7 +68,7 @@ def compare(name, device, candidates, starts):
     compiling, rates = time.perf_counter() - began, {}
     versions = {
         "fused": partial(finished, kernel),
-        **peers(loop, steps, device.type, matrices, draws.starts),
+        **peers(loop, steps, device.type, matrices, draws.starts, inputs[1].table.cpu().numpy()),
         "torch step": partial(finished, TorchKernel(loop, torch.float32, "cost")),
     }
     for label, function in versions.items():

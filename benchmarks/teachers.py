@@ -10,13 +10,16 @@ from benchmarks.common import jacobians, open_loop, task_for, third_party
 from distill.core.bundled import ENVS, plant_names
 from distill.core.duals import NUMPY_DUALS, jacobian, seeded
 from distill.plants.file import builtin_plant
+from distill.plants.ranges import box_of
 
 
 def lqr_gain(plant):
     """LQR, linearised at the origin, with each variable weighted by the cost of one unit of it."""
     n, m = plant.states, plant.interface.actions.size
-    A, B = jacobians(plant)
-    weights = np.array([plant.cost.compute(unit) for unit in np.eye(n + m)])
+    (A, B), exogenous = jacobians(plant), box_of(plant.exogenous).mean(0)
+    weights = np.array(
+        [plant.cost.compute(np.insert(unit, n, exogenous)) for unit in np.eye(n + m)]
+    )
     Q, R = np.diag(weights[:n]), np.diag(weights[n:])
     P = solve_discrete_are(A, B, Q, R)
     gain = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)

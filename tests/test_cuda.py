@@ -17,7 +17,7 @@ from distill.plants.file import builtin_plant
 from distill.sim.kernels.cuda import CudaKernel
 from tests.helpers import ROOT
 from tests.test_devices import SMALL, demo, everything
-from tests.test_kernels import agree, random_plant, watched_plant
+from tests.test_kernels import RIG, agree, random_plant, watched_plant
 from tests.test_objective import SHAPES, gives_the_loss, problem
 
 CUDA = torch.device("cuda")
@@ -66,6 +66,7 @@ def test_the_demos_fit_waits_for_the_gpu_at_most_300_times():
         *map(builtin_plant, plant_names()),
         *map(random_plant, range(6)),
         *map(watched_plant, range(3)),
+        RIG,
     ],
 )
 def test_the_rollout_kernel_agrees_with_torch(plant, dtype):

@@ -25,10 +25,20 @@ from distill.sim.kernels.rollouts import Rollouts, select_kernel
 from distill.sim.kernels.signals import Signals
 from distill.sim.runs import simulate
 from distill.verification.replay import refute
-from tests.helpers import ROOT, law_for, linear_toml, noise_of, plant_of, python, random_expression
+from tests.helpers import (
+    FIXTURES,
+    ROOT,
+    law_for,
+    linear_toml,
+    noise_of,
+    plant_of,
+    python,
+    random_expression,
+)
 
 CPU = torch.device("cpu")
 PURPOSES = ("cost", "margins")
+RIG = plant_of((FIXTURES / "plant_format3_rig.toml").read_text())
 
 
 def random_plant(seed):
@@ -72,8 +82,7 @@ def loop_of(plant, regions=1, gain_tolerance=0.0):
 def draws_for(loop, count):
     """The starts of the first reset seeds, each with its own value of every constant."""
     seeds = np.arange(count)
-    constants = np.linspace(*loop.initial[:, loop.plant.states :], count)
-    return Draws(np.hstack([OpenLoop(loop.plant).starts(seeds), constants]), seeds)
+    return Draws(loop.starts(seeds), seeds)
 
 
 def scenarios_for(loop, count):
@@ -120,6 +129,10 @@ def agree(
 @pytest.mark.slow
 def test_numba_agrees_with_torch_on_built_in_plants(name):
     agree(builtin_plant(name), CpuKernel)
+
+
+def test_numba_agrees_with_torch_on_a_rig():
+    agree(RIG, CpuKernel, regions=2)
 
 
 @pytest.mark.parametrize("seed", range(8))

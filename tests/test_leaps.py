@@ -5,7 +5,7 @@ import pytest
 
 from distill.verification.reach import tubes
 from distill.verification.reach.budget import Budget
-from distill.verification.reach.invariants import find_invariants
+from distill.verification.reach.invariants import InvariantSearch
 from distill.verification.reach.problem import Problem
 from distill.verification.reach.tubes import bounds_along
 from distill.verification.verdicts import Proved
@@ -89,7 +89,7 @@ def test_a_peak_in_the_middle_of_a_leap_counts(seed):
 @np.errstate(all="ignore")
 def test_a_state_on_the_edge_of_an_invariant_set_is_safe_after_its_wait(seed):
     (loop, step), rng = slow_loop(seed, bound=0.35), np.random.default_rng(seed)
-    found = find_invariants(Problem.of(loop, Budget(10**9)))
+    found = InvariantSearch(Problem.of(loop, Budget(10**9))).run()
     basis, (cell, level) = found.basis, np.nonzero(found.waits[..., 0] < np.inf)
     assert len(set(cell)) == len(basis.cells)
     picked, angles = rng.integers(0, len(cell), 200), rng.uniform(0, 2 * np.pi, 200)

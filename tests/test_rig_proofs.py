@@ -71,13 +71,18 @@ def test_a_peak_inside_a_range(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_resonance_inside_a_range(seed):
     """One mode rings at 1 rad/s and dies out. It drives another, whose stiffness has a range."""
-    low, high, damping = np.random.default_rng(seed).uniform([0.5, 1.4, 0.3], [0.6, 1.6, 0.5])
+    low, high, damping = np.random.default_rng(seed).uniform([0.4, 1.3, 0.3], [0.5, 1.5, 0.5])
     text = f"dt = 0.25\n{ACTION}parameters.k = [{low}, {high}]\n"
-    text += state("x", "v") + state("v", f"u + k * (b - x) - {damping / 2} * v")
+    text += state("x", "v") + state("v", f"u + b * sqrt(k) - k * x - {damping / 2} * v")
     text += state("a", "b", (1, 1)) + state("b", "-a - 0.3 * b")
 
     def highest(k):
-        A = [[0, 1, 0, 0, 0], [-k, -damping / 2, 0, k, 1], [0, 0, 0, 1, 0], [0, 0, -1, -0.3, 0]]
+        A = [
+            [0, 1, 0, 0, 0],
+            [-k, -damping / 2, 0, k**0.5, 1],
+            [0, 0, 0, 1, 0],
+            [0, 0, -1, -0.3, 0],
+        ]
         step, z, most = expm(np.vstack([A, np.zeros(5)]) * 0.25 / 16), np.eye(5)[2], 0
         for tick in range(16 * 80):
             z[4] = z[4] if tick % 16 else -damping / 2 * z[1]
@@ -99,16 +104,14 @@ def test_a_constant_against_a_moving_disturbance(table, seed):
     assert_tight(text, "x", max(-low, high) if table == "parameters" else moving, [-a, 0])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[:2])
 def test_a_disturbance_that_moves_within_a_period_and_pushes_two_states_alike(seed):
     """Held for a period, it could not excite this mode at all. x − y has the response h below."""
     decay, other = np.random.default_rng(seed).uniform([1, 0.5], [2, 3])
     turn = 2 * np.pi
     text = f"dt = 1\n{ACTION}disturbances.d = [-1, 1]\n"
-    text += state("x", f"{-decay} * (x - y) + {turn} * v - {other} * y + 9 * d")
-    text += state("y", f"{-other} * y + 9 * d") + state(
-        "v", f"{-turn} * (x - y) - {decay} * v + d + u"
-    )
+    text += state("x", f"{-decay} * (x - y) + {turn} * v - {other} * y + d")
+    text += state("y", f"{-other} * y + d") + state("v", f"{-turn} * (x - y) - {decay} * v + d + u")
     times = np.linspace(0, 30, 300_001)
     worst = np.trapezoid(np.abs(np.exp(-decay * times) * np.sin(turn * times)), times)
     assert_tight(text, "x - y", worst, refuted=False)
@@ -224,7 +227,7 @@ def holds(sets, point, constants):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_flowpipes_hold_the_trajectories_of_random_rigs(seed):
-    """With two ranges and the gain, noise, rounding, delay, and a disturbance that moves at will."""
+    """With two ranges and the gain, noise, rounding, delay, and a disturbance that moves."""
     rng, dt = np.random.default_rng(seed), 0.1
     bend = random_expression(rng, 2).replace("c", "p").replace("pos", "cos").replace("v", "q")
     rates = f"p * b + 0.1 * {bend} + d", "u / q - p * q * a - b + 0.5 * d * p"

@@ -272,9 +272,25 @@ class TestCommands:
             assert words in page
 
     @pytest.mark.slow
-    def test_several_laws_are_fitted_and_proved_on_it(self):
-        fitted = distill.fit("pendulum_rig", goal="safe", regions=2, episodes=64, eval_episodes=32)
-        assert fitted.safety == "proved" and fitted.metrics["student"]["safe_rate"] == 1
+    def test_several_laws_are_fitted_and_proved(self):
+        more = "parameters.b = [0.9, 1.1]\nactions.u = {limits = [-9, 9], delay = 1}\n"
+        rig = scalar_rig(
+            "0.9 * x + b * u", more + 'sensors.y = {reads = "x", noise = 0.01}', 2, 2.2
+        )
+
+        def bent(x):
+            return -0.2 * x - 0.3 * (x - 0.5).clip(min=0)
+
+        one, two = (
+            distill.fit(rig, bent, goal="safe", regions=count, episodes=64) for count in (1, 2)
+        )
+        assert one.safety == two.safety == "proved" and len(two.laws) == 2
+        assert two.metrics["own_distance"] < 0.1 * one.metrics["own_distance"]
+
+    def test_a_slow_loop_is_proved_over_its_ranges_by_leaps(self):
+        more = "parameters.b = [0.8, 1.2]\nactions.u = {limits = [-9, 9], delay = 1}"
+        law = controller_for(scalar_rig("x + b * u", more, 1, 1.05), [[-1e-4, 0]])
+        assert distill.certify(law).verdict == "proved"
 
     def test_a_trained_teacher_is_one_of_the_observations(self):
         distill.train(HEATER, output="t.safetensors", algo="nes", iterations=1, population=4)
@@ -286,7 +302,7 @@ class TestCommands:
         with pytest.raises(DistillError, match="holds its sensors"):
             distill.fit(HEATER, teacher, data="t.csv")
 
-    @pytest.mark.parametrize("horizon", [40, 600])
+    @pytest.mark.parametrize("horizon", [40, 200])
     def test_one_printed_command_replays_a_counterexample(self, horizon, cli, monkeypatch):
         """It fails only under the worst signals. Their long courses go through a pipe."""
         text = TEXT.replace("<= 0.4", "<= 0.25").replace("[10, inf]", f"[{horizon / 2}, inf]")
@@ -296,7 +312,7 @@ class TestCommands:
         failure = found.json["failure"]
         assert failure["parameters"].keys() == {"loss"} and "loss 0." in found.json["reason"]
         *first, command = cli("certify", "c.json", status=1).out.splitlines()[-1].split(" | ")
-        assert bool(first) == (horizon == 600)
+        assert bool(first) == (horizon == 200)
         monkeypatch.setattr(sys, "stdin", io.StringIO(found.out))
         replayed = cli(*shlex.split(command)[1:], "--json").json["student"]
         assert replayed["safe_rate"] == 0

@@ -22,9 +22,9 @@ from tests.test_kernels import *
 from tests.test_objective import SHAPES, gives_the_loss
 from distill.fitting.match.kernels import TritonErrors
 from distill.sim.kernels.cuda import CudaKernel
-plants = [*map(builtin_plant, plant_names()), *map(random_plant, range(6))]
+plants = [*map(builtin_plant, plant_names()), RIG, *map(random_plant, range(6))]
 for plant in plants:  # one warp of starts, as the interpreter runs each warp by itself
-    agree(plant, CudaKernel, steps=6 if len(plant.disturbed) else 2, count=29)
+    agree(plant, CudaKernel, steps=6 if len(plant.disturbed) or plant.is_rig else 2, count=29)
 for seed in range(3):
     agree(watched_plant(seed), CudaKernel, steps=6, count=29)
 agree(plants[-1], CudaKernel, torch.float32, steps=6)
@@ -37,7 +37,7 @@ print(len(plants))
 
 def test_every_kernel_agrees_with_torch_in_the_interpreter():
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}
-    assert python(INTERPRETED, env=env) == "23\n"
+    assert python(INTERPRETED, env=env) == "25\n"
 
 
 def ptx(kernel, pointers, constants, capability, **options):

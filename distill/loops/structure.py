@@ -30,6 +30,8 @@ class Structure:
         self.disturbed = self._direct[:, size:].any(1)
         # The signals [d] that act on several states, which move together under them.
         self.shared_signals = self._direct[:, size:].sum(0) > 1
+        # Whether a constant enters a nonlinear term. To scale a whole vector does not count.
+        self.nonlinear_in_constants = bool(self._nonlinear[loop.moving : size].any())
         # The entries [N] that the inputs depend on, or that enter a nonlinear function.
         self.fed_back = (self._nonlinear | inputs.any(0) | memory.any(0))[:size]
 

@@ -13,7 +13,6 @@ from distill.loops.linearisation import (
     time_constant,
 )
 from distill.loops.worst_cases import LinearMargins, extreme_constants
-from distill.verification.reach.flowpipe import Flowpipe
 from distill.verification.reach.level_sets import (
     TO_DIE_OUT,
     Basis,
@@ -23,9 +22,10 @@ from distill.verification.reach.level_sets import (
     joined,
     stacked,
 )
+from distill.verification.reach.periods import enclose_period
 from distill.verification.reach.problem import Problem
 from distill.verification.reach.rounding import length
-from distill.verification.reach.zonotopes import SUBSTEP
+from distill.verification.reach.zonotopes import SUBSTEP, Zonotopes
 from distill.verification.verdicts import at_values
 
 NOT_FOUND = "no safe set around the equilibrium was found to be invariant"
@@ -48,14 +48,15 @@ class Cells:
     def of(cls, problem: Problem, boxes: np.ndarray) -> "Cells":
         """Of the constants, [Q, 2, c]."""
         points = resting_points(problem, boxes.mean(1))
+        if problem.loop.plant.continuous and problem.structure.disturbed.any():
+            points = _with_moving_signals(problem, points)
         basis = stacked([basis_at(problem, *each) for each in zip(points, boxes, strict=True)])
         count, constants = len(boxes), boxes.shape[2]
         sets = basis.level_sets(np.arange(count), basis.levels[:, 0])
-        pipe = Flowpipe(problem, sets, problem.resolution, [None] * len(problem.checks))
-        pipe.advance()
-        each = zip(points, basis.rows, basis.settling, pipe.sets.errors, strict=True)
+        after = _one_period_on(problem, sets)
+        each = zip(points, basis.rows, basis.settling, after.errors, strict=True)
         effects = np.array([_effects(point.local, *rest) for point, *rest in each])
-        shares = (effects[:, None] @ pipe.sets.sensitivity[:, :-1])[:, 0] / basis.levels[:, :1]
+        shares = (effects[:, None] @ after.sensitivity[:, :-1])[:, 0] / basis.levels[:, :1]
         shares = np.nan_to_num(shares, posinf=0)
         return cls(basis, shares[:, sets.leads - constants : sets.leads], shares[:, SUBSTEP])
 
@@ -102,12 +103,33 @@ def first_cells(problem: Problem) -> Cells:
     return cells
 
 
+def _one_period_on(problem: Problem, sets: Zonotopes) -> Zonotopes:
+    return enclose_period(problem, problem.starting(sets), [], 0, problem.resolution).sets
+
+
+def _disturbed_by(local: Linearisation, generators: np.ndarray) -> Linearisation:
+    """With those [N, G] in place of its signals."""
+    return replace(local, E=generators, L=np.zeros((len(local.inputs), generators.shape[1])))
+
+
+def _with_moving_signals(problem: Problem, points: list[OperatingPoint]) -> list[OperatingPoint]:
+    """A linearisation holds its signals for a period, and they can do more if they move.
+
+    So what a period adds to each point takes their place.
+    """
+    states = np.array([point.local.state for point in points])
+    sets = Zonotopes.boxes(states, states, np.arange(problem.loop.moving, problem.loop.size))
+    added = _one_period_on(problem, sets)
+    columns = np.nan_to_num(np.concatenate([added.errors, added.ball], 2), posinf=0, neginf=0)
+    pairs = zip(points, columns, strict=True)
+    return [replace(point, local=_disturbed_by(point.local, each)) for point, each in pairs]
+
+
 def _effects(
     local: Linearisation, rows: np.ndarray, settling: float, errors: np.ndarray
 ) -> np.ndarray:
     """The level [G] that each of some errors [N, G] comes to fill, if it is met in every period."""
-    disturbed = replace(local, E=errors, L=np.zeros((len(local.inputs), errors.shape[1])))
-    responses = rows @ disturbed.signal_responses(TO_DIE_OUT * settling)
+    responses = rows @ _disturbed_by(local, errors).signal_responses(TO_DIE_OUT * settling)
     each = length(responses, 0).reshape(-1, errors.shape[1]).sum(0)
     return np.asarray(each * min(length(np.abs(responses).sum(1)) / each.sum(), 1))
 

@@ -48,8 +48,7 @@ class Flowpipe:
         resolution: Resolution,
         schedules: list[Schedule | None] | None = None,
     ) -> None:
-        if problem.parametric:
-            sets = sets.varying_with(slice(problem.loop.moving, problem.loop.size))
+        sets = problem.starting(sets)
         self._problem, self._resolution, self.sets, self.steps = problem, resolution, sets, 0
         self._schedules = schedules or [check.schedule for check in problem.checks]
         count, timed = len(sets), list(enumerate(self._schedules))

@@ -20,6 +20,7 @@ from distill.verification.reach.cells import (
     FEWEST_CELLS,
     MOST_CELLS,
     NOT_FOUND,
+    Cells,
     fault_at,
     first_cells,
 )
@@ -36,6 +37,7 @@ from distill.verification.reach.level_sets import (
 from distill.verification.reach.problem import Problem, Resolution
 
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
+_STILL_TO_GAIN = 4  # times what a margin gained in the last time constant, at most
 _ESCAPED = 10  # times its own size
 _BY_THE_SUBSTEP = 0.25  # times the constants' errors, from which on a shorter one is worth its cost
 _FINEST = 16  # times the first resolution
@@ -64,34 +66,44 @@ class Invariants:
         return np.asarray(np.where(within, ends.max(2), np.inf).min(1))
 
 
-def find_invariants(problem: Problem) -> Invariants:
-    """Cover the constants' ranges with cells, each with a level that meets all that lasts."""
-    loop, point = problem.loop, problem.point
-    free = np.flatnonzero(~problem.essential[: loop.moving])
-    if np.abs(np.linalg.eigvals(point.local.M[np.ix_(free, free)])).max(initial=0) > 1 + MARGINAL:
-        raise NoInvariant("a state with no bound can grow until it overflows")
-    if (fault := fault_at(problem, point)) is not None:
-        return _whatever_the_inputs(problem, fault)
-    cells, resolution = first_cells(problem), problem.resolution
-    bases: list[Basis] = []
-    waits_of: list[np.ndarray] = []
-    # Finer cells are a likelier cure than another level, and a cheaper one.
-    groups = GROUPS[:1] if loop.constants else GROUPS
-    while True:
-        waits, good = _follow_levels(problem, cells.basis, resolution, groups)
-        bases, waits_of = [*bases, cells.basis.pick(good)], [*waits_of, waits[good]]
-        if good.all():
-            return Invariants(joined(bases), np.concatenate(waits_of))
-        cells, finest = cells.pick(~good), resolution.order >= _FINEST * problem.resolution.order
-        if finest or cells.count > MOST_CELLS / 2:
+class InvariantSearch:
+    """Covers the constants' ranges with cells, each with a level that meets all that lasts."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._resolution = problem, problem.resolution
+        self._open: Cells | None = None
+        self._found: list[Invariants] = []
+        # A finer proof is then a likelier cure than another level, and a cheaper one.
+        self._groups = GROUPS[:1] if problem.loop.constants or problem.loop.signals else GROUPS
+
+    def run(self) -> Invariants:
+        """After it has run out of budget, it goes on from the round that it was in."""
+        problem = self._problem
+        free = np.flatnonzero(~problem.essential[: problem.loop.moving])
+        moduli = np.abs(np.linalg.eigvals(problem.point.local.M[np.ix_(free, free)]))
+        if moduli.max(initial=0) > 1 + MARGINAL:
+            raise NoInvariant("a state with no bound can grow until it overflows")
+        if (fault := fault_at(problem, problem.point)) is not None:
+            return _whatever_the_inputs(problem, fault)
+        while True:
+            cells = self._open = self._open or first_cells(problem)
+            waits, good = _follow_levels(problem, cells.basis, self._resolution, self._groups)
+            found = [*self._found, Invariants(cells.basis.pick(good), waits[good])]
+            if good.all():
+                bases = joined([each.basis for each in found])
+                return Invariants(bases, np.concatenate([each.waits for each in found]))
+            self._refine(cells.pick(~good))
+            self._groups = GROUPS[:1] if good.any() and not self._found else GROUPS
+            self._found = found
+
+    def _refine(self, cells: Cells) -> None:
+        problem, (order, tolerance, substeps, *_) = self._problem, self._resolution
+        if order >= _FINEST * problem.resolution.order or cells.count > MOST_CELLS / 2:
             raise NoInvariant(NOT_FOUND)
-        groups = GROUPS[:1] if good.any() and len(bases) == 1 else GROUPS
-        order, tolerance, substeps, *_ = resolution
         shorter = cells.of_substep.mean() > _BY_THE_SUBSTEP * cells.errors.sum(1).mean()
-        resolution = Resolution(2 * order, tolerance / 1.5, substeps * (2 if shorter else 1))
-        cells = cells.halved(problem)
-        if cells.count <= 4 * FEWEST_CELLS:
-            cells = cells.halved(problem)
+        halves = cells.halved(problem)
+        self._open = halves.halved(problem) if halves.count <= 4 * FEWEST_CELLS else halves
+        self._resolution = Resolution(2 * order, tolerance / 1.5, substeps * (2 if shorter else 1))
 
 
 def _whatever_the_inputs(problem: Problem, fault: NoInvariant) -> Invariants:
@@ -155,6 +167,24 @@ def _follow_levels(
     return waits, good
 
 
+class _Trend:
+    """Of the least margins [P, C] in one span of steps after another."""
+
+    def __init__(self, shape: tuple[int, ...], span: float) -> None:
+        self._span, self._due = span, span
+        self._before, self._now = np.full(shape, -np.inf), np.full(shape, np.inf)
+
+    def hopeless(self, step: int, rows: np.ndarray, least: np.ndarray) -> np.ndarray:
+        """Which sets [P] have every margin that is below zero rising too slowly to get there."""
+        self._now[rows] = np.minimum(self._now[rows], least)
+        if step < self._due:
+            return np.zeros(len(self._now), bool)
+        before, now = self._before, self._now
+        self._due, self._before, self._now = step + self._span, now, np.full(now.shape, np.inf)
+        stuck = now + _STILL_TO_GAIN * np.abs(now - before) < 0
+        return np.asarray(stuck.any(1) & (stuck | (now >= 0)).all(1))
+
+
 def _waits(
     problem: Problem,
     basis: Basis,
@@ -171,7 +201,7 @@ def _waits(
     watched = np.array([schedule is not None for schedule in schedules])
     back, met_from = np.full(len(level), np.inf), np.zeros((len(level), len(schedules)))
     waits, settling = np.full(met_from.shape, np.inf), basis.settling[cell] + loop.size
-    limit = _TO_SETTLE * settling
+    limit, trend = _TO_SETTLE * settling, _Trend(met_from.shape, settling.max())
     while len(live):
         progress("looking for an invariant set", pipe.steps, int(limit[live].max()))
         segment = pipe.advance(limit[live].max())
@@ -187,6 +217,7 @@ def _waits(
         np.maximum.at(largest, cell, np.where((waits[:, watched] < np.inf).all(1), level, 0))
         limit = np.where(largest[cell] > 0, np.minimum(limit, 2 * pipe.steps), limit)
         late = (pipe.steps >= limit) | ((back == np.inf) & (pipe.steps >= _TO_RETURN * settling))
+        late |= trend.hopeless(pipe.steps, live, segment.least) & (back < np.inf)
         if not (on := ((level > largest[cell]) & ~late)[live] & (growth < _ESCAPED)).all():
             live = live[on]
             pipe.keep(on)

@@ -19,9 +19,13 @@ from distill.loops.structure import Structure
 from distill.plants.stepping import MAX_SUBSTEPS
 from distill.verification.reach.budget import Budget
 from distill.verification.reach.checks import Check
+from distill.verification.reach.zonotopes import Zonotopes
 
 _RATE_PER_SUBSTEP = 0.4  # of the plant's fastest mode: its series then converges in a few terms
 _LEAP_TOLERANCE = 8.0
+# Sets that vary with the constants cannot leap, which a flowpipe of so many steps must. One lasts
+# for about so many time constants.
+_NEEDS_LEAPS, _TO_SETTLE = 1000, 5
 _FEWEST_GENERATORS, _GENERATORS_PER_ROW, MOST_GENERATORS = 40, 4, 2560
 _FEWEST_WITH_SIGNALS = 160  # whose generators are the set itself, and not only its errors
 
@@ -67,17 +71,21 @@ class Problem:
         steps = min(time_constant(radius), plant.interface.horizon if radius >= 1 else math.inf)
         root = gramian_root(M.T / max(radius, 1), steps).T / scale[:n]
         metric = np.hstack([root, np.zeros((n, loop.size - n)), root @ point.local.B[:n]])
-        import os
-
-        parametric = bool(loop.constants) and (
-            bool(plant.parameters) or bool(os.environ.get("PARAM"))
+        length = (
+            _TO_SETTLE * steps if plant.endless else min(_TO_SETTLE * steps, plant.steps_to_prove)
         )
+        parametric = structure.nonlinear_in_constants and length < _NEEDS_LEAPS
         fewest = _FEWEST_WITH_SIGNALS // (1 + parametric) if loop.signals else _FEWEST_GENERATORS
         order = max(fewest, _GENERATORS_PER_ROW * loop.size)
         resolution = Resolution(order, _LEAP_TOLERANCE, _first_substeps(loop))
         return cls(
             loop, budget, structure, checks, essential, point, scale, metric, resolution, parametric
         )
+
+    def starting(self, sets: Zonotopes) -> Zonotopes:
+        """Sets as a flowpipe takes them. Their last leads are those of the constants."""
+        constants = slice(self.loop.moving, self.loop.size)
+        return sets.varying_with(constants) if self.parametric else sets
 
 
 def gramian_root(

@@ -8,7 +8,7 @@ import numpy as np
 from distill.loops.closed_loop import ClosedLoop
 from distill.verification.reach.budget import Budget, OutOfBudget, usual_budget
 from distill.verification.reach.cover import Cover, Outline, Stop, Suspects
-from distill.verification.reach.invariants import Invariants, find_invariants
+from distill.verification.reach.invariants import Invariants, InvariantSearch
 from distill.verification.reach.level_sets import NoInvariant
 from distill.verification.reach.problem import Problem
 from distill.verification.verdicts import when
@@ -43,14 +43,15 @@ class Proof:
         loop, plant, budget = self._loop, self._loop.plant, self.budget
         problem = np.errstate(all="ignore")(Problem.of)(loop, budget)
         steps, invariants, fault = plant.steps_to_prove, None, None
+        search = InvariantSearch(problem)
         starts = np.vstack([loop.initial, loop.initial.mean(0)])
         if plant.endless:
-            found = _invariants_within(problem, self._patience)
+            found = _invariants_within(search, budget, self._patience)
             if found is None and budget.total > self._patience:
                 self._slow = True
                 yield Suspects(starts, plant.interface.horizon)
                 most = _INVARIANTS_SHARE * max(budget.total, usual_budget(loop))
-                found = _invariants_within(problem, most)
+                found = _invariants_within(search, budget, most)
             if isinstance(found, Invariants):
                 invariants, settling = found, found.basis.settling.max()
                 steps += 2 * plant.interface.horizon + int(_TIME_CONSTANTS * settling)
@@ -58,7 +59,7 @@ class Proof:
                 self.starved = found is None
                 fault = found or NoInvariant(f"looking for an invariant set {budget.used_up}")
         elif steps >= _LONG:
-            found = _invariants_within(problem, _SIDE_SHARE * usual_budget(loop))
+            found = _invariants_within(search, budget, _SIDE_SHARE * usual_budget(loop))
             invariants = found if isinstance(found, Invariants) else None
         if fault is not None:
             self.obstacle, self.doomed, steps = str(fault), True, plant.interface.horizon
@@ -92,11 +93,13 @@ class Proof:
 
 
 @np.errstate(all="ignore")
-def _invariants_within(problem: Problem, work: float) -> Invariants | NoInvariant | None:
+def _invariants_within(
+    search: InvariantSearch, budget: Budget, work: float
+) -> Invariants | NoInvariant | None:
     """None where that much work is not enough."""
     try:
-        with problem.budget.at_most(work):
-            return find_invariants(problem)
+        with budget.at_most(work):
+            return search.run()
     except NoInvariant as fault:
         return fault
     except OutOfBudget:

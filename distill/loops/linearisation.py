@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -160,9 +160,19 @@ class OperatingPoint:
         return float(np.abs(self.eigenvalues(gain)[0]))
 
 
-@np.errstate(all="ignore")
 def operating_point(loop: ClosedLoop, resting: np.ndarray | None = None) -> OperatingPoint:
     """At the middle of the constants' ranges. If given, only the `resting` [N] must rest."""
+    all_rest = resting is None or resting[: loop.moving].all()
+    return _whole_point(loop) if all_rest else _operating_point(loop, resting)
+
+
+@lru_cache(maxsize=2)  # every stage of a verdict asks for it
+def _whole_point(loop: ClosedLoop) -> OperatingPoint:
+    return _operating_point(loop, None)
+
+
+@np.errstate(all="ignore")
+def _operating_point(loop: ClosedLoop, resting: np.ndarray | None) -> OperatingPoint:
     solve, start = _solver(loop, resting), loop.initial.mean(0)
     if loop.law.switches:
         return _in_its_region(loop, start, solve)

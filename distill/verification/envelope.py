@@ -1,5 +1,7 @@
 """The envelope of a loop's response, from a simulation of its extreme scenarios."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from distill.loops.closed_loop import ClosedLoop
@@ -7,9 +9,10 @@ from distill.loops.linearisation import operating_point
 from distill.loops.scenarios import Scenarios
 from distill.loops.worst_cases import worst_cases
 from distill.plants.ranges import corners_of
+from distill.plants.stepping import RungeKutta
 
 _CORNERS = 128  # of the starts and the constants
-MOST_SUBSTEPS = 20_000
+_FEWEST_SUBSTEPS, _MOST_SUBSTEPS = 4, 20_000  # in a period, and in all
 
 
 @np.errstate(all="ignore")
@@ -20,7 +23,10 @@ def envelope_of(loop: ClosedLoop, steps: int) -> np.ndarray:
     stops counting where it has no value.
     """
     stepping, corners = loop.plant.stepping, corners_of(loop.initial, _CORNERS)
-    steps = min(steps, max(MOST_SUBSTEPS // stepping.substeps, 1))
+    if isinstance(stepping, RungeKutta):  # a picture needs less accuracy than a verdict does
+        fewer = max(_FEWEST_SUBSTEPS, 2 * stepping.rough_substeps)
+        stepping = replace(stepping, substeps=min(stepping.substeps, fewer))
+    steps = min(steps, max(_MOST_SUBSTEPS // stepping.substeps, 1))
     scenarios = Scenarios.steady(corners, loop.calm(corners) + 1)
     if loop.signals:
         scenarios += Scenarios.steady(corners, loop.calm(corners) - 1)

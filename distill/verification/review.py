@@ -68,7 +68,8 @@ class Review:
 @np.errstate(all="ignore")
 def review(loop: ClosedLoop, envelope: np.ndarray) -> Review:
     """`envelope` is [T, 2, n]."""
-    loop, names = replace(loop, gain_tolerance=0.0), loop.plant.state_names
+    loop = replace(loop, gain_tolerance=0.0) if loop.gain_tolerance else loop
+    names = loop.plant.state_names
     point, count = operating_point(loop), len(_FIGURES)
     signs = np.array([-1 if greatest else 1 for greatest in _FIGURES.values()])
 

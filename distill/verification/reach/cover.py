@@ -109,7 +109,7 @@ class Cover:
         self._axes = np.flatnonzero(self._whole)
         self._leaps = steps >= (10 * _LONG if outline else _LONG)  # a leap's tube is wide to draw
         self._longest = 0  # steps that a batch was followed for
-        self.closed = 0  # pieces
+        self.closed = self.open = 0  # pieces
         self.stop: Stop | None = Stop()  # None once every piece has closed
 
     def rounds(self) -> Iterator[Suspects]:
@@ -151,6 +151,7 @@ class Cover:
                 obligations.what[first],
                 hopeful,
             )
+            self.open = len(rows)
             yield self._suspects(pieces, obligations)
             to_come = share * len(rows)
             if not passed and len(rows) >= _STALLED_PIECES:

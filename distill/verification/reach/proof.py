@@ -17,6 +17,7 @@ _TIME_CONSTANTS = 30  # of the slowest mode, within which a piece must reach an 
 _LONG = 500  # steps, from which on requirements that all end may gain by an invariant set too
 # Shares of the usual budget.
 _PATIENCE = 0.15  # after which a proof is in doubt
+_WHILE_CLOSING = 2  # times that
 _INVARIANTS_SHARE = 0.4
 _SIDE_SHARE = 0.1  # for a set that is not needed, or for one horizon where all time is out of reach
 
@@ -32,11 +33,13 @@ class Proof:
         self.starved = False  # or for want of a budget in which to find invariant sets
         self.covered = self.pieces = 0  # the steps for which everything holds all the same
         self._patience, self._slow = _PATIENCE * usual_budget(loop), False
+        self._closing = False  # whether most of the pieces so far have closed
 
     @property
     def in_doubt(self) -> bool:
         """Whether to look for a failure before it goes on."""
-        return self.doomed or self._slow or self.budget.spent > self._patience
+        patience = self._patience * (_WHILE_CLOSING if self._closing else 1)
+        return self.doomed or self._slow or self.budget.spent > patience
 
     def stages(self) -> Iterator[Suspects]:
         """After each one that leaves something open, the starts that may really fail."""
@@ -71,6 +74,7 @@ class Proof:
         cover = Cover(problem, steps, invariants, must_settle=plant.endless and not self.doomed)
         rounds = cover.rounds()
         while suspects := np.errstate(all="ignore")(next)(rounds, None):
+            self._closing = cover.closed > cover.open
             yield suspects
         self.covered, self.pieces = cover.stop.covered if cover.stop else steps, cover.closed
         if not self.doomed:

@@ -42,7 +42,7 @@ def first_screen(controller, pixels=False, **options):
 def texts_drawn(controller, **options):
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         distill.report(controller, "r.svg", **options)
-    return [node.text for node in ElementTree.parse("r.svg").iterfind(".//{*}text")]
+    return [node.text or "" for node in ElementTree.parse("r.svg").iterfind(".//{*}text")]
 
 
 def test_a_plant_has_every_plot_and_names_stay_text(cli):

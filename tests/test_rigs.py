@@ -302,7 +302,7 @@ class TestCommands:
         with pytest.raises(DistillError, match="holds its sensors"):
             distill.fit(HEATER, teacher, data="t.csv")
 
-    @pytest.mark.parametrize("horizon", [40, 200])
+    @pytest.mark.parametrize("horizon", [40, 400])
     def test_one_printed_command_replays_a_counterexample(self, horizon, cli, monkeypatch):
         """It fails only under the worst signals. Their long courses go through a pipe."""
         text = TEXT.replace("<= 0.4", "<= 0.25").replace("[10, inf]", f"[{horizon / 2}, inf]")
@@ -312,7 +312,7 @@ class TestCommands:
         failure = found.json["failure"]
         assert failure["parameters"].keys() == {"loss"} and "loss 0." in found.json["reason"]
         *first, command = cli("certify", "c.json", status=1).out.splitlines()[-1].split(" | ")
-        assert bool(first) == (horizon == 200)
+        assert bool(first) == (horizon == 400)
         monkeypatch.setattr(sys, "stdin", io.StringIO(found.out))
         replayed = cli(*shlex.split(command)[1:], "--json").json["student"]
         assert replayed["safe_rate"] == 0

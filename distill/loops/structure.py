@@ -30,8 +30,9 @@ class Structure:
         self.disturbed = self._direct[:, size:].any(1)
         # The signals [d] that act on several states, which move together under them.
         self.shared_signals = self._direct[:, size:].sum(0) > 1
-        # Whether a constant enters a nonlinear term. To scale a whole vector does not count.
-        self.nonlinear_in_constants = bool(self._nonlinear[loop.moving : size].any())
+        # Whether a constant of the plant's own, or of its sensors, enters a nonlinear term.
+        named = self._direct.any(0) | loop.read(state, signals, table).any(0)
+        self.nonlinear_in_constants = bool((self._nonlinear & named)[loop.moving : size].any())
         # The entries [N] that the inputs depend on, or that enter a nonlinear function.
         self.fed_back = (self._nonlinear | inputs.any(0) | memory.any(0))[:size]
 

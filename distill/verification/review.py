@@ -129,9 +129,14 @@ def _least_within(
     values = measure(points)
     for reach in _REACHES if size else ():
         moves = reach * np.kron(np.diag(np.ptp(box, axis=0) / 2), _OFFSETS[:, None])
-        best = points[list(dict.fromkeys(values.argmin(0).tolist()))]
+        best = points[list(dict.fromkeys(_first_least(values).tolist()))]
         tried, known = (best[:, None] + moves).reshape(-1, size).clip(*box), set(map(tuple, points))
         new = [point for point in dict.fromkeys(map(tuple, tried)) if point not in known]
         if new := new[: _MOST_POINTS // len(_REACHES)]:
             points, values = np.vstack([points, new]), np.vstack([values, measure(np.array(new))])
-    return values.min(0), points[values.argmin(0)]
+    return values.min(0), points[_first_least(values)]
+
+
+def _first_least(values: np.ndarray) -> np.ndarray:
+    """Its row in each column. Where rounding alone decides, a corner is preferred."""
+    return np.asarray(np.isclose(values, values.min(0), 1e-9, 0, equal_nan=True).argmax(0))

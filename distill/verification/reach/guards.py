@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distill.verification.reach.forms import FORMS, Form, middle_and_radius
+from distill.verification.reach.zonotopes import Zonotopes
 
 
 class GuardIntersection(NamedTuple):
@@ -13,10 +14,10 @@ class GuardIntersection(NamedTuple):
     outputs: Form  # the leader's
     possible: np.ndarray  # [P, K]: the leader, and each region whose score may reach the leader's
     jumps: np.ndarray  # [2, P, m], bounds on any possible region's outputs less the leader's
-    shares: np.ndarray  # [P, J], of the lead generators in the spread of the nearest boundary
+    shares: np.ndarray  # [P, J], of what the spread across the nearest boundary is due to
 
     @classmethod
-    def of(cls, rows: Form, allowed: np.ndarray) -> "GuardIntersection":
+    def of(cls, rows: Form, allowed: np.ndarray, sets: Zonotopes) -> "GuardIntersection":
         """`rows` are each region's score and outputs. Only the `allowed` [P, K] take part."""
         (count, regions), size = allowed.shape, rows.middle.shape[1] // allowed.shape[1]
         scores = np.nan_to_num(np.broadcast_to(rows.middle[:, ::size], allowed.shape))
@@ -29,7 +30,7 @@ class GuardIntersection(NamedTuple):
         rivals = allowed & ~leads & ~(reach < 0)
         low, high = np.where(rivals[..., None], ranges[..., 1:], 0)
         closest = np.where(rivals, np.nan_to_num(reach), -np.inf).argmax(1)
-        shares = np.nan_to_num(gaps.shares[np.arange(count), closest * size])
+        shares = sets.causes(_picked(gaps, closest[:, None] * size).slopes)
         jumps = np.array([low.min(1), high.max(1)]) + 0 * reach.sum(1, keepdims=True)  # keeps NaN
         return cls(_picked(rows, leading[:, 1:]), rivals | leads, jumps, shares)
 

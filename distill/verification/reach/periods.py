@@ -49,7 +49,7 @@ def sampled(
 
     def switch(rows: Form, count: int) -> Form:
         among = np.ones((len(sets), count), bool) if allowed is None else allowed
-        guards.append(GuardIntersection.of(rows, among))
+        guards.append(GuardIntersection.of(rows, among, sets))
         return guards[0].enclosure()
 
     sets = sets.extended(m, len(loop.signals))

@@ -99,6 +99,18 @@ class Zonotopes:
         sizes = (np.abs(slopes) @ self.rough.radius[..., None])[..., 0]
         return up(most + length(slopes @ self.ball) + of_sum(terms) * sizes)
 
+    def causes(self, slopes: np.ndarray) -> np.ndarray:
+        """How its width along one direction [P, 1, ·] divides [P, J] among the sensitivities.
+
+        An error that keeps itself up outlasts the lead that began it, and still tells of that.
+        """
+        linear = slopes[..., : self.centre.shape[1]]
+        along = np.abs(linear @ self.generators)[:, 0]
+        errors = np.hstack([along[:, self.leads :], length(linear @ self.ball)])
+        widths = (errors[:, None] @ self.sensitivity)[:, 0]
+        widths[:, : self.leads] += along[:, : self.leads]
+        return np.asarray(np.nan_to_num(widths / (widths.sum(1, keepdims=True) + TINY)))
+
     @property
     def lost(self) -> np.ndarray:
         return np.asarray(~(np.abs(self.centre) + self.rough.radius < HUGE).all(1))

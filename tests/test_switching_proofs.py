@@ -32,7 +32,7 @@ def test_the_enclosure_holds_the_exact_output_of_the_region_in_force(seed):
             *np.split(blocks.reshape(-1, 6), [5], 1)[:1], blocks[..., -1].ravel(), sets.variables()
         )
         guards = GuardIntersection.of(rows, np.ones((120, len(blocks)), bool))
-        form = guards.enclosure()
+        form = guards.enclosure(np.zeros((120, 2)))
     assert 5 < (guards.possible.sum(1) > 1).sum() < 100
     assert assert_encloses(form, sets, lambda x: by_regions(blocks.tolist(), x)[1][0], rng) == 1
 

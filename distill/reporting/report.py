@@ -26,7 +26,7 @@ from distill.reporting.search import convergence
 from distill.reporting.trajectories import Course, commands, requirements, trajectories
 from distill.sim.episodes import Episodes
 from distill.sim.flow import at_substeps
-from distill.task.controllers import open_controller
+from distill.task.controllers import open_controller, within_limits_of
 from distill.task.guesses import check_on_episodes
 from distill.task.opening import reopen_task
 from distill.task.setup import split_setup
@@ -91,7 +91,7 @@ def report(
         figures = replace(Figures.of(evaluation), equilibrium=at_rest, statement=statement)
         envelope = None
         if task.plant:
-            loop = ClosedLoop(task.plant, law_of(opened))
+            loop = ClosedLoop(within_limits_of(opened, task.plant), law_of(opened))
             envelope = envelope_of(loop, task.horizon)
             reviewed = review(loop, envelope)
         shown = _closed_loop(task, opened, runs, outline, envelope)

@@ -83,6 +83,10 @@ def controlled_plant(given: Any, env: EnvLike | None, purpose: str) -> tuple[Con
     # Only a plant will do, and a recipe for anything else is refused before it is run.
     plant = need_plant(source_for(controller, env, None, trust=True), purpose)
     controller.check_fits(plant.interface)
+    return controller, within_limits_of(controller, plant)
+
+
+def within_limits_of(controller: Controller, plant: Plant) -> Plant:
     theirs = plant.interface.actions
     limits = Actions.box(theirs.apply(controller.action.low), theirs.apply(controller.action.high))
-    return controller, replace(plant, interface=replace(plant.interface, actions=limits))
+    return replace(plant, interface=replace(plant.interface, actions=limits))

@@ -78,7 +78,7 @@ class Flowpipe:
 
         For one period, each copy follows its own region's law. Gives the row that each came from.
         """
-        guards = sampled(self._problem, self.sets, self._allowed)[1]
+        opened, guards = sampled(self._problem, self.sets, self._allowed)
         assert guards is not None
         forked = may & guards.straddling
         (whole,), (copied, region) = (
@@ -87,7 +87,7 @@ class Flowpipe:
         )
         self.keep(rows := np.append(whole, copied))
         self._allowed[len(whole) :] = region[:, None] == np.arange(self._allowed.shape[1])
-        self._forks[len(whole) :] += guards.shares[copied]
+        self._forks[len(whole) :] += opened.causes(guards.across)[copied]
         return rows
 
     def advance(self, until: float = 0) -> Segment:

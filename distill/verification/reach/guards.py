@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from distill.verification.reach.forms import FORMS, Form, middle_and_radius
-from distill.verification.reach.zonotopes import Zonotopes
 
 
 class GuardIntersection(NamedTuple):
@@ -14,10 +13,10 @@ class GuardIntersection(NamedTuple):
     outputs: Form  # the leader's
     possible: np.ndarray  # [P, K]: the leader, and each region whose score may reach the leader's
     jumps: np.ndarray  # [2, P, m], bounds on any possible region's outputs less the leader's
-    shares: np.ndarray  # [P, J], of what the spread across the nearest boundary is due to
+    across: np.ndarray  # [P, 1, ·], the slopes of the gap in score at the nearest boundary
 
     @classmethod
-    def of(cls, rows: Form, allowed: np.ndarray, sets: Zonotopes) -> "GuardIntersection":
+    def of(cls, rows: Form, allowed: np.ndarray) -> "GuardIntersection":
         """`rows` are each region's score and outputs. Only the `allowed` [P, K] take part."""
         (count, regions), size = allowed.shape, rows.middle.shape[1] // allowed.shape[1]
         scores = np.nan_to_num(np.broadcast_to(rows.middle[:, ::size], allowed.shape))
@@ -30,16 +29,16 @@ class GuardIntersection(NamedTuple):
         rivals = allowed & ~leads & ~(reach < 0)
         low, high = np.where(rivals[..., None], ranges[..., 1:], 0)
         closest = np.where(rivals, np.nan_to_num(reach), -np.inf).argmax(1)
-        shares = sets.causes(_picked(gaps, closest[:, None] * size).slopes)
+        across = _picked(gaps, closest[:, None] * size).slopes
         jumps = np.array([low.min(1), high.max(1)]) + 0 * reach.sum(1, keepdims=True)  # keeps NaN
-        return cls(_picked(rows, leading[:, 1:]), rivals | leads, jumps, shares)
+        return cls(_picked(rows, leading[:, 1:]), rivals | leads, jumps, across)
 
-    def enclosure(self) -> Form:
-        """Of the outputs of whichever region is in force."""
+    def enclosure(self, shares: np.ndarray) -> Form:
+        """Of the outputs of whichever region is in force. A jump is put down to `shares` [P, J]."""
         if self.possible.sum(1).max() == 1 and not np.isnan(self.jumps).any():
             return self.outputs
         middle, radius = middle_and_radius(self.jumps)
-        size, sensitivity = np.abs(middle) + radius, radius[..., None] * self.shares[:, None]
+        size, sensitivity = np.abs(middle) + radius, radius[..., None] * shares[:, None]
         jump = Form(None, np.zeros((1, 1, 1)), middle, radius, size, self.jumps, sensitivity)
         return FORMS["add"](self.outputs, jump)
 

@@ -49,8 +49,8 @@ def sampled(
 
     def switch(rows: Form, count: int) -> Form:
         among = np.ones((len(sets), count), bool) if allowed is None else allowed
-        guards.append(GuardIntersection.of(rows, among, sets))
-        return guards[0].enclosure()
+        guards.append(GuardIntersection.of(rows, among))
+        return guards[0].enclosure(sets.causes(guards[0].across))
 
     sets = sets.extended(m, len(loop.signals))
     table: Operations = {**forms, "switch": switch}

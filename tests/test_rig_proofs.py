@@ -15,6 +15,7 @@ from scipy.optimize import linprog, minimize_scalar
 
 from distill.plants.expressions import parse
 from distill.verification.reach.forms import FORMS, Constants, Region
+from distill.verification.reach.proof import Proof
 from distill.verification.reach.zonotopes import unbounded
 from distill.verification.verdicts import Proved, Refuted
 from distill.verification.verify import verify
@@ -25,6 +26,7 @@ from tests.test_stepping import PYTHON
 
 SEEDS = range(4)
 ACTION = "actions.u.limits = [-1e3, 1e3]\n"
+SAFE = ", safe = [-2, 2]"
 
 
 def state(name, dynamics, start=(0, 0), more=""):
@@ -274,3 +276,48 @@ def test_the_errors_are_of_second_order_in_a_range():
         return np.abs(pipe.sets.errors[0, 0]).sum()
 
     assert error(1e-2) / error(1e-3) == pytest.approx(100, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("text", "observed"),
+    [
+        (state("z", "z - 0.001", (1, 1)) + state("x", "0.5 * x", (-1, 1), SAFE), "sqrt(z)"),
+        (state("x", "0.1 * x", (-1, 1), SAFE), "sqrt((x - 0.7)^2 - 1e-4)"),
+        (
+            state("x", "x - 0.001", (1, 1))
+            + 'requirements = [{holds = "x < 2", during = [0, 999]}]\n',
+            "sqrt((x - 0.5)^2 - 1e-4)",
+        ),
+        (
+            state("x", "0.99 * x", more=f"{SAFE}, disturbance = 0.001")
+            + 'requirements = [{holds = "x <= 0.002", during = [0, 1]}]\n',
+            "sqrt(0.05 - x)",
+        ),
+    ],
+    ids=["of a free state", "at the start", "within a leap", "in an invariant set"],
+)
+def test_an_observation_must_have_a_value_though_the_law_reads_sensors(text, observed):
+    text += f'{ACTION}sensors.x = "x"\nobservations.h = '
+    proof = Proof(loop_of(f'{text}"{observed}"'), 30_000)
+    assert list(proof.stages()) and proof.obstacle
+    assert isinstance(try_proof(loop_of(f'{text}"x"')), Proved)
+
+
+@pytest.mark.parametrize("start", [(-1, 1), (1, 1)])
+def test_a_gain_whose_range_rounds_to_nothing_changes_no_verdict(start):
+    text = f"{ACTION}parameters.k = [0.1, 0.9]\n" + state("x", "k * x + u", start)
+    text += 'requirements = [{holds = "abs(x - 0.7) >= 0.05", during = [1, 3]}]'
+    assert not isinstance(try_proof(loop_of(text, margin=1e-17), 30_000), Proved)
+
+
+@pytest.mark.parametrize("k", ["[0.5, 0.5000000000000001]", "[0, 5e-324]"])
+def test_a_range_that_cannot_be_halved_is_proved(k):
+    text = f"{ACTION}parameters.k = {k}\n" + state("x", "k * x + u", (-1, 1), SAFE)
+    assert isinstance(try_proof(loop_of(text)), Proved)
+
+
+def test_a_disturbance_at_the_end_of_its_range_is_no_further():
+    text = f"{ACTION}disturbances.d = [0.001, 1000]\n" + state(
+        "x", "d", (1, 1), ", safe = [0.001, 2e3]"
+    )
+    assert not isinstance(verify(loop_of(text), budget=3000), Refuted)

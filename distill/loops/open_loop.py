@@ -124,7 +124,9 @@ class OpenLoop:
         values = operations["part"](state, self.moving, self.moving + len(plant.parameters))
         if not plant.disturbances:
             return values
-        return operations["join"](values, operations["affine"](*self._to_named, signals))
+        to_weights, to_values = self._to_named
+        weights = operations["affine"](*to_weights, signals)
+        return operations["join"](values, operations["affine"](*to_values, weights))
 
     @cached_property
     def _delay_line(self) -> tuple[int, tuple[np.ndarray, np.ndarray]]:
@@ -144,10 +146,15 @@ class OpenLoop:
         return bounds[:, None] * np.eye(len(bounds), len(self.signals)), np.zeros(len(bounds))
 
     @cached_property
-    def _to_named(self) -> tuple[np.ndarray, np.ndarray]:
-        middle, radius = np.transpose([each.middle_and_radius for each in self.plant.disturbances])
-        picking = np.eye(len(middle), len(self.signals), len(self.plant.disturbed))
-        return radius[:, None] * picking, middle
+    def _to_named(self) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
+        """From shares to the weights of each range's two ends, and from those to its value.
+
+        One map from the middle would miss the ends by its rounding.
+        """
+        (low, high), count = box_of(self.plant.disturbances), len(self.plant.disturbances)
+        half = np.eye(count, len(self.signals), len(self.plant.disturbed)) / 2
+        to_weights = np.vstack([-half, half]), np.full(2 * count, 0.5)
+        return to_weights, (np.hstack([np.diag(low), np.diag(high)]), np.zeros(count))
 
     # What follows from that.
 

@@ -21,6 +21,7 @@ class Structure:
         self._table = table = self._operations()
         self._x, state, signals = each[:n], each[:size], each[size:]
         inputs, memory = loop.sample(state, signals, table)
+        loop.must_be_finite(state, signals, table)  # for its nonlinear terms
         self._held = loop.held(state, inputs, signals, table)
         self._held_open = loop.held(state, inputs & False, signals, table)
         moves = loop.equations(self._x, self._held, signals, table)

@@ -1,9 +1,7 @@
 """Values that are known only within a range."""
 
 import itertools
-import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +15,6 @@ class Range(NamedTuple):
     name: str
     low: float
     high: float
-
-    @property
-    def middle_and_radius(self) -> tuple[float, float]:
-        """They cover the range, whichever way the middle is rounded."""
-        middle = self.low / 2 + self.high / 2
-        needed = max(abs(Fraction(end) - Fraction(middle)) for end in (self.low, self.high))
-        radius = float(needed)
-        return middle, radius if radius >= needed else math.nextafter(radius, math.inf)
 
 
 def box_of(ranges: Sequence[Range]) -> np.ndarray:

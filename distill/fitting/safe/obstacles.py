@@ -43,7 +43,7 @@ def _uncertainties(loop: ClosedLoop) -> dict[str, Relaxation]:
     plant, found = loop.plant, dict[str, Relaxation]()
 
     def pinning(table: str, chosen: Range) -> Relaxation:
-        middle = Range(chosen.name, *[chosen.middle_and_radius[0]] * 2)
+        middle = Range(chosen.name, *[(chosen.low + chosen.high) / 2] * 2)
         return lambda loop: _with(
             loop, **{table: tuple(middle if r == chosen else r for r in getattr(loop.plant, table))}
         )

@@ -28,7 +28,7 @@ from distill.verification.reach.rounding import length
 from distill.verification.reach.zonotopes import SUBSTEP, Zonotopes
 from distill.verification.verdicts import at_values
 
-NOT_FOUND = "no safe set around the equilibrium was found to be invariant"
+_NARROWEST = 1e-6  # of a range
 FEWEST_CELLS, MOST_CELLS = 4, 512  # so few take no longer than one
 # The share of a level that the constants' errors may fill. It is less where they are of second
 # order, since halving a cell then gains twice as much.
@@ -74,19 +74,24 @@ class Cells:
     def count(self) -> int:
         return len(self.errors)
 
-    def halved(self, problem: Problem) -> "Cells":
-        """Each along the constant that matters most, or else the widest."""
+    def widths(self, problem: Problem) -> np.ndarray:
+        """[Q, c], as shares of the ranges; or zero where a side is too narrow to halve."""
         boxes, loop = self.basis.cells, problem.loop
-        if not boxes.size:
+        shares = np.ptp(boxes, axis=1) / np.ptp(loop.initial[:, loop.moving :], axis=0)
+        inside = (boxes[:, 0] < boxes.mean(1)) & (boxes.mean(1) < boxes[:, 1])
+        return np.where(inside & (shares > _NARROWEST), shares, 0)
+
+    def halved(self, problem: Problem) -> "Cells":
+        """Each that can be, along the constant that matters most, or else the widest."""
+        widths = self.widths(problem)
+        if not (wide := widths.any(1)).any():
             return self
-        widths = np.ptp(boxes, axis=1) / np.ptp(loop.initial[:, loop.moving :], axis=0)
-        if widths.max(1).min() < 1e-6:
-            raise NoInvariant(NOT_FOUND)
-        cut = np.eye(boxes.shape[2], dtype=bool)[(self.errors + 1e-3 * widths).argmax(1)]
+        worth = np.where(widths > 0, self.errors + 1e-3 * widths, -1)[wide]
+        boxes, cut = self.basis.cells[wide], np.eye(worth.shape[1], dtype=bool)[worth.argmax(1)]
         halves = np.array([boxes, boxes])
         for side in (0, 1):
             halves[side, :, 1 - side] = np.where(cut, boxes.mean(1), boxes[:, 1 - side])
-        return Cells.of(problem, halves.reshape(-1, *boxes.shape[1:]))
+        return self.pick(~wide) + Cells.of(problem, halves.reshape(-1, *boxes.shape[1:]))
 
 
 def first_cells(problem: Problem) -> Cells:
@@ -97,6 +102,7 @@ def first_cells(problem: Problem) -> Cells:
     most = _MOST_SECOND_ORDER if problem.parametric else _MOST_ERROR
     while loop.constants:
         wide = (cells.errors.sum(1) > most) | (cells.count < FEWEST_CELLS)
+        wide &= cells.widths(problem).any(1)
         if not wide.any() or cells.count + wide.sum() > MOST_CELLS:
             break
         cells = cells.pick(~wide) + cells.pick(wide).halved(problem)

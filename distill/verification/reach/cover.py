@@ -106,7 +106,8 @@ class Cover:
             problem.resolution,
         )
         self._whole = np.ptp(problem.loop.initial, axis=0)
-        self._axes = np.flatnonzero(self._whole)
+        constant = np.arange(problem.loop.size) >= problem.loop.moving
+        self._axes = np.flatnonzero((self._whole > 0) | constant)  # each has a lead
         self._leaps = steps >= (10 * _LONG if outline else _LONG)  # a leap's tube is wide to draw
         self._longest = 0  # steps that a batch was followed for
         self.closed = self.open = 0  # pieces

@@ -16,7 +16,7 @@ from distill.verification.reach.obligations import Obligations
 from distill.verification.reach.period_maps import PeriodMap, with_shadow
 from distill.verification.reach.periods import Period, enclose_period, joined_hull, sampled
 from distill.verification.reach.problem import Problem, Resolution
-from distill.verification.reach.rounding import HUGE, TINY, length
+from distill.verification.reach.rounding import TINY, length
 from distill.verification.reach.tubes import Tube
 from distill.verification.reach.zonotopes import SETTINGS, SUBSTEP, Zonotopes
 
@@ -232,17 +232,10 @@ class Flowpipe:
             if self.steps == schedule.periods:
                 missed = ~goal.met & ~found.open
                 found[missed] = goal.nearest[missed]
-        lost, loop, plant = self.sets.lost, self._problem.loop, self._problem.loop.plant
-        if plant.may_lack_a_value:
-            region = self.sets.region
-            for seen in loop.must_be_finite(
-                region.variables(), region.unknowns(len(loop.signals)), FORMS
-            ):
-                lost = lost | ~(seen.size + seen.error < HUGE).all(1)
-        if (lost := lost & ~(found.shortfall > 0)).any():
+        if (lost := self.sets.lost & ~(found.shortfall > 0)).any():
             gone = Obligations.of_sets(self.steps, before[lost])
             gone.time = np.minimum(gone.time, found.time[lost])
-            if plant.continuous:  # a tube that could not be found asks for a shorter substep too
+            if self._problem.loop.plant.continuous:  # a lost tube asks for a shorter substep too
                 gone.gains[:, SUBSTEP] += gone.gains.max(1) + TINY
             found[lost] = gone
         found.gains += _FORKED * found.shortfall[:, None] * self._forks

@@ -441,7 +441,8 @@ def _clip(v: Form, low: np.ndarray, high: np.ndarray) -> Form:
 def _round(v: Form, steps: np.ndarray, shares: Form) -> Form:
     """It lies between the multiples that the ends of its range round to, whichever way ties go.
 
-    Where those are one and the same, so is the result.
+    Where those are one and the same, so is the result. The `shares` may be a part of `v` already,
+    as its noise, but nothing else may read them.
     """
     near = _add(v, _multiply(constant(steps / 2), shares))
     (low, high), rounds = hull(v.range / np.where(steps > 0, steps, 1)), steps > 0

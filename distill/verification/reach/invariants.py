@@ -19,7 +19,6 @@ from distill.plants.requirements import Schedule, Window
 from distill.verification.reach.cells import (
     FEWEST_CELLS,
     MOST_CELLS,
-    NOT_FOUND,
     Cells,
     fault_at,
     first_cells,
@@ -99,7 +98,7 @@ class InvariantSearch:
     def _refine(self, cells: Cells) -> None:
         problem, (order, tolerance, substeps, *_) = self._problem, self._resolution
         if order >= _FINEST * problem.resolution.order or cells.count > MOST_CELLS / 2:
-            raise NoInvariant(NOT_FOUND)
+            raise NoInvariant("no safe set around the equilibrium was found to be invariant")
         shorter = cells.of_substep.mean() > _BY_THE_SUBSTEP * cells.errors.sum(1).mean()
         halves = cells.halved(problem)
         self._open = halves.halved(problem) if halves.count <= 4 * FEWEST_CELLS else halves
@@ -205,7 +204,7 @@ def _waits(
     while len(live):
         progress("looking for an invariant set", pipe.steps, int(limit[live].max()))
         segment = pipe.advance(limit[live].max())
-        lost = segment.obligations.open & np.equal(segment.obligations.what, None)  # type: ignore[call-overload]
+        lost = pipe.sets.lost
         reached = basis.level_of(pipe.sets, cell[live], basis.axes.shape[2])
         growth = np.where(lost, np.nan, reached / level[live])
         back[live] = np.where(growth <= 1, np.minimum(back[live], pipe.steps), back[live])

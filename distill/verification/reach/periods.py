@@ -1,10 +1,12 @@
 """One period of the closed loop for a batch of sets, with a bound on every margin that is due."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from distill.core.operations import Operations
+from distill.loops.closed_loop import ClosedLoop
 from distill.plants.requirements import Schedule
 from distill.verification.reach.checks import Bound
 from distill.verification.reach.forms import FORMS, Form, stack
@@ -15,6 +17,7 @@ from distill.verification.reach.integrator import (
     states_and_held,
 )
 from distill.verification.reach.problem import Problem, Resolution
+from distill.verification.reach.rounding import HUGE
 from distill.verification.reach.zonotopes import Zonotopes
 
 _PER_CONSTANT = 0.6  # of a set's cost, that each block of its variation adds
@@ -81,6 +84,7 @@ def enclose_period(
     )
     n, width = loop.plant.states, loop.size + loop.plant.interface.actions.size
     due = [(index, schedule) for index, schedule in enumerate(schedules) if schedule]
+    sets = sets if step else _lost_where_undefined(loop, sets)
     sets, states = sampled(problem, sets, allowed, forms)[0], np.arange(n)
     opened = sets
     findings = [Finding(i, step, checks[i].at(sets), sets) for i, each in due if each.opens(step)]
@@ -115,7 +119,21 @@ def enclose_period(
         if part == (1, 1) or (part and not dense):
             findings.append(Finding(index, step + 1, checks[index].at(sets), sets))
     following = sets.first(loop.size).reduced(resolution.order, problem.metric)
-    return Period(following, hull, findings, opened, sets, before)
+    return Period(_lost_where_undefined(loop, following), hull, findings, opened, sets, before)
+
+
+def _lost_where_undefined(loop: ClosedLoop, sets: Zonotopes) -> Zonotopes:
+    """NaN where an observation or a sensor may have no value, whether or not the law reads it."""
+    if not loop.plant.may_lack_a_value:
+        return sets
+    z, signals = sets.region.variables(), sets.region.unknowns(len(loop.signals))
+    vectors = loop.must_be_finite(z, signals, FORMS)
+    finite = np.all([(each.size + each.error < HUGE).all(1) for each in vectors], axis=0)
+    return (
+        sets
+        if finite.all()
+        else replace(sets, centre=np.where(finite[:, None], sets.centre, np.nan))
+    )
 
 
 def _within_substep(

@@ -31,6 +31,7 @@ class Variation:
         """Of starting sets, whose last leads each move one of the constants in those rows."""
         count = rows.stop - rows.start
         radius = generators[:, rows, leads - count : leads].diagonal(0, 1, 2)
+        assert np.count_nonzero(generators[:, rows, :leads]) == np.count_nonzero(radius)
         zeros = np.zeros((len(generators), count, *generators.shape[1:]))
         return cls(Constants(rows, radius), zeros, zeros[..., :0])
 

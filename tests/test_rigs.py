@@ -66,8 +66,9 @@ class TestTheFile:
             ("[0.4, 0.6]", "[0.4, inf]", ("parameters.loss", "finite")),
             ("[0.4, 0.6]", '"0.5"', ("parameters.loss", "a number, or a range")),
             ("[-0.1, 0.3]", "[0.3, -0.1]", ("disturbances.outside", "above high")),
-            ("[-0.1, 0.3]", "0.3", ("disturbances.outside", "list")),
+            ("[-0.1, 0.3]", "0.3", ("disturbances.outside", "write [-0.3, 0.3]")),
             ("noise = 0.02", "noise = -0.02", ("sensors.thermometer.noise", "greater")),
+            ("noise = 0.02", "noise = [-1, 1]", ("sensors.thermometer.noise", "one number")),
             ("noise = 0.02", "nosie = 0.02", ("sensors.thermometer", "'noise'")),
             ("resolution = 0.05", "resolution = -1", ("sensors.thermometer.resolution",)),
             ('reads = "room", ', "", ("sensors.thermometer.reads", "missing")),
@@ -187,6 +188,8 @@ class TestEpisodes:
             assert float(row["thermometer"]) == round((float(row["room"]) + 0.02) / 0.05) * 0.05
         refused("evaluate", "c.json", "--parameters", "power=1", naming=("'power'", "loss"))
         refused("evaluate", "c.json", "--parameters", "loss=1,loss=2", naming="once")
+        both = "--parameters", "loss=0.5", "--state", "room=0,wall=0,loss=0.6"
+        refused("evaluate", "c.json", *both, naming="give loss in one of them")
         refused("evaluate", "c.json", "--parameters", "0.5", naming="name=value")
         refused("evaluate", "c.json", "--sensor-error", "1,2", naming="noise of thermometer")
         refused("evaluate", "c.json", "--noise", "1,2", naming="one standard deviation")
@@ -310,7 +313,7 @@ class TestCommands:
         controller_for(rig, [[-0.5, 0, 0]]).save("c.json")
         found = cli("certify", "c.json", "--json", status=1)
         failure = found.json["failure"]
-        assert failure["parameters"].keys() == {"loss"} and "loss 0." in found.json["reason"]
+        assert failure["parameters"].keys() == {"loss"} and "loss = 0." in found.json["reason"]
         *first, command = cli("certify", "c.json", status=1).out.splitlines()[-1].split(" | ")
         assert bool(first) == (horizon == 400)
         monkeypatch.setattr(sys, "stdin", io.StringIO(found.out))
@@ -344,12 +347,24 @@ class TestFalsify:
         keys = {key: found[key] for key in ("state", "disturbance")}
         assert distill.evaluate(rig, teacher=lambda x: -0.9 * x, **keys).teacher.safe_rate == 0
 
+    def test_its_file_takes_the_reset_seeds_to_other_commands(self, cli):
+        """Only a rare run of disturbances fails."""
+        rig = scalar_rig("u + d", "disturbances.d = [-1, 1]\nactions.u.limits = [-9, 9]", 0.1, 1.8)
+        write("half.csv", "0.5,0\n")
+        cli("falsify", rig, "--teacher", "half.csv", "-o", "bad.csv", "--violations", 3, status=1)
+        ran = distill.evaluate(rig, teacher="half.csv", state="bad.csv")
+        assert (
+            ran.teacher.safe_rate == 0 < distill.evaluate(rig, teacher="half.csv").teacher.safe_rate
+        )
+
     def test_its_file_takes_the_parameters_to_other_commands(self, cli):
         text = load_plant(Path(distill.core.bundled.ENVS / "pendulum_rig.toml")).text
         rig = write("r.toml", text.replace("[0.16, 0.24]", "[0.16, 0.9]"))
         flags = "--teacher", distill.core.bundled.ENVS / "pendulum_rig.safetensors"
         out = cli("falsify", rig, *flags, "-o", "bad.csv", "--violations", 3, status=1).out
-        assert out.count("--parameters=mass=0.") == 3
+        assert out.count(" at mass = 0.") == 3
+        printed = shlex.split(out[out.rindex("--state") :])
+        assert cli("evaluate", rig, *flags, *printed, "--json").json["teacher"]["safe_rate"] == 0
         assert (
             cli("evaluate", rig, *flags, "--state", "bad.csv", "--json").json["teacher"][
                 "safe_rate"
@@ -362,6 +377,10 @@ class TestFalsify:
     ("more", "expected"),
     [
         ("parameters = {a = [0.5, 3.5], b = [0.99, 1.01]}", "the range of a, from 0.5 to 3.5"),
+        (
+            "parameters = {a = [1, 1.1], b = 1}\ndisturbances.w = [-2, 2]",
+            "the range of w, from -2 to 2",
+        ),
         ("parameters = {a = 2.1, b = 1}\nactions.u.delay = 1", "the delay"),
         (
             'parameters = {a = [1, 1.1], b = 1}\nrequirements = [{holds = "x >= 2", by = 9}]',
@@ -371,7 +390,9 @@ class TestFalsify:
 )
 def test_where_no_law_is_found_it_says_what_is_in_the_way(more, expected, cli):
     """Under u = k x, no k holds a range of a that is wider than 2, or a late a above 2."""
-    rig = scalar_rig("a * x + b * u", f"actions.u.limits = [-9, 9]\n{more}", 0.1)
+    rig = scalar_rig(
+        "a * x + b * u" + " + w" * (".w" in more), f"actions.u.limits = [-9, 9]\n{more}", 0.1
+    )
     options = {"goal": "safe", "margin": 0, "episodes": 16, "eval_episodes": 16}
     fitted = distill.fit(rig, lambda x: -1.05 * x, **options)
     assert fitted.safety == "unsafe" and expected in fitted.metrics["obstacles"]

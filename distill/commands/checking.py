@@ -1,11 +1,13 @@
 """`distill evaluate`, `distill certify` and `distill falsify`."""
 
+import csv
+import io
 import json
 import shlex
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,22 +16,39 @@ from distill.commands import console
 from distill.commands import options as o
 from distill.core.errors import blame
 from distill.core.files import write_atomically, writing
-from distill.core.wording import number
+from distill.core.wording import number, spreadsheet_text
 from distill.evaluation import summaries
 from distill.evaluation.figures import Figures
 from distill.loops.linearisation import stability
-from distill.verification.verdicts import when
+from distill.readers.states import SEED_COLUMN
+from distill.verification.verdicts import at_values, when
+
+if TYPE_CHECKING:  # it imports torch
+    from distill.falsification import Falsification
 
 _COURSES = "disturbance", "sensor_error"
 _LONGEST_FLAG = 1000  # characters; a longer course goes through a pipe
 
 
-def _scenario_flags(failure: dict[str, Any]) -> str:
-    """With which `evaluate` meets it."""
-    values = ",".join(f"{name}={value!r}" for name, value in (failure["parameters"] or {}).items())
-    texts = {"parameters": values} | {key: failure.get(key) for key in _COURSES}
-    words = (f"--{key.replace('_', '-')}={text}" for key, text in texts.items() if text)
-    return " ".join([console.state_flag(failure["state"]), *map(shlex.quote, words)])
+def _course_flags(failure: dict[str, Any]) -> str:
+    words = (f"--{key.replace('_', '-')}={failure[key]}" for key in _COURSES if failure.get(key))
+    return "".join(f" {shlex.quote(word)}" for word in words)
+
+
+def _start(violation: dict[str, Any]) -> list[float]:
+    """As `--state` takes it."""
+    return [*violation["state"], *(violation["parameters"] or {}).values()]
+
+
+def _starts_as_csv(result: "Falsification") -> str:
+    """It has a header where there is more to a start than the states."""
+    found, text = result.violations, io.StringIO()
+    seeded = any(each["reset_seed"] for each in found)
+    more = [*(found[0]["parameters"] or ()), *([SEED_COLUMN] if seeded else [])]
+    rows = [_start(each) + ([each["reset_seed"]] if seeded else []) for each in found]
+    header = [list(map(spreadsheet_text, [*result.state_names, *more]))] if more else []
+    csv.writer(text, lineterminator="\n").writerows(header + rows)
+    return text.getvalue()
 
 
 @click.command(cls=o.Command)
@@ -98,7 +117,10 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
     if failure := result.failure:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
         piped = {key: "-" for key in _COURSES if len(failure[key] or "") > _LONGEST_FLAG}
-        replay += f" {_scenario_flags(failure | piped)} --horizon {failure['horizon']}"
+        replay += f" {console.state_flag(failure['state'])} --horizon {failure['horizon']}"
+        if named := ",".join(f"{k}={v!r}" for k, v in (failure["parameters"] or {}).items()):
+            replay += " " + shlex.quote(f"--parameters={named}")
+        replay += _course_flags(failure | piped)
         replay += f" --gain {failure['gain']!r}" if failure["gain"] != 1 else ""
         if piped:
             again = console.repeated_flags(flags, "env", "margin", "seed", "budget")
@@ -115,7 +137,7 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
     "--output",
     type=o.FILE,
     metavar="FILE",
-    help="Write the failing states and their parameters as CSV for `refine --state FILE`.",
+    help="Write the failing starts as CSV, for `refine --state FILE`.",
 )
 @o.as_json
 @o.quiet
@@ -136,14 +158,21 @@ def falsify(output: Path | None, as_json: bool, **flags: Any) -> None:
     ]
     rows = [
         [
-            f"breaks {v['bound']} {when(v['step'], v['time'])}",
-            _scenario_flags(v) + console.repeated_flags(v, "reset_seed"),
+            f"breaks {v['bound']} {when(v['step'], v['time'])}"
+            + at_values(v["parameters"] or {}, ", at "),
+            console.state_flag(_start(v))
+            + console.repeated_flags(v, "reset_seed")
+            + _course_flags(v),
         ]
         for v in found
     ]
     lines += summaries.table(rows) if found else ["That is no proof of safety."]
+    if any(v["disturbance"] for v in found):
+        lines += [
+            "",
+            "These need their disturbance to fail, which only `evaluate` takes as a flag.",
+        ]
     if output is not None and found:
-        starts = ([*v["state"], *(v["parameters"] or {}).values()] for v in found)
-        write_atomically(output, "".join(",".join(map(repr, row)) + "\n" for row in starts))
+        write_atomically(output, _starts_as_csv(result))
     console.show(as_json, asdict(result), lines)
     sys.exit(int(bool(found)))

@@ -54,12 +54,14 @@ def _more(controller: Controller) -> str | None:
 
 def in_the_way(obstacles: list[str] | None) -> list[str]:
     """What to say where no safe law was found."""
-    advice = "Try a smaller --margin or initial box, wider limits, or more --features."
-    if obstacles is None:
-        return [advice]
     if not obstacles:
-        return ["No law was found with any one range or requirement taken away.", advice]
-    return ["What is in the way:", *(f"  {printable(each)}" for each in obstacles), advice]
+        return ["Try a smaller --margin or initial box, wider limits, or more sensors."]
+    lead = (
+        "What is in the way"
+        if len(obstacles) == 1
+        else "Short searches found a law without any one of"
+    )
+    return [f"{lead}:", *(f"  {printable(each)}" for each in obstacles)]
 
 
 def poor_match(controller: Controller, distance: Distance | None) -> str:

@@ -20,7 +20,7 @@ from distill.laws.controller import Controller, law_of
 from distill.loops.open_loop import OpenLoop
 from distill.plants.courses import Course, parse_course
 from distill.readers.matrices import SUFFIXES
-from distill.readers.states import parse_named, parse_numbers
+from distill.readers.states import parse_named, parse_numbers, reset_seeds_in
 from distill.sim.episodes import Perturbations
 from distill.task.controllers import open_controller
 from distill.task.guesses import check_on_episodes
@@ -70,6 +70,12 @@ def evaluate(
         first = chosen.seed if chosen.reset_seed is None else chosen.reset_seed
         states = None if states is None else states.repeat(chosen.episodes or 1, axis=0)
         seeds = first + np.arange((chosen.episodes or 1) if states is None else len(states))
+    if (
+        chosen.reset_seed is None
+        and not chosen.episodes
+        and (kept := reset_seeds_in(state)) is not None
+    ):
+        seeds = kept
     if parameters is not None:
         states = _with_parameters(task, states, len(seeds), parameters)
     perturbations = _perturbations(task, chosen, noise)
@@ -99,7 +105,12 @@ def _with_parameters(task: Task, states: np.ndarray | None, count: int, given: A
         raise DistillError('--parameters takes names and values, as in "mass=0.02,length=0.5".')
     values = parse_named(given, "--parameters", (), [each.name for each in loop.constants])
     fixed = loop.placed(np.full((count, loop.plant.states), np.nan), values)
-    return fixed if states is None else np.where(np.isnan(fixed), states, fixed)
+    if states is None:
+        return fixed
+    for each, twice in zip(loop.constants, loop.split(~np.isnan(fixed + states))[2].T, strict=True):
+        if twice.any():
+            raise DistillError(f"Of --state and --parameters, give {each.name} in one of them.")
+    return np.where(np.isnan(fixed), states, fixed)
 
 
 def _courses(task: Task, chosen: EvaluateSettings) -> Iterator[Course]:

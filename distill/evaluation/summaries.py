@@ -230,7 +230,10 @@ def review_table(review: Review, dt: float | None) -> list[str]:
             "phase_margin": ("phase margin", _limit(review.phase_margin, " degrees")),
             "delay_margin": ("delay margin", _limit(delay, f" steps{seconds}")),
         }
-    rows = [[*figures[key], _place(review.worst_at.get(key))] for key in figures]
+    rows = [
+        [title, value, "" if value == "any" else _place(review.worst_at.get(key))]
+        for key, (title, value) in figures.items()
+    ]
     columns = {
         "equilibrium": review.named_equilibrium,
         "settled error": review.settled_error,

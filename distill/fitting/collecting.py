@@ -66,7 +66,12 @@ def _check_not_stuck(teacher: Teacher, outputs: Tensor, actions: Actions) -> Non
 
 
 def collect_around(
-    task: Task, goal: Goal[Any], given: Controller, states: np.ndarray | None, where: Where
+    task: Task,
+    goal: Goal[Any],
+    given: Controller,
+    states: np.ndarray | None,
+    seeds: np.ndarray | None,
+    where: Where,
 ) -> Data:
     """For `refine`: the distance to the teacher from there, and to `given` everywhere else."""
     actions, settings = task.interface.actions, goal.settings
@@ -74,7 +79,8 @@ def collect_around(
         warn(f"The controller's action limits are replaced by those of {task.interface.name}.")
     usual = _demonstrate(task, goal)
     first = settings.seed if where.reset_seed is None else where.reset_seed
-    seeds = first + np.arange(1 if states is None else len(states))  # as in `evaluate --state`
+    if seeds is None:
+        seeds = first + np.arange(1 if states is None else len(states))  # as in `evaluate --state`
     if where.radius:
         seeds, states = _with_neighbours(task, seeds, states, where.radius, usual, goal.context)
     local, visited = task.run_teacher(seeds, states), usual.trace.readings

@@ -23,7 +23,7 @@ from distill.fitting.returns.resuming import LongSearch
 from distill.fitting.safe.obstacles import obstacles
 from distill.fitting.safe.own_episodes import OwnEpisodes
 from distill.fitting.safe.several import closest_safe_of_several
-from distill.fitting.safe.synthesis import closest_safe, has_a_law
+from distill.fitting.safe.synthesis import brief_search, closest_safe
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.task.sources import need_plant
@@ -96,9 +96,12 @@ class Safe(Goal[PlantTask]):
         loop = ClosedLoop(plant, found.law.numpy(), self.settings.margin)
         warn_of_caveats(loop, safe=found.safety != "unsafe")
         if isinstance(found.verdict, Refuted):
-            imitation = wide if wide and found.law.switches else data.imitation
+            imitation, start = (wide, wide.law) if wide else (data.imitation, law)
             unrecorded = replace(self.context, points=[])
-            in_the_way = obstacles(loop, partial(has_a_law, imitation, self.settings, unrecorded))
+            in_the_way = obstacles(
+                loop.under(start.numpy()),
+                partial(brief_search, imitation, self.settings, unrecorded),
+            )
             self.context.kernel_steps = unrecorded.kernel_steps
             return found._replace(obstacles=in_the_way)
         return found

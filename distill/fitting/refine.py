@@ -18,6 +18,7 @@ from distill.fitting.measuring import measure_change
 from distill.fitting.request import Request
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.laws.inputs import protect_inputs
+from distill.readers.states import reset_seeds_in
 from distill.task.controllers import open_controller
 from distill.task.opening import reopen_task
 from distill.task.sources import EnvLike
@@ -56,8 +57,9 @@ def refine(
             inputs.append(Path(controller))
         task = reopen_task(given, env, teacher, request.setup, settings.horizon)
         starts = None if state is None else task.parse_starts(state, given.state_names)
+        seeds = reset_seeds_in(state) if where.reset_seed is None else None
     with task, choose_goal(task, settings, request) as goal:
-        collected = collect_around(task, goal, given, starts, where)
+        collected = collect_around(task, goal, given, starts, seeds, where)
         law = goal.imitate(collected)
         found = goal.improve(task, law, collected)
         refined, figures = measure_change(task, goal, found, collected, law_of(given))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distill.core.errors import DistillError, blame
+from distill.core.errors import DistillError
 from distill.plants.ranges import Range, box_of, within
 
 
@@ -44,12 +44,14 @@ def parse_course(text: str, signals: Sequence[Range], chosen: np.ndarray, flag: 
     """The inverse of `course_text`. The shares of the other signals are NaN."""
     form = (
         f"{flag} takes one value for each signal ({', '.join(signals[i].name for i in chosen)}), "
-        'and then any changes with their steps rising, as in "0.5;20:-0.5"'
+        'and then any changes with their whole steps rising, as in "0.5;20:-0.5"'
     )
     rows = [row.rpartition(":") for row in text.replace("−", "-").strip("; ").split(";")]
-    with blame(form):
+    try:
         steps = np.array([int(step or 0) for step, _, _ in rows], np.int64)
         values = np.array([re.split(r"[,\s]+", row.strip()) for _, _, row in rows], float)
+    except (ValueError, OverflowError):
+        raise DistillError(f"{form}.") from None
     in_order = steps[0] == 0 and (np.diff(steps) > 0).all()
     if not (in_order and values.shape[1] == len(chosen) and np.isfinite(values).all()):
         raise DistillError(f"{form}.")

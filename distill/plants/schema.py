@@ -19,7 +19,8 @@ def _ordered(bounds: list[float]) -> list[float]:
     if len(bounds) != 2 or any(map(math.isnan, bounds)):
         raise ValueError(f"expected two numbers, [low, high]; got {bounds[:5]}.")
     if bounds[0] > bounds[1] or bounds[0] == math.inf or bounds[1] == -math.inf:
-        raise ValueError(f"low ({bounds[0]:g}) is above high ({bounds[1]:g}), or out of reach.")
+        fault = "is above" if bounds[0] > bounds[1] else "is as endless as"
+        raise ValueError(f"low ({bounds[0]:g}) {fault} high ({bounds[1]:g}).")
     return bounds
 
 
@@ -47,6 +48,26 @@ def _as_range(value: Any) -> Any:
     return value
 
 
+def _finite(bounds: list[float]) -> list[float]:
+    if not all(map(math.isfinite, bounds)):
+        raise ValueError(f"expected finite numbers; got {bounds[:5]}.")
+    return bounds
+
+
+def _not_one_number(value: Any) -> Any:
+    if type(value) in (int, float):
+        raise ValueError(
+            f"expected a range. For ± {abs(value):g}, write [{-abs(value):g}, {abs(value):g}]."
+        )
+    return value
+
+
+def _not_a_range(value: Any) -> Any:
+    if isinstance(value, list):
+        raise ValueError(f"expected one number, which stands for ± that; got {value[:5]}.")
+    return value
+
+
 def _as_sensor(value: Any) -> Any:
     return value if isinstance(value, dict) else {"reads": value}
 
@@ -61,7 +82,8 @@ def _whole_samples(value: Any) -> Any:
 
 
 Bounds = Annotated[list[float], AfterValidator(_ordered)]
-FiniteBounds = Annotated[list[Finite], AfterValidator(_ordered)]
+FiniteBounds = Annotated[list[float], AfterValidator(_finite), AfterValidator(_ordered)]
+Amplitude = Annotated[NonNegative, BeforeValidator(_not_a_range)]
 Expression = Annotated[str, BeforeValidator(_as_text)]
 
 
@@ -69,7 +91,7 @@ class _State(Schema):
     dynamics: Expression | None = None
     initial: FiniteBounds
     safe: Bounds | None = None
-    disturbance: NonNegative = 0.0
+    disturbance: Amplitude = 0.0
 
 
 class _Action(Schema):
@@ -79,7 +101,7 @@ class _Action(Schema):
 
 class _Sensor(Schema):
     reads: Expression
-    noise: NonNegative = 0.0
+    noise: Amplitude = 0.0
     resolution: NonNegative = 0.0
 
 
@@ -112,7 +134,9 @@ class PlantFile(Schema):
     parameters: dict[str, Annotated[FiniteBounds, BeforeValidator(_as_range)]] = Field(
         default_factory=dict
     )
-    disturbances: dict[str, FiniteBounds] = Field(default_factory=dict, max_length=MAX_DISTURBANCES)
+    disturbances: dict[str, Annotated[FiniteBounds, BeforeValidator(_not_one_number)]] = Field(
+        default_factory=dict, max_length=MAX_DISTURBANCES
+    )
     states: dict[str, _State] = Field(min_length=1)
     actions: dict[str, _Action] = Field(min_length=1, max_length=MAX_STATES)
     definitions: dict[str, Expression] = Field(default_factory=dict, max_length=MAX_DEFINITIONS)

@@ -13,6 +13,7 @@ from distill.core.spaces import titled
 from distill.readers.tables import read_table, real_array, to_number
 
 STATE_PREFIX = "state."  # of a state's column, where an observation has the same name
+SEED_COLUMN = "reset_seed"
 
 
 def parse_states(
@@ -42,6 +43,19 @@ def parse_states(
             f"got {states.shape[1]}."
         )
     return np.pad(states, ((0, 0), (0, width - states.shape[1])), constant_values=np.nan)
+
+
+def reset_seeds_in(given: Any) -> np.ndarray | None:
+    """Those that go with the states of a file that has a column for them."""
+    if not (isinstance(given, os.PathLike) or _names_a_file(given)):
+        return None
+    table = read_table(Path(given), (SEED_COLUMN,))
+    if table.header is None or (column := table.find(SEED_COLUMN)) is None:
+        return None
+    seeds = table.columns([column])[:, 0]
+    if ((seeds < 0) | (seeds % 1 > 0) | (seeds >= 2**53)).any():
+        raise DistillError(f"{given}: {SEED_COLUMN} should hold whole numbers from 0.")
+    return seeds.astype(np.int64)
 
 
 def parse_numbers(given: Any, flag: str, flat: bool = True) -> np.ndarray:

@@ -121,6 +121,7 @@ def commands(controller: Controller, dt: float | None, runs: Courses) -> Panel:
 
     cut = any(course.times[-1] > end for course in first.values())
     caption = f"The first {_MOST_STEPS} steps of one episode" if cut else "One episode"
+    caption += ", as the actions reach the plant"
     caption += f". Time is in {'seconds' if dt else 'steps'}."
     caption += " A limit is dotted, where it comes into view." * bool(
         np.isfinite(actions.limits).any()

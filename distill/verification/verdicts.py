@@ -110,7 +110,7 @@ class Statement:
 
 def at_values(constants: dict[str, float], lead: str = " at ") -> str:
     """A clause to go on a sentence with, or nothing where there are no constants."""
-    listed = ", ".join(f"{name} {value:.6g}" for name, value in constants.items())
+    listed = ", ".join(f"{name} = {value:.6g}" for name, value in constants.items())
     return listed and lead + listed
 
 

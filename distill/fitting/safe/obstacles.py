@@ -8,6 +8,7 @@ import numpy as np
 
 from distill.core.progress import progress
 from distill.core.wording import number
+from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.plants.plant import Plant
 from distill.plants.ranges import Range
@@ -17,20 +18,24 @@ Relaxation = Callable[[ClosedLoop], ClosedLoop]
 _MOST_REQUIREMENTS = 8  # that are tried
 
 
-def obstacles(loop: ClosedLoop, has_a_law: Callable[[ClosedLoop], bool]) -> list[str]:
-    """Those without any one of which a law is found, in words. Ranges are the first suspects."""
+def obstacles(loop: ClosedLoop, search: Callable[[ClosedLoop], Law | None]) -> list[str]:
+    """Those without any one of which a law is found, in words. Ranges are the first suspects.
+
+    The loop's law should be the imitation. What a failed search ends at is no place to start from.
+    """
     uncertain, required = _uncertainties(loop), _requirements(loop.plant)
 
     def helpful(relaxations: dict[str, Relaxation], within: ClosedLoop) -> list[str]:
         found = []
         for index, (name, relax) in enumerate(relaxations.items()):
             progress("looking for what is in the way", index, len(relaxations))
-            found += [name] if len(relaxations) == 1 or has_a_law(relax(within)) else []
+            found += [name] if len(relaxations) == 1 or search(relax(within)) is not None else []
         return found
 
     ideal = reduce(lambda loop, relax: relax(loop), uncertain.values(), loop)
-    if uncertain and has_a_law(ideal):
-        return helpful(uncertain, loop) or [f"all of these together: {', '.join(uncertain)}"]
+    if uncertain and (law := search(ideal)) is not None:
+        together = f"several of these together: {'; '.join(uncertain)}"
+        return helpful(uncertain, loop.under(law)) or [together]
     even = ", even with nothing uncertain" if uncertain else ""
     return [name + even for name in helpful(required, ideal)]
 

@@ -82,14 +82,14 @@ def closest_safe(
     return found
 
 
-def has_a_law(
+def brief_search(
     imitation: Imitation, settings: FitSettings, context: Context, loop: ClosedLoop
-) -> bool:
-    """Whether a brief search from the loop's own finds one that seems safe."""
+) -> Law | None:
+    """From the loop's own law, for one that seems safe."""
     synthesis = Synthesis(loop, imitation, settings, context, _BRIEF_WORK)
-    found = synthesis.finds_a_law(loop.law)
+    found = synthesis.any_survivor(loop.law)
     context.kernel_steps += synthesis.rollouts.steps_taken
-    return found
+    return None if found is None else found.numpy()
 
 
 def _found(law: Law, verdict: Verdict) -> Found:
@@ -151,10 +151,12 @@ class Synthesis:
             closest, feasible = self._survivor(closest)
         return _found(closest, self.verified(closest))
 
-    def finds_a_law(self, start: Law) -> bool:
-        """One that no scenario is seen to break."""
-        start = start.beside(self._imitation.moments.mean)
-        return self._survives(start) or (self._survivor(start)[1] and self._searches < _ROUNDS)
+    def any_survivor(self, start: Law) -> Law | None:
+        """A law that no scenario is seen to break."""
+        if self._survives(start := start.beside(self._imitation.moments.mean)):
+            return start
+        law, feasible = self._survivor(start)
+        return law if feasible and self._searches < _ROUNDS else None
 
     def _along(self, own_episodes: OwnEpisodes, law: Law) -> tuple[Law, bool]:
         """From a law that survives: as `_survivor`, with the distance where the law itself goes."""

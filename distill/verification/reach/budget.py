@@ -48,4 +48,6 @@ class Budget:
 
     @property
     def used_up(self) -> str:
-        return f"used up the limit of {self.total:,} steps of pieces, which --budget raises"
+        return (
+            f"used up the limit of {self.total:,} steps of pieces, which certify's --budget raises"
+        )

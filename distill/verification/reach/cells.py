@@ -84,7 +84,7 @@ class Cells:
     def halved(self, problem: Problem) -> "Cells":
         """Each that can be, along the constant that matters most, or else the widest."""
         widths = self.widths(problem)
-        if not (wide := widths.any(1)).any():
+        if not (wide := np.asarray(widths.any(1))).any():
             return self
         worth = np.where(widths > 0, self.errors + 1e-3 * widths, -1)[wide]
         boxes, cut = self.basis.cells[wide], np.eye(worth.shape[1], dtype=bool)[worth.argmax(1)]

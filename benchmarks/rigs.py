@@ -19,7 +19,7 @@ from benchmarks.common import DATA
 from benchmarks.requirements import compile_kernel
 from benchmarks.rollouts import compare
 
-SEED = 1
+SEED = 53
 RIGS = "cart", "double_integrator"
 # Edits to cart's file, for the cost of a proof by the number of its ranges.
 RANGES = {

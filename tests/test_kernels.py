@@ -11,6 +11,7 @@ import torch
 from distill.core.bundled import plant_names
 from distill.core.seeds import uniform
 from distill.laws.law import Law
+from distill.laws.memory import Memory
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.open_loop import OpenLoop
 from distill.loops.scenarios import Draws, Scenario, Scenarios
@@ -106,10 +107,16 @@ def agree(
     regions=1,
     purposes=PURPOSES,
     count=37,
+    memory=0,
 ):
     """A count of starts that is no multiple of any vector width, each with its own gain."""
     loop, tolerance = loop_of(plant, regions, 0.1), 1e-9 if dtype == torch.float64 else 2e-3
-    laws = law_for(plant, np.random.default_rng(0).normal(0, 0.5, (2, *loop.law.matrix.shape)))
+    if memory:
+        n, actions = plant.interface.states, plant.interface.actions
+        update, start = np.zeros((memory, n + memory + actions.size + 1)), np.zeros((memory, n + 1))
+        zero = Law.zero(n + memory, actions, regions)
+        loop = loop.under(zero.with_memory(Memory(("m",) * memory, update, start)))
+    laws = loop.law.map(lambda zeros: np.random.default_rng(0).normal(0, 0.5, (2, len(zeros))))
     for purpose in purposes:
         starts = (draws_for if purpose == "cost" else scenarios_for)(loop, count)
         kernels = (make(loop, dtype, purpose) for make in (make_kernel, TorchKernel))

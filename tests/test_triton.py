@@ -29,6 +29,7 @@ for seed in range(3):
     agree(watched_plant(seed), CudaKernel, steps=6, count=29)
 agree(plants[-1], CudaKernel, torch.float32, steps=6)
 agree(plants[-1], CudaKernel, steps=6, regions=3)
+agree(RIG, CudaKernel, steps=6, count=29, memory=2)
 for shape in SHAPES:
     gives_the_loss(TritonErrors(), *shape)
 print(len(plants))

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from distill.core.progress import progress
-from distill.evaluation.distance import measure_distance
+from distill.evaluation.distance import along_its_own, measure_distance
 from distill.evaluation.figures import Equilibrium, Evaluation, Performance, Switching
 from distill.evaluation.statistics import interquartile_mean, standard_error
 from distill.evaluation.switching import Switches
 from distill.laws.law import Law
-from distill.loops.open_loop import OpenLoop
+from distill.loops.closed_loop import ClosedLoop
 from distill.plants.plant import Plant
 from distill.sim.episodes import Episodes, Perturbations
 from distill.sim.monitor import Monitor
@@ -72,7 +72,7 @@ def run_both(
         runs.append(task.run_teacher(seeds, states, perturbations, record or law is not None))
         result = replace(result, teacher=performance(task, runs[0]), teacher_name=task.teacher.name)
     if law is not None:
-        if runs:
+        if runs and not law.memory:
             visited = runs[0].trace
             # With a delay or noise, what the teacher applied is not its answer to that state.
             clean = perturbations is None or (
@@ -81,12 +81,13 @@ def run_both(
             outputs = visited.outputs if clean else task.label(visited.states, visited.step)
             result = replace(result, **vars(measure_distance(law, visited.readings, outputs)))
         progress("evaluating the controller")
-        on_a_rig = bool(runs and task.plant and task.plant.is_rig)
-        run, switching = run_counting(task, law, seeds, states, perturbations, record or on_a_rig)
-        if on_a_rig:
-            labels = task.label(run.trace.states, run.trace.step)
-            distance = measure_distance(law, run.trace.readings, labels).policy_distance
-            result = replace(result, own_distance=distance)
+        own_too = bool(runs and (law.memory or (task.plant and task.plant.is_rig)))
+        run, switching = run_counting(task, law, seeds, states, perturbations, record or own_too)
+        if own_too:
+            distance = along_its_own(task, law, run)
+            result = replace(result, own_distance=distance.policy_distance)
+            # The teacher's episodes have no memory to go with them.
+            result = replace(result, **vars(distance)) if law.memory else result
         result = replace(result, student=performance(task, run, *runs), switching=switching)
         if runs:
             result = replace(
@@ -118,5 +119,5 @@ def equilibrium(task: Task, law: Law) -> Equilibrium | None:
     if not point.at_rest:
         return Equilibrium(None, None, radius, names)
     rest = point.local.state[: plant.states]
-    safe = bool(OpenLoop(plant).may_rest(point.local.state, point.local.inputs))
+    safe = bool(ClosedLoop(plant, law).may_rest(point.local.state, point.local.inputs))
     return Equilibrium(rest.tolist(), safe, radius, names, point.on_boundary)

@@ -18,7 +18,7 @@ from distill.core.seeds import report_seeds
 from distill.core.settings import FitSettings, RunSettings
 from distill.evaluation import statistics, tables
 from distill.evaluation.closed_loop import performance
-from distill.evaluation.distance import distance_along
+from distill.evaluation.distance import along_its_own, distance_along
 from distill.evaluation.figures import Comparison, Contender, Figures, Gap, Pooled
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.sim.episodes import Episodes
@@ -128,12 +128,16 @@ def _run(
     for name, controller in zip(names, controllers, strict=True):
         progress("evaluating the controllers", len(rows), len(names))
         law = law_of(controller)
-        run = task.run_student(law, seeds)
+        run, distance = task.run_student(law, seeds, record=bool(theirs and law.memory)), None
+        if theirs and law.memory:
+            distance = along_its_own(task, law, run).policy_distance
+        elif theirs:
+            distance = distance_along(law, theirs)
         rows.append(
             Contender(
                 name=name,
                 student=performance(task, run, theirs),
-                policy_distance=distance_along(law, theirs) if theirs else None,
+                policy_distance=distance,
                 coefficients=int(np.count_nonzero(law.parameters)),
                 **vars(_gap(run.returns[None], theirs, chosen.seed)),
             )

@@ -5,6 +5,7 @@ from torch import Tensor
 from distill.evaluation.figures import Distance
 from distill.laws.law import Law
 from distill.sim.episodes import Episodes
+from distill.task.task import Task
 
 
 def measure_distance(law: Law, states: Tensor, outputs: Tensor) -> Distance:
@@ -17,6 +18,12 @@ def measure_distance(law: Law, states: Tensor, outputs: Tensor) -> Distance:
     varies = spread > 1e-12 * outputs.square().mean(0).sum().item()
     total = errors.sum().item()
     return Distance(total, 1 - total / spread if varies else None, errors.sqrt().tolist())
+
+
+def along_its_own(task: Task, law: Law, episodes: Episodes) -> Distance:
+    """On the law's own recorded episodes, from the teacher's action at the same true state."""
+    trace = episodes.trace
+    return measure_distance(law, trace.law_inputs, task.label(trace.states, trace.step))
 
 
 def distance_along(law: Law, episodes: Episodes) -> float:

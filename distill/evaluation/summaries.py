@@ -51,7 +51,9 @@ def overview(figures: Figures) -> list[str]:
     if figures.distance:
         lines.append(_distance(figures.distance, figures.baseline))
     if figures.evaluation and (along := figures.evaluation.own_distance) is not None:
-        lines.append(f"That is along the teacher's episodes. Along its own it is {number(along)}.")
+        theirs = f"That is along the teacher's episodes. Along its own it is {number(along)}."
+        same = along == figures.evaluation.policy_distance
+        lines.append("That is along its own episodes." if same else theirs)
     if log := figures.held_out:
         lines.append(f"Measured on {log.held_out_rows:,} held-out rows of {log.rows:,}.")
         lines += [f"In the log, {in_words(log.columns)}."] if log.columns else []

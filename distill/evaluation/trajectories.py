@@ -27,7 +27,7 @@ def write_trajectories(path: Path, env: Interface, run: Episodes, plant: Plant |
 
     A plant's own states and its parameters come first, where they are not what a law reads.
     """
-    seen, outputs, rewards, step, episode, unseen, sensed = (c.cpu().numpy() for c in run.trace)
+    seen, outputs, rewards, step, episode, unseen, sensed, _ = (c.cpu().numpy() for c in run.trace)
     states, final = (sensed, run.final_sensed) if sensed.size else (seen, run.final)
     hidden = _hidden_columns(plant) if plant else {}
     places = list(hidden.values())

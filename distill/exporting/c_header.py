@@ -20,26 +20,26 @@ _TEMPLATE = """\
 #define {NAME}_ACTIONS {m}
 #define {NAME}_STATE_NAMES {state_names}
 #define {NAME}_ACTION_NAMES {action_names}
-{dt}
+{dt}{memory_sizes}
 typedef {real} {name}_real;
 
-{gate}static const {name}_real {name}_W{regions}[{NAME}_ACTIONS][{NAME}_STATES] = {weights};
+{gate}static const {name}_real {name}_W{regions}[{NAME}_ACTIONS][{columns}] = {weights};
 static const {name}_real {name}_b{regions}[{NAME}_ACTIONS] = {bias};
 
 {head}
     int i, j{pick};
     for (i = 0; i < {NAME}_ACTIONS; ++i) {{
         {name}_real sum = {name}_b{k}[i];
-        for (j = 0; j < {NAME}_STATES; ++j) sum += {name}_W{k}[i][j] * x[j];
+        for (j = 0; j < {columns}; ++j) sum += {name}_W{k}[i][j] * x[j];
 {use}
     }}
 {tail}}}
-
+{memory}
 #endif
 """
 _GATE = """\
 #define {NAME}_REGIONS {count}
-static const {name}_real {name}_gate[{NAME}_REGIONS][{NAME}_STATES] = {gate};
+static const {name}_real {name}_gate[{NAME}_REGIONS][{columns}] = {gate};
 static const {name}_real {name}_gate_bias[{NAME}_REGIONS] = {gate_bias};
 
 /* Returns the region in force at the state x: the first with the highest score. */
@@ -48,7 +48,7 @@ static inline int {name}_region(const {name}_real *x) {{
     int best = 0, k, j;
     for (k = 0; k < {NAME}_REGIONS; ++k) {{
         {name}_real score = {name}_gate_bias[k];
-        for (j = 0; j < {NAME}_STATES; ++j) score += {name}_gate[k][j] * x[j];
+        for (j = 0; j < {columns}; ++j) score += {name}_gate[k][j] * x[j];
         if (k == 0 || score > highest) {{ highest = score; best = k; }}
     }}
     return best;
@@ -58,6 +58,46 @@ static inline int {name}_region(const {name}_real *x) {{
 _CONTINUOUS = """\
 /* Writes the actions for the state x into u, which must not overlap x. */
 static inline void {name}_act(const {name}_real *x, {name}_real *u) {{"""
+_WITH_MEMORY = """\
+/* For {name}_step alone: x holds the readings, and then the memory. */
+static inline void {name}_law(const {name}_real *x, {name}_real *u) {{"""
+_MEMORY_SIZES = """\
+#define {NAME}_MEMORY {k}
+#define {NAME}_MEMORY_NAMES {names}
+#define {NAME}_INPUTS ({NAME}_STATES + {NAME}_MEMORY)
+"""
+_MEMORY = """
+static const {name}_real {name}_update[{NAME}_MEMORY][{NAME}_INPUTS + {NAME}_ACTIONS + 1] =
+{update};
+static const {name}_real {name}_start[{NAME}_MEMORY][{NAME}_STATES + 1] = {start};
+
+typedef struct {{ {name}_real value[{NAME}_MEMORY]; }} {name}_memory;
+
+/* Call it with the first readings x, and then call {name}_step with the same ones. */
+static inline void {name}_reset({name}_memory *m, const {name}_real *x) {{
+    int i, j;
+    for (i = 0; i < {NAME}_MEMORY; ++i) {{
+        {name}_real sum = {name}_start[i][{NAME}_STATES];
+        for (j = 0; j < {NAME}_STATES; ++j) sum += {name}_start[i][j] * x[j];
+        m->value[i] = sum;
+    }}
+}}
+
+/* Call it once in every sample period. It writes the actions for the readings x into u. */
+static inline void {name}_step({name}_memory *m, const {name}_real *x, {name}_real *u) {{
+    {name}_real known[{NAME}_INPUTS + {NAME}_ACTIONS];
+    int i, j;
+    for (j = 0; j < {NAME}_STATES; ++j) known[j] = x[j];
+    for (j = 0; j < {NAME}_MEMORY; ++j) known[{NAME}_STATES + j] = m->value[j];
+    {name}_law(known, known + {NAME}_INPUTS);
+    for (i = 0; i < {NAME}_MEMORY; ++i) {{
+        {name}_real sum = {name}_update[i][{NAME}_INPUTS + {NAME}_ACTIONS];
+        for (j = 0; j < {NAME}_INPUTS + {NAME}_ACTIONS; ++j) sum += {name}_update[i][j] * known[j];
+        m->value[i] = sum;
+    }}
+    for (j = 0; j < {NAME}_ACTIONS; ++j) u[j] = known[{NAME}_INPUTS + j];
+}}
+"""
 _DISCRETE = """\
 /* Returns the action for the state x: the first choice with the highest score. */
 static inline int {name}_act(const {name}_real *x) {{
@@ -79,10 +119,16 @@ def to_c_header(checked: Checked, stem: str, real: str) -> str:
             return _braces(map(number, values))
         return "{\n" + textwrap.indent(",\n".join(map(array, values)), "    ") + "\n}"
 
-    gate = ""
+    words = {"name": name, "NAME": name.upper()}
+    words["columns"] = f"{name.upper()}_{'INPUTS' if controller.memory else 'STATES'}"
+    gate, sizes, stepping, head = "", "", "", _DISCRETE if actions.discrete else _CONTINUOUS
+    if memory := controller.memory:
+        names, head = _braces(map(_string, memory.names)), _WITH_MEMORY
+        sizes = _MEMORY_SIZES.format(**words, k=len(memory.names), names=names)
+        stepping = _MEMORY.format(**words, update=array(memory.update), start=array(memory.start))
     if isinstance(controller, ScheduledController):
         own = {"gate": array(controller.gate), "gate_bias": array(controller.gate_bias)}
-        gate = _GATE.format(name=name, NAME=name.upper(), count=len(controller.gate), **own)
+        gate = _GATE.format(**words, count=len(controller.gate), **own)
     if actions.discrete:
         use = "        if (i == 0 || sum > highest) { highest = sum; best = i; }"
         tail = f"    return best + ({actions.start});\n"
@@ -93,8 +139,9 @@ def to_c_header(checked: Checked, stem: str, real: str) -> str:
                 if abs(limit) <= np.finfo("float32" if real == "float" else "float64").max:
                     tail += f"    if (u[{i}] {sign} {number(limit)}) u[{i}] = {number(limit)};\n"
     return _TEMPLATE.format(
-        name=name,
-        NAME=name.upper(),
+        **words,
+        memory_sizes=sizes,
+        memory=stepping,
         comment=comment(checked, " *"),
         n=len(controller.state_names),
         m=actions.size,
@@ -110,7 +157,7 @@ def to_c_header(checked: Checked, stem: str, real: str) -> str:
         regions=gate and f"[{name.upper()}_REGIONS]",
         pick=gate and f", k = {name}_region(x)",
         k=gate and "[k]",
-        head=(_DISCRETE if actions.discrete else _CONTINUOUS).format(name=name),
+        head=head.format(name=name),
         use=use,
         tail=tail,
     )

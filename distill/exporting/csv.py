@@ -10,7 +10,12 @@ _COLUMNS = "a column of W per state and then the bias b"
 def to_csv(checked: Checked) -> str:
     law = law_of(checked.controller)
     rows, layout = law.matrix.tolist(), f"# one row per action: {_COLUMNS}\n"
-    if law.switches:
+    if law.memory:
+        rows, k = law.whole_matrix.tolist(), len(law.memory_names)
+        first = "for each region its gate's row and then " * law.switches
+        layout = f"# {first}one row per action and then {k} of the update and {k} of the start: "
+        layout += "a column per state and per entry of memory and per action and then the bias\n"
+    elif law.switches:
         rows = [[k, *row] for k, block in enumerate(law.blocks.tolist()) for row in block]
         layout = "# for each region its gate's row and then one row per action: "
         layout += f"the region's number and then {_COLUMNS}\n"

@@ -20,7 +20,7 @@ def quoted(text: str, also: str = "") -> str:
 
 
 def in_words(controller: Controller) -> str:
-    return convention(controller.action, law_of(controller).switches)
+    return convention(controller.action, law_of(controller).switches, bool(controller.memory))
 
 
 def facts(checked: Checked) -> dict[str, str]:
@@ -30,6 +30,7 @@ def facts(checked: Checked) -> dict[str, str]:
     return {
         "convention": in_words(controller).replace(";", ":"),
         "states": " ".join(map(quoted, controller.state_names)),
+        **({"memory": " ".join(map(quoted, controller.memory.names))} if controller.memory else {}),
         "actions": " ".join(map(quoted, controller.action_names)),
         **{key: " ".join(map(repr, values.tolist())) for key, values in limits.items()},
         "dt": "unknown" if controller.dt is None else repr(controller.dt),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distill.exporting.describing import claim_facts, in_words
-from distill.laws.controller import ScheduledController
+from distill.laws.controller import ScheduledController, law_of
 from distill.verification.stored import Checked
 
 
@@ -30,5 +30,12 @@ def to_mat(checked: Checked) -> bytes:
     if isinstance(controller, ScheduledController):  # a region is a page of W and a column of b
         variables |= {"W": controller.weights.transpose(1, 2, 0), "b": controller.bias.T}
         variables |= {"gate": controller.gate, "gate_bias": controller.gate_bias}
+    if memory := controller.memory:
+        variables |= {"update": memory.update, "start": memory.start}
+        variables["memory_names"] = np.array(memory.names, object)
+        law = law_of(controller)
+        systems = [memory.state_space(law.local(region).matrix) for region in range(law.regions)]
+        for name, pages in zip("ABCD", zip(*systems, strict=True), strict=True):
+            variables[name] = np.dstack(pages) if law.switches else pages[0]
     savemat(buffer, variables, oned_as="column")
     return buffer.getvalue()

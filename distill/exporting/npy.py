@@ -4,10 +4,14 @@ import io
 
 import numpy as np
 
+from distill.laws.controller import law_of
 from distill.verification.stored import Checked
 
 
 def to_npy(checked: Checked) -> bytes:
     buffer = io.BytesIO()
-    np.save(buffer, checked.controller.matrix, allow_pickle=False)
+    law = law_of(checked.controller)
+    np.save(
+        buffer, law.whole_matrix if law.memory else checked.controller.matrix, allow_pickle=False
+    )
     return buffer.getvalue()

@@ -15,15 +15,28 @@ import numpy as np
 
 STATE_NAMES = {c.state_names!a}
 ACTION_NAMES = {c.action_names!a}
-DT = {c.dt!r}
+{memory_names}DT = {c.dt!r}
 SAFETY = {c.safety!r}
 CLAIM = {{{claim}}}
 {arrays}{limits}{region}
 
+{function}'''
+_ACT = '''\
 def act(x):
     """Map a state [n], or states [..., n], to actions."""
     {outputs}
     return {result}
+'''
+_STEP = '''\
+def step(y, memory=None):
+    """The actions for readings [..., n], and the memory for the next call. At first give None."""
+    y = np.asarray(y, dtype=float)
+    if memory is None:
+        memory = y @ START[:, :-1].T + START[:, -1]
+    x = np.concatenate([y, memory], axis=-1)
+    {outputs}
+    u = {result}
+    return u, np.concatenate([x, u], axis=-1) @ UPDATE[:, :-1].T + UPDATE[:, -1]
 '''
 _OUTPUTS = "outputs = np.asarray(x, dtype=float) @ W.T + b"
 _REGION = '''
@@ -44,15 +57,21 @@ def to_python(checked: Checked) -> str:
     arrays = {"W": controller.weights, "b": controller.bias}
     if isinstance(controller, ScheduledController):
         arrays = {"GATE": controller.gate, "GATE_BIAS": controller.gate_bias} | arrays
+    if memory := controller.memory:
+        arrays |= {"UPDATE": memory.update, "START": memory.start}
+    function = (_STEP if memory else _ACT).format(
+        outputs=_OUTPUTS_BY_REGION if "GATE" in arrays else _OUTPUTS,
+        result=choice if actions.discrete else "np.clip(outputs, U_MIN, U_MAX)",
+    )
     return _TEMPLATE.format(
+        function=function,
+        memory_names=f"MEMORY_NAMES = {memory.names!a}\n" if memory else "",
         c=controller,
         claim=claim and claim + "\n",
         convention=in_words(controller),
         arrays="".join(f"{name} = np.array({_list(own)})\n" for name, own in arrays.items()),
         region=_REGION if "GATE" in arrays else "",
-        outputs=_OUTPUTS_BY_REGION if "GATE" in arrays else _OUTPUTS,
         limits="" if actions.discrete else limits,
-        result=choice if actions.discrete else "np.clip(outputs, U_MIN, U_MAX)",
     )
 
 

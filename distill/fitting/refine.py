@@ -48,6 +48,8 @@ def refine(
         raise DistillError("Say where to refine, with --state or --reset-seed.")
 
     given = open_controller(controller, env, request.setup.env_kwargs)
+    if given.memory:
+        raise DistillError("refine cannot change a law that has memory.")
     settings = replace(request, keywords=rest).settings(_inherited(given))
     if settings.regions != law_of(given).regions:
         raise DistillError("refine keeps a controller's regions. For another number, fit again.")

@@ -7,18 +7,22 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from distill.core.errors import DistillError, warn
+from distill.core.errors import DistillError, import_extra, warn
 from distill.core.files import PathLike
 from distill.core.schema import validate
 from distill.core.settings import KeptSettings
 from distill.core.spaces import Actions, Interface, titled
 from distill.laws.file import Safety, read_controller, write_controller
 from distill.laws.law import Law, Piece
+from distill.laws.memory import Memory
 
 
 @dataclass(frozen=True, eq=False)
 class Controller:
-    """What both kinds share. They take raw observations, in the environment's units."""
+    """What both kinds share. They take raw observations, in the environment's units.
+
+    With a `memory` of k entries, `weights` and any gate have k more columns, after those.
+    """
 
     weights: np.ndarray
     bias: np.ndarray
@@ -32,6 +36,7 @@ class Controller:
     settings: dict[str, Any] = field(default_factory=dict, repr=False)
     metrics: dict[str, Any] = field(default_factory=dict, repr=False)
     history: list[Any] = field(default_factory=list, repr=False)
+    memory: Memory | None = None
 
     @property
     def matrix(self) -> np.ndarray:
@@ -40,17 +45,50 @@ class Controller:
 
     def __call__(self, observation: Any) -> Any:
         """Map observations [..., n] to actions, as a tensor if given one and else as an array."""
-        return law_of(self)(self._checked(observation))
+        if self.memory:
+            raise DistillError("This law has memory. Call u, memory = law.step(y, memory).")
+        return law_of(self)(self._checked(observation, self.state_names))
 
-    def _checked(self, observation: Any) -> Any:
+    def step(self, observation: Any, memory: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for readings [..., n], and the memory [..., k] to give to the next call.
+
+        Give None at the first sample. Any law can be run this way.
+        """
+        law, y = law_of(self), self._checked(np.asarray(observation), self.state_names)
+        if not self.memory:
+            return law(y), y[..., :0]
+        if memory is None:
+            return law.step(y, law.first_memory(y))
+        if (memory := np.asarray(memory, float)).shape != (*y.shape[:-1], len(self.memory.names)):
+            raise DistillError(
+                f"The memory should be None, or what the last step gave for as many readings: "
+                f"{len(self.memory.names)} numbers for each. Got shape {memory.shape}."
+            )
+        return law.step(y, memory)
+
+    def state_space(self) -> Any:
+        """One law without its limits and its bias, as a python-control `StateSpace`."""
+        control = import_extra("control", "control", "A python-control system")
+        if isinstance(self, ScheduledController):
+            raise DistillError("Several laws are no state-space system. Take one of its laws.")
+        n, m = len(self.state_names), self.action.size
+        memory = self.memory or Memory((), np.zeros((0, n + m + 1)), np.zeros((0, n + 1)))
+        states, inputs, outputs = (
+            [name.replace(".", "_") for name in group]
+            for group in (memory.names, self.state_names, self.action_names)
+        )
+        matrices, dt = memory.state_space(self.matrix), self.dt or True
+        return control.ss(*matrices, dt, states=states, inputs=inputs, outputs=outputs)
+
+    def _checked(self, observation: Any, names: tuple[str, ...]) -> Any:
         if hasattr(observation, "new_tensor"):
             x = observation if observation.is_floating_point() else observation.double()
         else:
             x = np.asarray(observation, float)
-        if tuple(x.shape[-1:]) != self.weights.shape[-1:]:
+        if tuple(x.shape[-1:]) != (len(names),):
             raise DistillError(
-                f"The controller takes {self.weights.shape[-1]} states "
-                f"({', '.join(self.state_names)}); got shape {tuple(x.shape)}."
+                f"The controller takes {len(names)} states "
+                f"({', '.join(names)}); got shape {tuple(x.shape)}."
             )
         return x
 
@@ -60,13 +98,18 @@ class Controller:
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = True,
-    ) -> tuple[np.ndarray, None]:
-        """The call that Stable-Baselines3's `evaluate_policy` makes."""
-        return np.asarray(self(np.asarray(observation))), None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The call that Stable-Baselines3's `evaluate_policy` makes. Its `state` is the memory."""
+        if not self.memory:
+            return np.asarray(self(np.asarray(observation))), None
+        carried, begun = self.step(observation, state), self.step(observation)
+        starts = np.zeros(carried[0].shape[:-1], bool) if episode_start is None else episode_start
+        starts = np.reshape(starts, (*carried[0].shape[:-1], 1))
+        return np.where(starts, begun[0], carried[0]), np.where(starts, begun[1], carried[1])
 
     def check_fits(self, env: Interface) -> None:
         """Refuse an environment with other states or actions. They are matched by position."""
-        ours = self.weights.shape[-1], self.action.kind, self.action.size
+        ours = len(self.state_names), self.action.kind, self.action.size
         if ours != (env.states, env.actions.kind, env.actions.size):
             raise DistillError(
                 f"The controller has {ours[0]} states and {self.action}; "
@@ -146,8 +189,8 @@ class ScheduledController(Controller):
         ]
 
     def region(self, observation: Any) -> Any:
-        """The index of the region in force, for observations [..., n]."""
-        return law_of(self).region(self._checked(observation))
+        """The index of the region in force, for observations [..., n] followed by any memory."""
+        return law_of(self).region(self._checked(observation, column_names(self)))
 
 
 def load(path: PathLike) -> Controller:
@@ -158,8 +201,15 @@ def load(path: PathLike) -> Controller:
 
 def law_of(controller: Controller) -> Law:
     if isinstance(controller, ScheduledController):
-        return Law.of_blocks(controller.matrix, controller.action)
-    return Law.of_piece(Piece(controller.weights, controller.bias), controller.action)
+        law = Law.of_blocks(controller.matrix, controller.action)
+    else:
+        law = Law.of_piece(Piece(controller.weights, controller.bias), controller.action)
+    return law.with_memory(controller.memory) if controller.memory else law
+
+
+def column_names(controller: Controller) -> tuple[str, ...]:
+    """Of its weights."""
+    return controller.state_names + (controller.memory.names if controller.memory else ())
 
 
 def controller_of(law: Law, interface: Interface, **details: Any) -> Controller:
@@ -178,7 +228,7 @@ def with_law(controller: Controller, law: Law, **details: Any) -> Controller:
 
 def _running(law: Law, details: dict[str, Any]) -> Controller:
     law = law.numpy().map(lambda own: own + 0.0)  # adding zero turns -0.0 into 0.0
-    details = details | {"action": law.actions}
+    details = details | {"action": law.actions, "memory": law.memory}
     if not law.switches:
         return LinearController(**details | _copied(law.pieces[0])._asdict())
     gate, gate_bias = _copied(law.gate)

@@ -21,8 +21,9 @@ from distill.core.schema import (
     validate,
 )
 from distill.core.spaces import Actions, numbered
+from distill.laws.memory import MAX_MEMORY, Memory
 
-FORMAT = 2  # for several laws. One is written as format 1.
+FORMAT = 3  # for a law with memory. Without that, several laws are format 2, and one is format 1.
 Safety = Literal["proved", "sampled", "unsafe", "unchecked"]
 _OF_A_REGION = "gate", "gate_bias", "weights", "bias"
 
@@ -35,7 +36,7 @@ def read_controller(path: Path) -> dict[str, Any]:
         raise DistillError(f"{path} is not a controller file: it has no weights or regions.")
     file: _File = validate(_Scheduled if "regions" in data else _Linear, data, path)
     laws = file.laws()
-    m, n = len(laws[0].weights), len(laws[0].weights[0])
+    m, n = len(laws[0].weights), len(laws[0].weights[0]) - file.remembered
     check_state_count(n, path)
     fields = {key: value for key, value in file if key not in ("format", "convention", "regions")}
     if len(laws) > 1:
@@ -44,6 +45,7 @@ def read_controller(path: Path) -> dict[str, Any]:
         fields |= {"weights": np.array(laws[0].weights), "bias": np.array(laws[0].bias)}
     fields |= {
         "action": file.action.actions(m),
+        "memory": file.memory and file.memory.as_arrays(),
         "state_names": tuple(file.state_names or numbered("x", n)),
         "action_names": tuple(file.action_names or numbered("u", m)),
     }
@@ -53,14 +55,20 @@ def read_controller(path: Path) -> dict[str, Any]:
 def write_controller(path: Path, fields: dict[str, Any]) -> None:
     fields, actions, several = dict(fields), fields["action"], "gate" in fields
     law = {key: fields.pop(key) for key in _OF_A_REGION if key in fields}
-    if law["weights"].ndim != 2 + several or not all(np.isfinite(a).all() for a in law.values()):
+    memory = fields.pop("memory")
+    arrays = *law.values(), *((memory.update, memory.start) if memory else ())
+    if law["weights"].ndim != 2 + several or not all(np.isfinite(a).all() for a in arrays):
         raise DistillError("Only a single controller with finite coefficients can be saved.")
     if several:
         regions = [dict(zip(law, own, strict=True)) for own in zip(*law.values(), strict=True)]
         several = len(regions) > 1
         law = {"regions": regions} if several else {k: regions[0][k] for k in ("weights", "bias")}
-    document = {"format": FORMAT if several else 1, "convention": convention(actions, several)}
-    document |= law | _move_paths(fields, lambda name: _relative(name, path.resolve().parent))
+    document: dict[str, Any] = {
+        "format": 3 if memory else 2 if several else 1,
+        "convention": convention(actions, several, bool(memory)),
+    }
+    document |= law | ({"memory": vars(memory)} if memory else {})
+    document |= _move_paths(fields, lambda name: _relative(name, path.resolve().parent))
     if actions.discrete:
         document["action"] = {"kind": "discrete", "n": actions.size, "start": actions.start}
     else:
@@ -68,12 +76,16 @@ def write_controller(path: Path, fields: dict[str, Any]) -> None:
     write_atomically(path, dump_json(document))
 
 
-def convention(actions: Actions, several: bool) -> str:
+def convention(actions: Actions, several: bool, memory: bool) -> str:
     """The control law in words, with no comma, so that a CSV comment stays one cell."""
     gate = "take W and b from the first region with the largest gate x + gate_bias; " * several
     if actions.discrete:
         choice = "the action is the index of the largest entry of W x + b"
         return f"{gate}{choice} counting from {actions.start}"
+    if memory:
+        gate = f"x = [y; m] for the readings y and the memory m; {gate}"
+        later = "then m = update [y; m; u; 1]; at the first sample m = start [y; 1]"
+        return f"{gate}u = W x + b clipped to the limits; {later}"
     return gate + "u = W x + b clipped to the limits; for u = -K x take K = -W"
 
 
@@ -125,6 +137,28 @@ class _Region(_Law):
     gate_bias: Finite
 
 
+class _Memory(Schema):
+    names: list[str] = Field(min_length=1, max_length=MAX_MEMORY)
+    update: list[list[Finite]]
+    start: list[list[Finite]]
+
+    def as_arrays(self) -> Memory:
+        return Memory(tuple(self.names), np.array(self.update), np.array(self.start))
+
+    def check_sizes(self, n: int, m: int) -> None:
+        k = len(self.names)
+        shapes = {
+            "update": (self.update, n + k + m + 1, "the readings, the memory, the actions and 1"),
+            "start": (self.start, n + 1, "the readings and 1"),
+        }
+        for key, (rows, width, columns) in shapes.items():
+            if [len(row) for row in rows] != [width] * k:
+                raise ValueError(
+                    f"memory.{key}: expected a row for each of the {k} names, "
+                    f"with {width} numbers: for {columns}."
+                )
+
+
 class _File(Schema):
     format: int = FORMAT
     convention: str = ""
@@ -138,6 +172,11 @@ class _File(Schema):
     settings: dict[str, Any] = Field(default_factory=dict)
     metrics: dict[str, Any] = Field(default_factory=dict)
     history: list[Any] = Field(default_factory=list)
+    memory: _Memory | None = None
+
+    @property
+    def remembered(self) -> int:
+        return len(self.memory.names) if self.memory else 0
 
     @abstractmethod
     def laws(self) -> Sequence[_Law]: ...
@@ -158,8 +197,15 @@ class _File(Schema):
             "action.low": (actions.low, m),
             "action.high": (actions.high, m),
             "action_names": (self.action_names, m),
-            "state_names": (self.state_names, n),
         }
+        if self.memory:
+            if n <= self.remembered or actions.discrete:
+                raise ValueError(
+                    "memory: it needs continuous actions, and weights on the readings "
+                    f"followed by its own {self.remembered}."
+                )
+            self.memory.check_sizes(n - self.remembered, m)
+        sized["state_names"] = self.state_names, n - self.remembered
         for key, (values, size) in sized.items():
             if values is not None and len(values) != size:
                 raise ValueError(f"{key}: expected {size} entries, got {len(values)}.")
@@ -174,7 +220,7 @@ class _Linear(_File, _Law):
 
 
 class _Scheduled(_File):
-    format: Literal[2] = 2
+    format: Literal[2, 3] = 2
     regions: list[_Region] = Field(min_length=1, max_length=MAX_REGIONS)
 
     def laws(self) -> Sequence[_Law]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from distill.core.operations import NUMPY, Array, Operations
 from distill.core.spaces import Actions
+from distill.laws.memory import Memory
 
 
 class Piece(NamedTuple):
@@ -29,14 +30,18 @@ class Law:
     With K `regions`, each has its own W and b, and a gate score g · x + c. The first region with
     the highest score is in force.
 
-    `parameters` [..., D] hold the rows of the `matrix` one after another. With a leading axis it is
-    a batch of P laws, which maps observations [B, n] or [P, B, n] to [P, B, m].
+    Where it has a `Memory`, x is the readings followed by that, and `step` runs it.
+
+    `parameters` [..., D] hold the rows of the `matrix` one after another, and then those of any
+    memory's update and start. With a leading axis it is a batch of P laws, which maps observations
+    [B, n] or [P, B, n] to [P, B, m].
     """
 
     parameters: Array
     actions: Actions
     regions: int = 1
     in_float32: bool = False  # a proof then allows for the rounding of its sums
+    memory_names: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, matrix: Array, actions: Actions) -> "Law":
@@ -61,8 +66,42 @@ class Law:
     @property
     def matrix(self) -> Array:
         """[W | b], [..., m, n + 1]; or the `blocks`, one under another."""
+        if self.memory_names:
+            return self._parts[0]
         rows = self.regions * (self.switches + self.actions.size)
         return self.parameters.reshape(*self.parameters.shape[:-1], rows, -1)
+
+    @property
+    def _parts(self) -> list[Array]:
+        """The matrix, and the memory's update and start."""
+        k, m, batch = len(self.memory_names), self.actions.size, self.parameters.shape[:-1]
+        rows = self.regions * (self.switches + m)
+        n = (self.parameters.shape[-1] - (rows + k) * (k + 1) - k * (m + 1)) // (rows + 2 * k)
+        parts, first = [], 0
+        for count, width in ((rows, n + k + 1), (k, n + k + m + 1), (k, n + 1)):
+            values = self.parameters[..., first : (first := first + count * width)]
+            parts.append(values.reshape(*batch, count, width))
+        return parts
+
+    @cached_property
+    def memory(self) -> Memory | None:
+        return Memory(self.memory_names, *self._parts[1:]) if self.memory_names else None
+
+    @property
+    def whole_matrix(self) -> np.ndarray:
+        """Of a single law with memory: its matrix, update and start, as rows on [y; m; u; 1]."""
+        matrix, update, start = self._parts
+        padded = (
+            np.insert(rows, [-1] * (update.shape[1] - rows.shape[1]), 0, axis=1)
+            for rows in (matrix, update, start)
+        )
+        return np.vstack(list(padded))
+
+    def with_memory(self, memory: Memory | None) -> "Law":
+        """A single law of arrays, with that in place of its own."""
+        parts = [self.matrix, *((memory.update, memory.start) if memory else ())]
+        parameters = np.concatenate([part.ravel() for part in parts])
+        return replace(self, parameters=parameters, memory_names=memory.names if memory else ())
 
     @property
     def switches(self) -> bool:
@@ -73,7 +112,7 @@ class Law:
         """Of a law that switches, [..., K, 1 + m, n + 1]: each region's [g | c], then [W | b]."""
         assert self.switches
         shape = *self.parameters.shape[:-1], self.regions, 1 + self.actions.size, -1
-        return self.parameters.reshape(shape)
+        return self.matrix.reshape(shape)
 
     @cached_property
     def gate(self) -> Piece:
@@ -82,7 +121,9 @@ class Law:
     @cached_property
     def pieces(self) -> tuple[Piece, ...]:
         """The affine map of each region."""
-        return tuple(Piece.of(self.local(region).matrix) for region in range(self.regions))
+        if not self.switches:
+            return (self._rows,)
+        return tuple(Piece.of(self.blocks[..., region, 1:, :]) for region in range(self.regions))
 
     @cached_property
     def _rows(self) -> Piece:
@@ -95,7 +136,10 @@ class Law:
 
     def local(self, region: int) -> "Law":
         """That region's law, in force everywhere."""
-        return Law.of(self.blocks[..., region, 1:, :], self.actions) if self.switches else self
+        if not self.switches:
+            return self
+        law = Law.of(self.blocks[..., region, 1:, :], self.actions)
+        return law.with_memory(self.memory) if self.memory else law
 
     def region(self, observations: Array) -> Array:
         """The one in force [...], for arrays or tensors."""
@@ -108,11 +152,28 @@ class Law:
 
     def outputs(self, observations: Any, operations: Operations = NUMPY) -> Any:
         """The actions before clipping, or one score per choice."""
+        rows = self._affine(self._rows, observations, operations)
+        return operations["switch"](rows, self.regions) if self.switches else rows
+
+    def first_memory(self, readings: Any, operations: Operations = NUMPY) -> Any:
+        return self._affine(self._memory_maps[1], readings, operations)
+
+    def step(self, readings: Any, memory: Any, operations: Operations = NUMPY) -> tuple[Any, Any]:
+        """The actions, and the next memory."""
+        seen = operations["join"](readings, memory)
+        actions = self.actions.clip(self.outputs(seen, operations), operations)
+        known = operations["join"](seen, actions)
+        return actions, self._affine(self._memory_maps[0], known, operations)
+
+    @cached_property
+    def _memory_maps(self) -> tuple[Piece, ...]:
+        return tuple(map(Piece.of, self._parts[1:]))
+
+    def _affine(self, piece: Piece, vector: Any, operations: Operations) -> Any:
         affine = operations["affine"]
         if self.in_float32:
             affine = operations.get("affine in float32", affine)
-        rows = affine(*self._rows, observations)
-        return operations["switch"](rows, self.regions) if self.switches else rows
+        return affine(*piece, vector)
 
     def __call__(self, observations: Array) -> Array:
         """The actions [..., m], or the choices [...], for arrays or tensors."""

@@ -1,6 +1,7 @@
 """The closed loop: the one place that wires a plant to a law.
 
-At each sample of the open loop, action = gain · clip(law(y)).
+At each sample of the open loop, action = gain · clip(law(y)). A law's memory is more state, which
+`begin` sets from the first readings.
 """
 
 from dataclasses import dataclass, replace
@@ -25,18 +26,46 @@ class ClosedLoop(OpenLoop):
     gain_tolerance: float = 0.0
 
     @property
+    def memory(self) -> tuple[str, ...]:
+        return super().memory + self.law.memory_names
+
+    @property
+    def begins(self) -> bool:
+        """Whether `begin` does anything."""
+        return bool(self.law.memory_names)
+
+    def begin(self, state: Any, signals: Any, operations: Operations = NUMPY) -> Any:
+        """From a start, the state for the first sample. That must meet the same signals."""
+        if not self.begins:
+            return state
+        join, part = operations["join"], operations["part"]
+        memory = self.law.first_memory(self.read(state, signals, operations), operations)
+        before = part(state, 0, self.moving - len(self.law.memory_names))
+        return join(join(before, memory), part(state, self.moving, self.size))
+
+    @property
     def constants(self) -> tuple[Range, ...]:
         tolerance = self.gain_tolerance
         gain = (Range(GAIN, 1 - tolerance, 1 + tolerance),) if tolerance else ()
         return super().constants + gain
 
     def sample(self, state: Any, signals: Any, operations: Operations = NUMPY) -> Sample:
-        outputs = self.law.outputs(self.read(state, signals, operations), operations)
-        action = self.plant.interface.actions.clip(outputs, operations)
+        law, limits = self.law, self.plant.interface.actions
+        readings = self.read(state, signals, operations)
+        if law.memory_names:
+            memory = operations["part"](state, self.moving - len(law.memory_names), self.moving)
+            action, memory = law.step(readings, memory, operations)
+            if not np.array_equal(limits.limits, law.actions.limits):
+                action = limits.clip(action, operations)
+        else:
+            action = limits.clip(law.outputs(readings, operations), operations)
         if self.gain_tolerance:
             gain = operations["entries"](self.split(state, operations)[2])[-1]
             action = operations["scale"](gain, action)
-        return self.send(state, action, operations)
+        sent = self.send(state, action, operations)
+        if law.memory_names:
+            return Sample(sent.inputs, operations["join"](sent.memory, memory))
+        return sent
 
     def step(self, state: Any, signals: Any, operations: Operations = NUMPY) -> Any:
         """One whole period."""

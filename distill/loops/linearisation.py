@@ -102,6 +102,22 @@ def observations_by_readings(loop: OpenLoop) -> np.ndarray | None:
     return G if np.allclose(G @ read, observed, atol=1e-9 * np.abs(observed).max()) else None
 
 
+@np.errstate(all="ignore")
+def beginning(loop: ClosedLoop, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What `begin` gives [N] for a start [N] under calm signals, and its Jacobian [N, N]."""
+    size, states = loop.size, state[None]
+    begun = loop.begin(seeded(states, size), seeded(loop.calm(states), size, size), NUMPY_DUALS)
+    return np.nan_to_num(begun.value[0]), np.nan_to_num(jacobian(begun, size)[0])
+
+
+def first_box(loop: ClosedLoop) -> np.ndarray:
+    """About the box [2, N] that the state is in at the first sample."""
+    if not loop.begins:
+        return loop.initial
+    middle, slopes = beginning(loop, loop.initial.mean(0))
+    return np.asarray(middle + np.outer([-1, 1], np.abs(slopes) @ np.ptp(loop.initial, axis=0) / 2))
+
+
 def in_region(table: Operations, region: int) -> Operations:
     """The same table, with that region's law in force everywhere."""
 
@@ -122,11 +138,11 @@ def natural_scale(loop: ClosedLoop) -> np.ndarray:
 
     An entry with no bound and no start takes it from what drives it, or else from what it drives.
     """
-    plant, scale = loop.plant, np.abs(loop.initial).max(0)
+    plant, scale = loop.plant, np.abs(first_box(loop)).max(0)
     scale[: plant.states] = np.where(plant.safe.bounded, plant.safe.unit, scale[: plant.states])
     if scale.all():
         return scale
-    local = linearise(loop, loop.initial.mean(0)[None], unsaturated(NUMPY_DUALS))[0]
+    local = linearise(loop, first_box(loop).mean(0)[None], unsaturated(NUMPY_DUALS))[0]
     slopes = np.abs(local.M)
     driven = np.nan_to_num(np.abs(local.following - local.state)) + np.abs(local.D).sum(1)
     forgetting = np.maximum(1 - slopes.diagonal(), 1 / plant.interface.horizon)
@@ -173,7 +189,7 @@ def _whole_point(loop: ClosedLoop) -> OperatingPoint:
 
 @np.errstate(all="ignore")
 def _operating_point(loop: ClosedLoop, resting: np.ndarray | None) -> OperatingPoint:
-    solve, start = _solver(loop, resting), loop.initial.mean(0)
+    solve, start = _solver(loop, resting), first_box(loop).mean(0)
     if loop.law.switches:
         return _in_its_region(loop, start, solve)
     # A saturated law has no slope to follow, so the first search ignores the limits.

@@ -40,7 +40,7 @@ class OpenLoop:
 
     # What is uncertain, and where it enters.
 
-    @cached_property
+    @property
     def memory(self) -> tuple[str, ...]:
         """The names of its entries, which start at zero: the actions on their way."""
         plant = self.plant
@@ -95,7 +95,8 @@ class OpenLoop:
 
     def send(self, state: Any, action: Any, operations: Operations = NUMPY) -> Sample:
         """Put an action [m] on its way to the plant."""
-        memory, (m, line) = self.split(state, operations)[1], self._delay_line
+        n, (m, line) = self.plant.states, self._delay_line
+        memory = operations["part"](state, n, n + sum(self.plant.delays))
         if not any(self.plant.delays):
             return Sample(action, memory)
         moved = operations["affine"](*line, operations["join"](memory, action))
@@ -169,7 +170,7 @@ class OpenLoop:
         """N, the length of the state."""
         return int(self.initial.shape[1])
 
-    @property
+    @cached_property
     def moving(self) -> int:
         """How many entries of the state come before the constants."""
         return self.plant.states + len(self.memory)

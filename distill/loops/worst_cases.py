@@ -11,7 +11,14 @@ import numpy as np
 
 from distill.core.duals import NUMPY_DUALS, seeded
 from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import Linearisation, OperatingPoint, in_region, linearise
+from distill.loops.linearisation import (
+    Linearisation,
+    OperatingPoint,
+    beginning,
+    first_box,
+    in_region,
+    linearise,
+)
 from distill.loops.scenarios import Scenario, Scenarios, hold_of
 from distill.plants.cases import Cases
 from distill.plants.courses import Course
@@ -70,7 +77,7 @@ def near_operating_point(loop: ClosedLoop, point: OperatingPoint) -> Linearisati
     """For each of the `extreme_constants`: at the equilibrium, or where the safe box holds none, at
     the middle of the initial box."""
     state, constants = point.local.state, extreme_constants(loop)
-    state = state if loop.plant.safe.holds(state[: loop.plant.states]) else loop.initial.mean(0)
+    state = state if loop.plant.safe.holds(state[: loop.plant.states]) else first_box(loop).mean(0)
     states = np.hstack([np.tile(state[: loop.moving], (len(constants), 1)), constants])
     return linearise(loop, states, in_region(NUMPY_DUALS, point.region))
 
@@ -107,8 +114,12 @@ def _worst(
     seen = np.nan_to_num(seen[: steps // hold + 1])
     low, high = loop.initial[:, :n] - local.state[:n]
     responses, drifts = np.nan_to_num(seen @ D), seen @ c
-    added = drifts - np.abs(responses).sum(-1)
+    added, offsets = drifts - np.abs(responses).sum(-1), np.zeros(drifts.shape)
+    if loop.begins:  # from here on, `seen` is in the start
+        begun, slopes = beginning(loop, local.state)
+        offsets, seen = seen @ (begun - local.state)[:n], seen @ slopes[:n, :n]
     least = seen @ (low + high) / 2 - np.abs(seen) @ (high - low) / 2 + added.cumsum(0) - added
+    least += offsets
 
     cases = []
     for row in range(seen.shape[1]):

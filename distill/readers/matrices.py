@@ -10,6 +10,7 @@ from distill.core.errors import DistillError, blame, warn
 from distill.core.files import MIB, read_text, require_file
 from distill.core.schema import MAX_REGIONS, MAX_STATES, check_state_count
 from distill.core.spaces import Actions, Interface, numbered
+from distill.laws.memory import MAX_MEMORY, Memory
 from distill.readers.tables import Table, map_npy, read_table, real_array
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".mat")
@@ -23,6 +24,7 @@ _OF_A_LAW = ("W", "b", "gate", "gate_bias")
 class Matrix(NamedTuple):
     values: np.ndarray  # [W | b]; or for several laws, their blocks [K, 1 + m, n + 1]
     may_be_a_gain: bool = False  # it had no bias column, and so may be K, with u = -K x
+    memory: Memory | None = None
 
 
 def read_matrix(path: Path, interface: Interface) -> Matrix:
@@ -30,6 +32,8 @@ def read_matrix(path: Path, interface: Interface) -> Matrix:
     m, n, suffix = interface.actions.size, interface.states, path.suffix.lower()
     if suffix == ".mat":
         matrix = _read_mat(path)
+        if memory := _mat_memory(path):
+            return _with_memory(matrix, *memory, interface, path)
     elif suffix == ".npy" and (array := map_npy(path)).ndim == 3:
         matrix = _pages(array, path)
     elif (
@@ -49,7 +53,53 @@ def read_matrix(path: Path, interface: Interface) -> Matrix:
                 "and then a row per action, each with the bias last."
             )
         return Matrix(matrix)
-    return one_law(matrix, interface, path)
+    return _from_whole_matrix(matrix, interface, path) or one_law(matrix, interface, path)
+
+
+def _from_whole_matrix(whole: np.ndarray, interface: Interface, path: Path) -> Matrix | None:
+    """None unless it has the shape and the zeros of a law with memory: see `Law.whole_matrix`."""
+    m, n = interface.actions.size, interface.states
+    k = whole.shape[1] - n - m - 1
+    rows = len(whole) - 2 * k
+    if k < 1 or not (rows == m or (rows > 1 + m and rows % (1 + m) == 0)):
+        return None
+    law, update, start = np.split(whole, [rows, rows + k])
+    if law[:, n + k : -1].any() or start[:, n:-1].any():
+        return None
+    law, start = np.delete(law, np.s_[n + k : -1], 1), np.delete(start, np.s_[n:-1], 1)
+    blocks = law if rows == m else law.reshape(-1, 1 + m, law.shape[1])
+    return _with_memory(blocks, update, start, interface, path)
+
+
+def _with_memory(
+    law: np.ndarray, update: np.ndarray, start: np.ndarray, interface: Interface, path: Path
+) -> Matrix:
+    m, n, k = interface.actions.size, interface.states, len(update)
+    if interface.actions.discrete or k > MAX_MEMORY or (law.ndim == 3 and len(law) > MAX_REGIONS):
+        raise DistillError(
+            f"{path} holds a law with memory, which takes continuous actions, and up to "
+            f"{MAX_MEMORY} entries and {MAX_REGIONS} regions."
+        )
+    shapes = (m + law.ndim - 2, n + k + 1), (k, n + k + m + 1), (k, n + 1)
+    if (law.shape[-2:], update.shape, start.shape) != shapes:
+        raise DistillError(
+            f"{path}: with {k} entries of memory, {interface.name} needs W of {m} × {n + k}, "
+            f"update of {k} × {n + k + m + 1} and start of {k} × {n + 1}."
+        )
+    return Matrix(law, memory=Memory(numbered("m", k), update, start))
+
+
+def _mat_memory(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
+    from scipy.io import loadmat
+
+    with blame(f"{path} is not a readable MAT file"):
+        content = loadmat(path, variable_names=("update", "start"))
+    if "update" not in content:
+        return None
+    if "start" not in content:
+        raise DistillError(f"{path} holds the update of a law's memory, and lacks its start.")
+    update, start = (real_array(content[key], f"{path}: {key}") for key in ("update", "start"))
+    return update, start
 
 
 def read_limits(path: Path, actions: Actions) -> Actions:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from distill.core.wording import number
-from distill.laws.controller import Controller, law_of
+from distill.laws.controller import Controller, column_names, law_of
 from distill.loops.linearisation import stability
 from distill.reporting.drawing import (
     GUIDE,
@@ -18,6 +18,8 @@ from distill.reporting.drawing import (
     grid_shape,
     shortened,
 )
+
+_MOST_CURVES = 10
 
 
 def actions(controller: Controller, theirs: np.ndarray, ours: np.ndarray) -> Panel:
@@ -48,7 +50,8 @@ def actions(controller: Controller, theirs: np.ndarray, ours: np.ndarray) -> Pan
             )
             axes.locator_params(nbins=4)
 
-    caption = "On the states that the teacher visits. A perfect copy would lie on the diagonal."
+    visitor = "controller" if controller.memory else "teacher"
+    caption = f"On the states that the {visitor} visits. A perfect copy would lie on the diagonal."
     if controller.action.discrete:
         return Panel("Actions", caption, 3.2, draw_choices)
     return Panel(
@@ -85,7 +88,7 @@ def coefficients(controller: Controller, spread: np.ndarray | None) -> Panel:
                 color=colour,
                 size=6.5 if wide else 9,
             )
-        labels = [shortened(controller.state_names[column]) for column in columns]
+        labels = [shortened(column_names(controller)[column]) for column in columns]
         axes.set_xticks(
             range(len(columns)), labels, rotation=45 * wide, ha="right" if wide else "center"
         )
@@ -95,9 +98,40 @@ def coefficients(controller: Controller, spread: np.ndarray | None) -> Panel:
     caption = "Each weight times its state's standard deviation: how far it moves the action."
     caption = caption if spread is not None else "The weights. The states' spread is not known."
     caption += f" The {MOST_STATES} largest states are shown." * (
-        len(controller.state_names) > MOST_STATES
+        len(column_names(controller)) > MOST_STATES
     )
     return Panel("Coefficients", caption + cut_note(names, most), 1.5 + 0.36 * len(scaled), draw)
+
+
+def bode(controller: Controller, region: int) -> Panel:
+    """Of a law with memory, from each reading to each action."""
+    assert controller.memory is not None
+    A, B, C, D = controller.memory.state_space(law_of(controller).local(region).matrix)
+    angles, dt = np.geomspace(1e-4, np.pi, 400), controller.dt
+    shifted = np.exp(1j * angles)[:, None, None] * (1 + 1e-12) * np.eye(len(A)) - A
+    responses = C @ np.linalg.solve(shifted, B[None]) + D
+    pairs = np.argwhere(responses.any(0))
+
+    def draw(figure: Any) -> None:
+        gain, phase = figure.subplots(2, sharex=True)
+        for action, reading in pairs[:_MOST_CURVES]:
+            response = responses[:, action, reading]
+            label = f"{shortened(controller.state_names[reading])} → "
+            label += shortened(controller.action_names[action])
+            gain.semilogx(angles / (dt or 1), 20 * np.log10(np.abs(response) + 1e-300), label=label)
+            phase.semilogx(angles / (dt or 1), np.degrees(np.unwrap(np.angle(response))))
+        gain.set(ylabel="gain, dB")
+        phase.set(ylabel="phase, degrees", xlabel="rad/s" if dt else "radians per step")
+        figure.legend(
+            gain.lines,
+            [line.get_label() for line in gain.lines],
+            frameon=False,
+            loc="outside right center",
+        )
+
+    caption = "The law alone, without its limits, up to the Nyquist frequency."
+    caption += f" It is that of region {region}." * law_of(controller).switches
+    return Panel("Bode plot", caption + cut_note(list(map(str, pairs)), _MOST_CURVES), 3.6, draw)
 
 
 def eigenvalues(closed: np.ndarray, opened: np.ndarray) -> Panel:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.lines import Line2D
 
-from distill.laws.controller import Controller, law_of
+from distill.laws.controller import Controller, column_names, law_of
 from distill.reporting.drawing import STUDENT, Panel, grid, shortened
 from distill.sim.episodes import Episodes
 
@@ -20,7 +20,7 @@ def of_run(
 ) -> list[Panel]:
     """Along the first of the `shown` episodes that switches."""
     law, trace = law_of(controller), run.trace
-    states, episode = trace.readings.cpu().numpy(), trace.episode.cpu().numpy()
+    states, episode = trace.law_inputs.cpu().numpy(), trace.episode.cpu().numpy()
     regions = law.region(states)
     index = next((i for i in shown if np.ptp(regions[episode == i])), shown[0])
     rows = np.flatnonzero(episode == index)[:_MOST_STEPS]
@@ -58,7 +58,7 @@ def _telling_planes(gate: np.ndarray, states: np.ndarray, regions: np.ndarray) -
 
 
 def _map(controller: Controller, states: np.ndarray, regions: np.ndarray) -> Panel:
-    law, names = law_of(controller), controller.state_names
+    law, names = law_of(controller), column_names(controller)
     planes, colours = _telling_planes(law.gate.weights, states, regions), _colours(law.regions)
 
     def draw(figure: Any) -> None:
@@ -89,7 +89,7 @@ def _timeline(
 ) -> Panel:
     colours, edges = _colours(law_of(controller).regions), np.arange(len(states) + 1) * (dt or 1)
     names = ["choice"] if controller.action.discrete else controller.action_names[:_MOST_ACTIONS]
-    actions = controller(states).reshape(len(states), -1)
+    actions = law_of(controller)(states).reshape(len(states), -1)
 
     def draw(figure: Any) -> None:
         top, *rest = figure.subplots(1 + len(names), sharex=True)

@@ -20,7 +20,7 @@ from distill.loops.open_loop import OpenLoop
 from distill.reporting import pages, regions
 from distill.reporting.drawing import Panel
 from distill.reporting.headline import headline
-from distill.reporting.law import actions, coefficients, eigenvalues
+from distill.reporting.law import actions, bode, coefficients, eigenvalues
 from distill.reporting.returns import distribution
 from distill.reporting.search import convergence
 from distill.reporting.trajectories import Course, commands, requirements, trajectories
@@ -77,8 +77,9 @@ def report(
         name = "logged data"
         figures = stored if stored.held_out else Figures()
         spread = stored.held_out.state_spread if stored.held_out else []
-        complete = len(spread) == len(opened.state_names)  # the file may have been edited
+        complete = len(spread) == opened.weights.shape[-1]  # the file may have been edited
         shown = [coefficients(opened, np.array(spread) if complete else None)]
+        shown += [bode(opened, 0)] if opened.memory else []
     else:
         with task:
             check_on_episodes(task)
@@ -117,7 +118,7 @@ def _closed_loop(
     outline: Outline | None,
     envelope: np.ndarray | None,
 ) -> list[Panel]:
-    plant, dt, visited = task.plant, task.interface.dt, runs[0].trace
+    plant, dt, visited = task.plant, task.interface.dt, runs[-1 if controller.memory else 0].trace
     named = dict(zip(("teacher", "controller")[-len(runs) :], runs, strict=True))
     drawn = list(filter(None, [distribution(named)]))
     # The controller's worst episode is always among those drawn.
@@ -132,15 +133,15 @@ def _closed_loop(
         drawn += regions.of_run(controller, runs[-1], sorted(picks), dt)
     if plant and plant.requirements:
         drawn.append(requirements(plant, episodes, outline))
+    law, point = law_of(controller), task.operating_point(law_of(controller))
     if len(runs) == 2:
-        theirs, ours = task.interface.actions.apply(visited.outputs), controller(visited.readings)
+        labels = task.label(visited.states, visited.step) if law.memory else visited.outputs
+        theirs, ours = task.interface.actions.apply(labels), law(visited.law_inputs)
         drawn.append(actions(controller, theirs.cpu().numpy(), ours.cpu().numpy()))
-    drawn.append(coefficients(controller, visited.readings.std(0, correction=0).cpu().numpy()))
-    if (
-        (point := task.operating_point(law_of(controller)))
-        and point.at_rest
-        and not point.on_boundary
-    ):
+    drawn.append(coefficients(controller, visited.law_inputs.std(0, correction=0).cpu().numpy()))
+    if law.memory:
+        drawn.append(bode(controller, point.region if point else 0))
+    if point and point.at_rest and not point.on_boundary:
         drawn.append(eigenvalues(point.eigenvalues(), point.eigenvalues(gain=0)))
     return drawn
 

@@ -34,6 +34,7 @@ class Driver(NamedTuple):
     outputs: Callable[[Moment], Tensor]
     depth: int = 1
     reads_sensors: bool = False  # where a plant has those, in place of its observations
+    memory: Callable[[Moment], Tensor] | None = None  # [B, k], that its last outputs came from
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ class Trace(NamedTuple):
     episode: Tensor  # [N]
     inner: Tensor  # a plant's open loop's state where that is not what is observed; else [N, 0]
     sensed: Tensor  # a plant's sensors' readings where it has those; else [N, 0]
+    memory: Tensor  # [N, k], a law's own
+
+    @property
+    def law_inputs(self) -> Tensor:
+        """What the weights of the law that ran were on."""
+        return torch.cat([self.readings, self.memory], 1) if self.memory.numel() else self.readings
 
     @property
     def readings(self) -> Tensor:
@@ -158,12 +165,15 @@ def _run(
             seen = sense(seen, episode, time)[:, None]
             frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
             clock = torch.full_like(episode, time)
-            in_flight.append(driver.outputs(Moment(frames, clock, episode)))
+            in_flight.append(driver.outputs(now := Moment(frames, clock, episode)))
             step = env.step(outputs := in_flight.pop(0), perturbations.gain)
             if record:
-                steps.append(Trace(state, outputs, step.reward, clock, episode, inner, sensed))
+                memory = driver.memory(now) if driver.memory else state[:, :0]
+                steps.append(
+                    Trace(state, outputs, step.reward, clock, episode, inner, sensed, memory)
+                )
                 recorded += len(episode)
-                more = inner.shape[1] + sensed.shape[1]
+                more = inner.shape[1] + sensed.shape[1] + memory.shape[1]
                 check_recording(env.interface, recorded / count, count, more)
             returns.index_add_(0, episode, step.reward)
             state = step.observation
@@ -174,8 +184,8 @@ def _run(
                     success[episode.numpy()] = step.success
                 if env.run and monitor:
                     rows = episode.numpy()[ended]
-                    for kept, now in zip(final_unseen, _unseen(env, state), strict=True):
-                        kept[rows] = now.numpy()[ended]
+                    for kept, last in zip(final_unseen, _unseen(env, state), strict=True):
+                        kept[rows] = last.numpy()[ended]
                     monitor[rows] = env.run.monitor[ended]
                 if ended.all():
                     break

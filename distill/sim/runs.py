@@ -170,5 +170,7 @@ def simulate(
             if switching:
                 relayed = np.stack(relay_signals(entries(run.state), switches, amplitudes), -1)
             signals = relayed + table[step // hold][:, columns].T
+            if not step:
+                run.state = loop.begin(run.state, signals)
             run.advance(loop.sample(run.state, signals), signals)
         yield run, signals

@@ -64,6 +64,7 @@ def from_matrix(matrix: Any, env: EnvLike, env_kwargs: dict[str, Any] | None) ->
 def _bare(matrix: Matrix, source: Source, interface: Interface) -> Controller:
     values = matrix.values
     law = (Law.of_blocks if values.ndim == 3 else Law.of)(values, interface.actions)
+    law = law.with_memory(matrix.memory)
     if matrix.may_be_a_gain and isinstance(source, Plant):
         as_read, negated = (
             operating_point(ClosedLoop(source, each)).spectral_radius()

@@ -142,14 +142,22 @@ class Task(ABC):
         watch: Callable[[Moment, Tensor], None] | None = None,
     ) -> Episodes:
         operations = torch_operations(self.device)
+        shape = 2, len(seeds), len(law.memory_names)
+        used, coming = torch.zeros(shape, dtype=torch.float64, device=self.device)
 
         def act(now: Moment) -> Tensor:
-            actions = law.actions.clip(law.outputs(now.frames[:, -1], operations), operations)
+            seen = now.frames[:, -1]
+            if law.memory_names:
+                memory = coming[now.episode] if now.step[0] else law.first_memory(seen, operations)
+                actions, coming[now.episode] = law.step(seen, memory, operations)
+                used[now.episode], seen = memory, torch.cat([seen, memory], 1)
+            else:
+                actions = law.actions.clip(law.outputs(seen, operations), operations)
             if watch:
-                watch(now, actions)
+                watch(now._replace(frames=seen[:, None]), actions)
             return actions
 
-        driver = Driver(act, reads_sensors=True)
+        driver = Driver(act, reads_sensors=True, memory=lambda now: used[now.episode])
         return run_episodes(
             self.env,
             driver,

@@ -35,6 +35,7 @@ def envelope_of(loop: ClosedLoop, steps: int) -> np.ndarray:
     (table, columns, hold), state, bounds = scenarios.course_table(steps), scenarios.starts, []
     for step in range(steps):
         signals = scenarios.amplitudes + table[step // hold][:, columns].T
+        state = state if step else loop.begin(state, signals)
         inputs, memory = loop.sample(state, signals)
         held, disturbance = loop.held(state, inputs, signals), loop.disturbance(signals)
         path = [np.asfortranarray(loop.split(state)[0])]

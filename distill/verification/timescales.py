@@ -38,7 +38,7 @@ class Spread:
 
     def __init__(self, loop: ClosedLoop, starts: np.ndarray) -> None:
         self._loop, plant, structure = loop, loop.plant, Structure(loop)
-        first, seen = self._features(starts), plant.interface.states
+        first, seen = self._features(loop.begin(starts, loop.calm(starts))), plant.interface.states
         self._seen = np.stack([first.min(0), first.max(0)])
         self._faces = np.outer([-np.inf, np.inf], np.ones(first.shape[1]))
         self._faces[:, : plant.states], self._faces[0, loop.size + seen :] = plant.safe.bounds, 0
@@ -78,6 +78,7 @@ def steps_needed(loop: ClosedLoop, point: OperatingPoint) -> float:
     """
     plant, scale = loop.plant, natural_scale(loop)
     corners = loop.within_initial(np.random.default_rng(0).choice([-1, 1], (_PROBES, loop.size)))
+    corners = loop.begin(corners, loop.calm(corners))
     needed, central = [float(usual_steps(plant))], near_operating_point(loop, point)
     for index in range(len(central.state)):
         needed += _local_times(loop, central[index], corners, scale)

@@ -28,7 +28,8 @@ _WORST = -1e6
 class ClosedForm:
     """Of the loop linearised near where its own law rests, with no limits on the actions.
 
-    A linear plant is followed from its initial box, and any other from that point alone.
+    A linear plant is followed from its initial box, unless the law has memory. Any other is
+    followed from that point alone.
     """
 
     @np.errstate(all="ignore")
@@ -44,7 +45,8 @@ class ClosedForm:
         linear, scale = near_operating_point(loop, point), natural_scale(loop)[kept]
         local = linear[1:] if loop.constants else linear  # at the ends of their ranges
         margins = LinearMargins.at(loop, linear[0])
-        used = margins.necessary & (plant.linear | (margins.spans[:, 1] == np.inf))
+        from_the_box = plant.linear and not loop.begins
+        used = margins.necessary & (from_the_box | (margins.spans[:, 1] == np.inf))
         self._loop, self._width = loop, size + d
         self._table = unsaturated(
             in_region(dual_operations(torch_operations(device)), point.region)
@@ -80,7 +82,7 @@ class ClosedForm:
         self._by_input, self._values = tensor(by_input), tensor(margins.values[used])
         self._signed = tensor(signs.T * (np.arange(len(directions))[:, None] == direction_of))
 
-        low, high = (loop.initial - local.state[0])[:, kept] / scale * plant.linear
+        low, high = (loop.initial - local.state[0])[:, kept] / scale * from_the_box
         self._centre, self._radius = (
             tensor(np.append((low + high) / 2, 1)),
             tensor(np.append((high - low) / 2, 0)),

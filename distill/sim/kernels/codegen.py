@@ -26,6 +26,7 @@ class Code:
     before: list[str]
     step: list[str]
     results: list[str]
+    begins: bool  # whether `before` reads the first step's signals
 
 
 def generate(loop: ClosedLoop, purpose: Purpose, dialect: Dialect, dtype: str) -> Code:
@@ -36,19 +37,23 @@ def generate(loop: ClosedLoop, purpose: Purpose, dialect: Dialect, dtype: str) -
     rollout = Rollout(loop, purpose, table, emit.largest)
     state, given = list(numbered("x", loop.size)), list(numbered("d", d))
 
-    first = rollout.start(state, [emit.const(0)] * d)
+    switch, amplitudes = list(numbered("s", loop.size + 1)), list(numbered("a", d))
+    relayed = bool(d) and purpose == "margins"
+    inputs = state + switch + amplitudes if relayed else state
+
+    def signals() -> list[str]:
+        if not relayed:
+            return given
+        return list(map(table["add"], given, relay_signals(state, switch, amplitudes, table)))
+
+    begun, first = rollout.start(state, signals() if loop.begins else [emit.const(0)] * d)
     figures = Figures(*Figures._fields[:-1], list(numbered("r", len(first.clauses))))
-    before = emit.block(figures, first)
-    inputs, signals = state, given
-    if d and purpose == "margins":
-        switch, amplitudes = list(numbered("s", loop.size + 1)), list(numbered("a", d))
-        inputs = state + switch + amplitudes
-        signals = list(map(table["add"], given, relay_signals(state, switch, amplitudes, table)))
-    step = emit.block((state, figures), rollout.step(state, signals, figures))
+    before = emit.block((state, figures), (begun, first))
+    step = emit.block((state, figures), rollout.step(state, signals(), figures))
     largest = emit.largest
     constants = {name: float(np.clip(k, -largest, largest)) for k, name in emit.constants.items()}
     results = rollout.results(state, figures)
-    return Code(inputs, list(parameters), given, constants, before, step, results)
+    return Code(inputs, list(parameters), given, constants, before, step, results, loop.begins)
 
 
 def indent(lines: list[str], levels: int) -> str:

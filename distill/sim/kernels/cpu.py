@@ -59,6 +59,7 @@ class CpuKernel:
             *(f"{name} = start({i})" for i, name in enumerate(code.inputs)),
             *(f"{name} = parameter({i})" for i, name in enumerate(code.parameters)),
             *(f"{name} = constant({value!r})" for name, value in code.constants.items()),
+            *(["time = no_steps", *signals] if code.begins else []),
             *code.before,
             "for time in range(steps):",
             indent(signals + code.step, 1),

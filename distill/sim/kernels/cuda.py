@@ -59,8 +59,8 @@ def kernel(parameters, starts, keys, courses, results, steps, hold, columns, cou
         given = tl.load(starts + at, live, 1)
         starts += count
 {read}
-{before}
     time = tl.full([], 0, tl.int64)
+{before}
     for _ in range(steps):
 {step}
         time += 1
@@ -83,17 +83,19 @@ class CudaKernel:
         kind = str(dtype).removeprefix("torch.")
         code = generate(loop, purpose, _DIALECT, kind)
         size, self._outputs = len(code.parameters), len(code.results)
+        signals = [
+            _SIGNAL[purpose].format(name=name, k=k, count=len(code.signals))
+            for k, name in enumerate(code.signals)
+        ]
+        first_signals = signals if code.begins else []
         before = [
             *(
                 f"{w} = tl.load(parameters + candidate * {size} + {i})"
                 for i, w in enumerate(code.parameters)
             ),
             *(f"{k} = tl.full([{_WARP}], {v!r}, tl.{kind})" for k, v in code.constants.items()),
+            *first_signals,
             *code.before,
-        ]
-        signals = [
-            _SIGNAL[purpose].format(name=name, k=k, count=len(code.signals))
-            for k, name in enumerate(code.signals)
         ]
         read = [f"{x} = tl.where(row == {i}, given, {x})" for i, x in enumerate(code.inputs)]
         write = [f"result = tl.where(row == {i}, {x}, result)" for i, x in enumerate(code.results)]
@@ -110,7 +112,9 @@ class CudaKernel:
             outputs=len(write),
             write=indent(write, 2),
         )
-        self.compiles_in_time = (3 + len(signals)) * source.count("\n") ** 2 <= _MOST_EFFORT
+        self.compiles_in_time = (3 + len(signals + first_signals)) * source.count(
+            "\n"
+        ) ** 2 <= _MOST_EFFORT
         self.module = triton_module(source)
 
     def __call__(self, laws: Law, starts: Tensor, signals: Signals, steps: int) -> Tensor:

@@ -213,6 +213,7 @@ def rollout(listing: str, count: int) -> Any:
         functions = {name: partial(build, builder) for name, build in PRIMITIVES.items()} | {
             "range": loop,
             "steps": steps,
+            "no_steps": whole(0),
             "signal": signal,
             "constant": lambda value: ir.Constant(vector, [float(value)] * count),
             "parameter": lambda i: _splat(

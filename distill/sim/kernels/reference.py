@@ -32,12 +32,16 @@ class TorchKernel:
         switch, amplitudes = list(starts[size : 2 * size + 1]), list(starts[2 * size + 1 :])
         rollout = Rollout(loop, self._purpose, table, torch.finfo(self._dtype).max)
         calm = state.new_zeros(*state.shape[:2], len(loop.signals))
-        figures = rollout.start(state, calm)
-        for time in range(steps):
+
+        def signals_at(time: int, state: Tensor) -> Tensor:
             now = calm + signals.table[time // signals.hold].T
             if amplitudes:
                 now += torch.stack(
                     relay_signals(table["entries"](state), switch, amplitudes, table), -1
                 )
-            state, figures = rollout.step(state, now, figures)
+            return now
+
+        state, figures = rollout.start(state, signals_at(0, state) if loop.begins else calm)
+        for time in range(steps):
+            state, figures = rollout.step(state, signals_at(time, state), figures)
         return torch.stack([row.expand(state.shape[:2]) for row in rollout.results(state, figures)])

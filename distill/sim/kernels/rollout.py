@@ -56,9 +56,10 @@ class Rollout:
         self._watched = watched_clauses(loop.plant, purpose)
         self._checks = list(dict.fromkeys(self._watched))
 
-    def start(self, state: Any, signals: Any) -> Figures:
+    def start(self, state: Any, signals: Any) -> tuple[Any, Figures]:
         """A start that meets a condition on the states leaves no margin that a law could widen."""
         loop, table, zero = self._loop, self._table, self._zero
+        state = loop.begin(state, signals, table)
         held = loop.held(state, loop.sample(state, signals, table).inputs, signals, table)
         values = self._plant.values(loop.split(state, table)[0], held, table)
         clauses = []
@@ -70,7 +71,7 @@ class Rollout:
             else:
                 margins = self._margins(each, values)
                 clauses += [table["if_ge"](m, zero, self._best, m) for m in margins]
-        return Figures(zero, self._best, zero, zero, zero, clauses)
+        return state, Figures(zero, self._best, zero, zero, zero, clauses)
 
     def step(self, state: Any, signals: Any, old: Figures) -> tuple[Any, Figures]:
         loop, plant, table = self._loop, self._plant, self._table
@@ -107,7 +108,7 @@ class Rollout:
             )
             cost = counted(cost, now, old.box)
             terms = [now, *(term for index, term in enumerate(terms) if index not in read)]
-        for vector in loop.must_be_finite(state, signals, table):
+        for vector in [*loop.must_be_finite(state, signals, table), *[memory] * loop.begins]:
             terms += table["entries"](vector)
         box = if_ge(self._best, table["abs"](reduce(add, terms)), box, self._worst)
         length = counted(old.length, self._one, old.box)

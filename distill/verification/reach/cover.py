@@ -234,7 +234,7 @@ class Cover:
         found, drawn = Obligations.none(len(live), len(self._axes)), []
         finish = np.full(len(live), trial or (np.inf if self._must_settle else self._steps))
         while len(live):
-            if self._invariants:
+            if self._invariants and not pipe.yet_to_begin:
                 finish = np.minimum(
                     finish, self._invariants.finish(problem, pipe, pieces.cell[live])
                 )

@@ -39,7 +39,8 @@ class Segment(NamedTuple):
 
 
 class Flowpipe:
-    """Each check goes by its own schedule, unless other `schedules` are given."""
+    """From starts of the loop, where each check goes by its own schedule. With other `schedules`,
+    it is from states that the loop may be in at any later sample."""
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class Flowpipe:
     ) -> None:
         sets = problem.starting(sets)
         self._problem, self._resolution, self.sets, self.steps = problem, resolution, sets, 0
+        self._from_starts = schedules is None
         self._schedules = schedules or [check.schedule for check in problem.checks]
         count, timed = len(sets), list(enumerate(self._schedules))
         self._goals = {
@@ -61,6 +63,11 @@ class Flowpipe:
         self._forks = np.zeros((count, sets.leads + SETTINGS))  # shared out among the generators
         self._coarsening = np.full(count, 2.0)  # of the errors, that the next leap should expect
         self._leap, self._next_leap, self._pause = _SHORTEST_LEAP, _SHORTEST_LEAP, _SHORTEST_LEAP
+
+    @property
+    def yet_to_begin(self) -> bool:
+        """Whether its sets are starts, and not yet states that the loop is in."""
+        return self._from_starts and not self.steps and self._problem.loop.begins
 
     def has_met(self, check: int) -> np.ndarray:
         """Which sets [P] have already met that check, which has a `by`."""
@@ -78,7 +85,7 @@ class Flowpipe:
 
         For one period, each copy follows its own region's law. Gives the row that each came from.
         """
-        opened, guards = sampled(self._problem, self.sets, self._allowed)
+        opened, guards = sampled(self._problem, self.sets, self._allowed, self.yet_to_begin)
         assert guards is not None
         forked = may & guards.straddling
         (whole,), (copied, region) = (
@@ -106,6 +113,7 @@ class Flowpipe:
             self._resolution,
             self._allowed,
             self._substep,
+            first=self.yet_to_begin,
         )
         self.sets, self._substep = (
             replace(period.sets, shadow=None) if steps else period.sets,

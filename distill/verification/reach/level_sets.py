@@ -9,6 +9,7 @@ from distill.loops.closed_loop import ClosedLoop
 from distill.loops.linearisation import (
     Linearisation,
     OperatingPoint,
+    first_box,
     time_constant,
 )
 from distill.verification.reach.problem import Problem, gramian_root
@@ -97,7 +98,7 @@ def basis_at(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis
     centre = np.append(local.state[: loop.moving], middle_and_radius(*cell)[0])
     radius = essential_radius(problem, point)
     settling = time_constant(radius)
-    extent = np.maximum(np.abs(loop.initial - centre).max(0), settling * np.abs(local.D).sum(1))
+    extent = np.maximum(np.abs(first_box(loop) - centre).max(0), settling * np.abs(local.D).sum(1))
     extent = np.maximum(extent, (1e-3 if point.at_rest else 1) * problem.scale)[kept]
     M = local.M[np.ix_(kept, kept)] * extent / extent[:, None]
     pushes = _BY_THE_SIGNALS * math.sqrt(settling) * local.D[kept] / extent[:, None]
@@ -130,7 +131,7 @@ def basis_at(problem: Problem, point: OperatingPoint, cell: np.ndarray) -> Basis
 def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float) -> np.ndarray:
     """The likeliest is well within the safe box and the actions' limits, but holds all that the
     signals can do. The level `as_wide` is as wide as the initial box and the signals' effect."""
-    box = np.hstack([loop.initial[:, : loop.moving], basis.cells])
+    box = np.hstack([first_box(loop)[:, : loop.moving], basis.cells])
     start = Zonotopes.boxes(box[:1], box[1:], np.arange(loop.size))
     holding = stacked([basis]).level_of(start, np.zeros(1, int)).item()
 

@@ -41,11 +41,16 @@ class Period(NamedTuple):
 
 
 def sampled(
-    problem: Problem, sets: Zonotopes, allowed: np.ndarray | None, forms: Operations = FORMS
+    problem: Problem,
+    sets: Zonotopes,
+    allowed: np.ndarray | None,
+    first: bool,
+    forms: Operations = FORMS,
 ) -> tuple[Zonotopes, GuardIntersection | None]:
     """The sets just after a sample, with rows for the inputs and then the signals.
 
     Of several laws only those that are `allowed` [P, K] may be in force, where that is given.
+    At the loop's `first` sample, the sets are its starts.
     """
     loop, guards = problem.loop, []
     size, m = loop.size, loop.plant.interface.actions.size
@@ -58,7 +63,10 @@ def sampled(
     sets = sets.extended(m, len(loop.signals))
     table: Operations = {**forms, "switch": switch}
     z = sets.for_maps(sets.region).variables()
-    inputs, memory = loop.sample(z[:size], z[size + m :], table)
+    state, signals = z[:size], z[size + m :]
+    inputs, memory = loop.sample(
+        loop.begin(state, signals, table) if first else state, signals, table
+    )
     rows = np.r_[loop.plant.states : loop.moving, size : size + m]
     return sets.with_rows(rows, stack([memory, inputs])), guards[0] if guards else None
 
@@ -72,10 +80,11 @@ def enclose_period(
     allowed: np.ndarray | None = None,
     before: StepEnclosure | None = None,
     forms: Operations = FORMS,
+    first: bool = False,
 ) -> Period:
     """From that `step` to the next. Each check goes by its entry of `schedules`, if it has one.
 
-    The sample is enclosed with those `forms`.
+    The sample is enclosed with those `forms`, and `first` is as for `sampled`.
     """
     loop, checks, count = problem.loop, problem.checks, resolution.substeps_at(step)
     blocks = 1 + _PER_CONSTANT * len(sets.variation or ())
@@ -85,7 +94,7 @@ def enclose_period(
     n, width = loop.plant.states, loop.size + loop.plant.interface.actions.size
     due = [(index, schedule) for index, schedule in enumerate(schedules) if schedule]
     sets = sets if step else _lost_where_undefined(loop, sets)
-    sets, states = sampled(problem, sets, allowed, forms)[0], np.arange(n)
+    sets, states = sampled(problem, sets, allowed, first, forms)[0], np.arange(n)
     opened = sets
     findings = [Finding(i, step, checks[i].at(sets), sets) for i, each in due if each.opens(step)]
     hull, parts = sets.rough.hull[..., :n], [(i, each.part(step), each.dense) for i, each in due]

@@ -83,8 +83,8 @@ def convention(actions: Actions, several: bool, memory: bool) -> str:
         choice = "the action is the index of the largest entry of W x + b"
         return f"{gate}{choice} counting from {actions.start}"
     if memory:
-        gate = f"x = [y; m] for the readings y and the memory m; {gate}"
-        later = "then m = update [y; m; u; 1]; at the first sample m = start [y; 1]"
+        gate = f"x stacks the readings y and the memory m; {gate}"
+        later = "then m = update stack(y m u 1); at the first sample m = start stack(y 1)"
         return f"{gate}u = W x + b clipped to the limits; {later}"
     return gate + "u = W x + b clipped to the limits; for u = -K x take K = -W"
 

@@ -120,6 +120,13 @@ class TestTheController:
         file["memory"] |= change
         refused("export", write("c.json", json.dumps(file)), naming=naming)
 
+    def test_arrays_of_another_shape_are_not_taken_for_its_memory(self):
+        law = distill.load(PID)
+        with pytest.raises(DistillError, match="update and start need the shapes"):
+            replace(law, memory=replace(law.memory, update=law.memory.update.T))
+        with pytest.raises(DistillError, match="weights needs 1 columns, for error"):
+            replace(law, memory=None)
+
     def test_it_is_printed_as_an_engineer_writes_it(self):
         assert control_law(distill.load(PID)) == [
             "volts = clip(-20*error - 1.2*rate(error) - 40*integral(error) + 1.25, -24, 24)",
@@ -177,6 +184,11 @@ class TestExports:
     @pytest.mark.parametrize("suffix", ["csv", "npy", "mat", "json"])
     def test_arrays_open_again(self, saved, suffix):
         law = saved[0]
+        if suffix == "npy":
+            with pytest.raises(DistillError, match="memory depends on its action limits"):
+                distill.export(law, "out.npy")
+            assert not Path("out.npy").exists()
+            law = replace(law, action=resolve_env("p.toml").interface.actions)
         distill.export(law, f"out.{suffix}")
         distill.export(f"out.{suffix}", "again.json", env="p.toml")
         again = law_of(distill.load("again.json"))

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 
+import numpy as np
+
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, format_of, write_atomically, writing
 from distill.exporting.c_header import to_c_header
@@ -14,7 +16,7 @@ from distill.exporting.onnx import to_onnx
 from distill.exporting.python_module import to_python
 from distill.laws.controller import Controller
 from distill.task.controllers import open_controller
-from distill.task.sources import EnvLike
+from distill.task.sources import EnvLike, interface_of, plant_for, resolve_env
 from distill.verification.stored import Checked, check_stored
 from distill.verification.verdicts import Statement
 
@@ -48,6 +50,8 @@ def export(
     float32 = suffix == ".onnx" or precision == "float"
     with writing(path):
         checked = check_stored(open_controller(controller, env), env, float32)
+    if suffix == ".npy" and checked.controller.memory:
+        _require_the_plants_limits(checked.controller, env)
     if suffix == ".json":
         # This file keeps its own plant, so its claim must hold for that one too.
         _restated(checked if env is None else check_stored(checked.controller, None)).save(path)
@@ -55,6 +59,17 @@ def export(
         write_atomically(path, to_c_header(checked, path.stem, precision))
     else:
         write_atomically(path, _WRITERS[suffix](checked))
+
+
+def _require_the_plants_limits(controller: Controller, env: EnvLike | None) -> None:
+    """The memory is fed the clipped actions, so that other limits make another law of it."""
+    source = plant_for(controller) if env is None else resolve_env(env)
+    theirs = source and interface_of(source)
+    if theirs and not np.array_equal(theirs.actions.limits, controller.action.limits):
+        raise DistillError(
+            f"This law's memory depends on its action limits, which are not those of "
+            f"{theirs.name}, and an NPY file cannot hold them. Export it to .csv or .mat."
+        )
 
 
 def _restated(checked: Checked) -> Controller:

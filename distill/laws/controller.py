@@ -38,6 +38,19 @@ class Controller:
     history: list[Any] = field(default_factory=list, repr=False)
     memory: Memory | None = None
 
+    def __post_init__(self) -> None:
+        n, m = len(self.state_names), self.action.size
+        k = len(column_names(self)) - n
+        if np.shape(self.weights)[-1:] != (n + k,):
+            raise DistillError(
+                f"weights needs {n + k} columns, for {', '.join(column_names(self))}; "
+                f"got shape {np.shape(self.weights)}."
+            )
+        if memory := self.memory:
+            shapes = np.shape(memory.update), np.shape(memory.start)
+            if shapes != (needed := ((k, n + k + m + 1), (k, n + 1))):
+                raise DistillError(f"update and start need the shapes {needed}; got {shapes}.")
+
     @property
     def matrix(self) -> np.ndarray:
         """The coefficient matrix [weights | bias], m × (n + 1)."""

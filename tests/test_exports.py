@@ -344,7 +344,7 @@ class TestControllerFile:
     @pytest.mark.parametrize(
         ("change", "naming"),
         [
-            ({"format": 3, "novel": 1}, "format 3"),
+            ({"format": 4, "novel": 1}, "format 4"),
             ({"weights": [[1, 2], [3]]}, "weights"),
             ({"weights": [[1, float("nan")]]}, "finite"),
             ({"bias": [1, 2]}, "bias: expected 1"),

@@ -13,6 +13,7 @@ from distill.evaluation.distance import distance_along
 from distill.evaluation.figures import Descent
 from distill.fitting.context import Context
 from distill.fitting.data import Data, Found
+from distill.fitting.memory.equipping import with_memory
 from distill.fitting.regions.scheduling import schedule
 from distill.fitting.regions.widening import widely_scheduled
 from distill.fitting.request import Request
@@ -80,8 +81,10 @@ class Safe(Goal[PlantTask]):
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
         plant, wide = task.source, widely_scheduled(task, data, law, self.settings, self.context)
-        own_episodes = None
-        if plant.is_rig and not data.focus and self.settings.labels == "actor":
+        imitation, own_episodes = data.imitation, None
+        if plant.constrained and (filtered := with_memory(plant, data, law, self.settings)):
+            imitation, law = filtered, filtered.law
+        if (plant.is_rig or law.memory) and not data.focus and self.settings.labels == "actor":
             most = len(data.episodes.seeds)
             own_episodes = OwnEpisodes.within(task, self.budget, most, self.context.rng)
         search = partial(
@@ -90,13 +93,14 @@ class Safe(Goal[PlantTask]):
         if not plant.constrained:
             found = Found(wide.law if wide else law)
         elif wide is None:
-            found = search(data.imitation, law, data.focus.given if data.focus else None)
+            found = search(imitation, law, data.focus.given if data.focus else None)
         else:
             found = closest_safe_of_several(search, data.imitation, law, wide, own_episodes)
         loop = ClosedLoop(plant, found.law.numpy(), self.settings.margin)
         warn_of_caveats(loop, safe=found.safety != "unsafe")
         if isinstance(found.verdict, Refuted):
-            imitation, start = (wide, wide.law) if wide else (data.imitation, law)
+            several = wide and found.law.switches
+            imitation, start = (wide, wide.law) if several else (imitation, law)
             unrecorded = replace(self.context, points=[])
             in_the_way = obstacles(
                 loop.under(start.numpy()),

@@ -25,7 +25,7 @@ from distill.verification.verdicts import Statement
 def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> tuple[Controller, Figures]:
     """Beside its teacher, and with the distance of plain least squares for scale."""
     work, imitation = _work(task, goal), data.imitation
-    if imitation.anchor:
+    if imitation.anchor and not found.law.memory:
         spread = imitation.moments.spread
         names = titled(data.interface.state_names, data.interface.titles)
         imitation.anchor.warn_of_fragile(found.law.beside(spread), spread, names)

@@ -24,6 +24,8 @@ _MAX_CLIPPED_WORK = 1 << 24  # outputs per generation of a clipped search; more 
 # Shares of the actions' spread. A direction that moves them less is held to the anchor.
 _JITTERS, _FRAGILE_JITTERS = (1e-3, 1e-4, 1e-5), tuple(np.geomspace(0.1, 1e-6, 11))
 _PRICE, _FRAGILE_PRICE = 0.002, 0.025  # the share of the distance that this may cost
+# Large coefficients that cancel on the teacher's states cost no distance, but amplify sensor noise.
+_RIDGE = 1e-4
 _WELL_EXCITED = 0.01  # the jitter's share of such a direction's variance is less
 
 
@@ -134,6 +136,20 @@ class Imitation:
         """`coordinates`, with the `objective` in them."""
         around = self.coordinates(start, variance, free)
         return around, self.objective(around, self.clipping_matters(start), context)
+
+    def regularised(
+        self, start: Law, box: Tensor, free: Tensor, context: Context
+    ) -> tuple[Chart, Objective]:
+        """`around`, for a search that may visit states as far as `box` [n] and meets noise."""
+        variance = 1e-4 * self.moments.state_covariance.diagonal() + 1e-6 * box**2
+        around, distance = self.around(start, variance, free, context)
+
+        def with_ridge(params: Tensor) -> Tensor:
+            change = (around.laws(params).matrix - start.matrix)[..., :-1]
+            moved = (change * self.moments.spread / self.unit).square().sum((1, 2))
+            return distance(params).clamp(min=0) + _RIDGE / start.regions * moved
+
+        return around, with_ridge
 
     def _most_states(self, size: int) -> int:
         return max(_MAX_CLIPPED_WORK // (2 * max(size, 16) * self.actions.size), 20_000)

@@ -22,7 +22,7 @@ def lqr_corrections(plant: Plant, law: Law) -> Iterator[Law]:
     Each minimises Σ |u − law(x)|² + firmness · |x − middle|², with actions in half their range
     and states in the safe box's unit, about the middle of the initial box. It ignores any delay.
     """
-    if not plant.linear or law.switches:
+    if not plant.linear or law.switches or law.memory:
         return
     loop, n = ClosedLoop(replace(plant, delays=(0,) * law.actions.size), law), plant.states
     centre = loop.initial.mean(0)[None]

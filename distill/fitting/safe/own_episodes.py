@@ -15,7 +15,7 @@ from distill.core.seeds import search_seeds
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
 from distill.laws.law import Law
-from distill.task.task import Task
+from distill.task.task import PlantTask
 
 # Of the newest episodes in each round's distance. Alone, they would swing the law to and fro.
 WEIGHTS = 0.9, 0.5, 0.5, 0.3
@@ -24,12 +24,12 @@ _EPISODES = 256
 
 @dataclass(frozen=True)
 class OwnEpisodes:
-    task: Task
+    task: PlantTask
     seeds: np.ndarray
 
     @classmethod
     def within(
-        cls, task: Task, budget: int | None, most: int, rng: np.random.Generator
+        cls, task: PlantTask, budget: int | None, most: int, rng: np.random.Generator
     ) -> "OwnEpisodes | None":
         """None where the budget has no room for them. `most` are the episodes of a round."""
         left = (budget or np.inf) - task.env.steps_taken

@@ -22,8 +22,6 @@ from distill.laws.law import Law
 from distill.optimizers.optimizer import Objective
 from distill.plants.plant import Plant
 
-# Large coefficients that cancel on the teacher's states cost no distance, but amplify sensor noise.
-_RIDGE = 1e-4
 LARGE = 32  # coefficients, beyond which ranking alone is slow
 _MOST_SQP_STEPS, _POLISH_WORK, _POLISH_SIGMA = 60, 1e10, 1e-3
 _BLENDS = 64  # of the imitation and its best correction, that a first step may start from
@@ -77,19 +75,12 @@ class Program:
     def _around(self, start: Law) -> tuple[Chart, Objective]:
         """A little of the safe box is mixed into the coordinates: safety may need a direction that
         the teacher's states never excite."""
-        imitation, safe, seen = self.imitation, self.plant.safe, self.plant.sensed
-        variance, box = imitation.moments.state_covariance.diagonal(), safe.unit * safe.bounded
-        extra = variance.new_tensor(
-            1e-6 * (np.abs(seen.slopes[:, : len(box)]) @ box if seen else box) ** 2
+        safe, seen = self.plant.safe, self.plant.sensed
+        box = safe.unit * safe.bounded
+        box = np.abs(seen.slopes[:, : len(box)]) @ box if seen else box
+        return self.imitation.regularised(
+            start, start.parameters.new_tensor(box), self.free, self.context
         )
-        around, distance = imitation.around(start, 1e-4 * variance + extra, self.free, self.context)
-
-        def with_ridge(params: Tensor) -> Tensor:
-            change = (around.laws(params).matrix - start.matrix)[..., :-1]
-            moved = (change * imitation.moments.spread / imitation.unit).square().sum((1, 2))
-            return distance(params).clamp(min=0) + _RIDGE / start.regions * moved
-
-        return around, with_ridge
 
     def _rank(self, laws: Law, distance: Tensor) -> Tensor:
         """Below 1 for the laws that meet the constraints, by distance. The rest come after."""

@@ -17,6 +17,7 @@ from distill.core.settings import FitSettings
 from distill.fitting.context import Context
 from distill.fitting.data import Found
 from distill.fitting.match.imitation import Imitation
+from distill.fitting.memory.distance import FilteredImitation
 from distill.fitting.plans import plant_work
 from distill.fitting.safe.closed_form import MAX_STATES, ClosedForm
 from distill.fitting.safe.constraints import Constraints
@@ -50,6 +51,7 @@ _PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be pref
 _ANOTHER_IS_WORTH = 3  # the same, where the only proof is at another local optimum
 _BRIEF_WORK = 1e10  # operations in a search that is only asked whether there is a law
 _SETTLED = 0.1  # of the least distance: a law that is within this needs no more of its episodes
+_MOST_NEWTON_STEPS, _SURPRISE = 6, 10  # and by how much one that fails is damped
 _BLENDS = 8  # of a law and one with more slack
 
 
@@ -114,9 +116,10 @@ class Synthesis:
         self._aim_at(imitation.on(device))
         self._scenarios: Scenarios | None = None
         self._steps, self._slack = max(plant.interface.horizon, plant.steps_to_prove), _FIRST_SLACK
-        # The closed form is exact for a linear plant. Others get it once rollouts prove too short.
+        # The closed form is exact for a linear plant, and has the worst that a rig's noise can do.
+        # Others get it once rollouts prove too short.
         self._may_look_ahead = plant.endless and loop.moving <= MAX_STATES
-        self._looks_ahead = plant.linear
+        self._looks_ahead = plant.linear or plant.is_rig
         self._failures = self._searches = 0
         self._room = 0.0  # the least margin of the last candidate
         self._starved_at = 0.0  # the largest share of the budget that was too little for any proof
@@ -160,6 +163,8 @@ class Synthesis:
 
     def _along(self, own_episodes: OwnEpisodes, law: Law) -> tuple[Law, bool]:
         """From a law that survives: as `_survivor`, with the distance where the law itself goes."""
+        if isinstance(self._imitation, FilteredImitation):
+            return self._by_gauss_newton(own_episodes, self._imitation, law)
         given = law
         for weight in WEIGHTS:
             self._aim_at(imitation := own_episodes.imitation(law, self._imitation, weight))
@@ -169,6 +174,29 @@ class Synthesis:
                 break
             law = self._rounded(self._solve(law)[0])
         return (law, True) if law is given or self._survives(law) else self._survivor(law)
+
+    def _by_gauss_newton(
+        self, own_episodes: OwnEpisodes, imitation: FilteredImitation, law: Law
+    ) -> tuple[Law, bool]:
+        """The same for a law with memory. A step that does no good is taken again, shorter."""
+        measured = partial(
+            FilteredImitation.along_own_episodes, task=own_episodes.task, seeds=own_episodes.seeds
+        )
+        imitation = measured(imitation, law=law)
+        for _ in range(_MOST_NEWTON_STEPS):
+            self._aim_at(imitation)
+            self._searches = self._failures = 0
+            step, feasible = self._solve(law)
+            step, before = self._rounded(step), imitation.loss(law)
+            if not feasible or imitation.loss(step) > (1 - _SETTLED / 3) * before:
+                break
+            further = measured(imitation, law=step, surprise=0.5)
+            if further.loss(step) < before:
+                law, imitation = step, further
+            else:
+                imitation = imitation.damped(_SURPRISE)
+        self._aim_at(imitation)
+        return (law, True) if self._survives(law) else self._survivor(law)
 
     def _with_proof(self, closest: Law, ignoring_safety: float) -> tuple[Law, Verdict]:
         """Widen the slack with a quick try at each step. Try harder where it stops being cheap,

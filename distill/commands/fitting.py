@@ -99,7 +99,9 @@ def _check_controller_path(output: Path) -> None:
 def _summarise(controller: Controller, output: Path, as_json: bool) -> None:
     figures = Figures.from_metrics(controller.metrics)
     plant = plant_for(controller)
-    lines = [*control_law(controller), "", *summaries.overview(figures)]
+    reasons = (summaries.printable(each) for each in figures.memory_reasons or ())
+    lines = [*control_law(controller), *(textwrap.fill(each, 96) for each in reasons), ""]
+    lines += summaries.overview(figures)
     if figures.refinement:
         lines += summaries.before_and_after(figures.refinement)
     verdict = []

@@ -135,32 +135,24 @@ class FitSettings(SamplingSettings):
     ] = "actor"
     memory: Annotated[
         Literal["none", "rates", "observer"] | None,
-        Option("Goal safe: what the law adds to its sensors.", LAW, default="what the rig needs"),
+        Option("On a plant: what the law adds to its sensors.", LAW, default="what the rig needs"),
     ] = None
     integrate: Annotated[
         list[str] | None,
         Field(min_length=1),
-        Option("Goal safe: add the integrals of these sensors, or none.", LAW, default="as needed"),
+        Option(
+            "On a plant: add the integrals of these sensors, or none.", LAW, default="as needed"
+        ),
     ] = None
 
     @property
     def asks_for_memory(self) -> bool:
         return self.memory not in (None, "none") or self.integrate not in (None, ["none"])
 
-    @property
-    def rules_out_memory(self) -> bool:
-        chooses_states = self.features or self.max_features
-        return bool(
-            self.goal != "safe" or self.regions > 1 or chooses_states or self.labels != "actor"
-        )
-
     @model_validator(mode="after")
     def _options_fit_the_goal(self) -> "FitSettings":
-        if self.asks_for_memory and self.rules_out_memory:
-            raise ValueError(
-                "a law with memory is fitted on a plant with --goal safe, and without --regions, "
-                "--features, --max-features or --labels critic."
-            )
+        if self.asks_for_memory and self.labels != "actor":
+            raise ValueError("a law with memory imitates the actor, so leave out --labels critic.")
         if self.optimizer == "lstsq" and self.goal != "match":
             raise ValueError(f"lstsq can only match; goal {self.goal} needs es, nes or cem.")
         if self.action_noise and self.goal != "return":

@@ -211,6 +211,7 @@ class Figures:
     statement: Statement | None = None
     descent: Descent | None = None
     obstacles: list[str] | None = None  # where no law is safe: without any one of them, one is
+    memory_reasons: list[str] | None = None  # sentences on why the law has the memory it has
     seconds: float | None = None
     interrupted: bool | None = None
 
@@ -249,7 +250,14 @@ class Figures:
 
 
 # In `metrics`, these parts are one key each. Every other part is a key for each of its fields.
-_UNDER_ONE_KEY = ("teacher_name", "switching", "obstacles", "seconds", "interrupted")
+_UNDER_ONE_KEY = (
+    "teacher_name",
+    "switching",
+    "obstacles",
+    "memory_reasons",
+    "seconds",
+    "interrupted",
+)
 _adapter = cache(TypeAdapter)
 
 

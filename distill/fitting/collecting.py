@@ -19,6 +19,7 @@ from distill.fitting.match.anchor import anchor_on_readings
 from distill.fitting.match.critic_labels import critic_samples
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
+from distill.fitting.memory.equipping import around
 from distill.fitting.regions.by_region import ByRegion
 from distill.fitting.sensors import Trial, choose_sensors
 from distill.laws.controller import Controller, law_of
@@ -85,30 +86,31 @@ def collect_around(
         seeds, states = _with_neighbours(task, seeds, states, where.radius, usual, goal.context)
     local, visited = task.run_teacher(seeds, states), usual.trace.readings
     law = replace(law_of(given).map(visited.new_tensor), actions=actions)
-    # A search on return uses the samples only for their scales, which the usual states set.
+    interface = replace(
+        task.interface.renamed(given.state_names), action_names=given.action_names, dt=given.dt
+    )
+    free, regions = free_columns(interface, settings), [0]
+    if settings.max_features:
+        free[:-1] &= law_of(given).reads
+        if free[:-1].sum() > settings.max_features:
+            raise DistillError("refine does not choose states. Fit again with --max-features.")
+    if law.switches:
+        own = task.run_student(law, seeds, states, record=True).trace.law_inputs
+        regions = law.region(own).unique().tolist()
+    focus = Focus(seeds, states, where.weight, local, law, regions)
+    # A search on return uses the distance only for its scales, which the usual states set.
     weight = 0.0 if isinstance(goal, Return) else where.weight
+    if law.memory:
+        filtered = around(task, interface, usual.seeds, focus, free, weight, goal.budget)
+        return Data(interface, usual, filtered, filtered, focus)
     parts = [
         Samples(local.trace.readings, local.trace.outputs, weight),
         Samples(visited, actions.clip(law.outputs(visited)), 1 - weight),
     ]
     # What neither set of states decides stays as it was given.
     anchor = anchor_on_readings(task, usual.trace)
-    anchor = anchor and anchor.holding_to(law)
-    interface = replace(
-        task.interface.renamed(given.state_names), action_names=given.action_names, dt=given.dt
-    )
-    free = free_columns(interface, settings)
-    if settings.max_features:
-        free[:-1] &= law_of(given).reads
-        if free[:-1].sum() > settings.max_features:
-            raise DistillError("refine does not choose states. Fit again with --max-features.")
-    imitation = Imitation(parts, actions, free, anchor)
-    regions = [0]
-    if law.switches:
-        own = task.run_student(law, seeds, states, record=True).trace.readings
-        regions = law.region(own).unique().tolist()
-        imitation = ByRegion(imitation, law, regions)
-    focus = Focus(seeds, states, where.weight, local, law, regions)
+    imitation = Imitation(parts, actions, free, anchor and anchor.holding_to(law))
+    imitation = ByRegion(imitation, law, regions) if law.switches else imitation
     return Data(interface, usual, imitation, imitation, focus)
 
 

@@ -1,6 +1,6 @@
 """What a goal works from, and what it hands back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,8 @@ class Data:
     plain: Imitation  # before a critic has improved on the actions
     imitation: Imitation  # the distance to minimise
     focus: Focus | None = None
+    reasons: list[str] = field(default_factory=list)  # for the memory that the law was given
+    unseen: list[str] = field(default_factory=list)  # states that the teacher has, and it lacks
 
     @property
     def start(self) -> Law:
@@ -50,6 +52,7 @@ class Found(NamedTuple):
     verdict: Verdict | None = None
     descent: Descent | None = None
     obstacles: list[str] | None = None  # as in `Figures`
+    memory_reasons: list[str] | None = None
 
 
 def as_controller(found: Found, task: Task, data: Data, settings: FitSettings) -> Controller:

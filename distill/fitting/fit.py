@@ -57,8 +57,7 @@ def fit(
         task = open_task(source, teacher, request.setup, config, settings.horizon)
     with task, choose_goal(task, settings, request) as goal:
         collected = collect(task, goal)
-        law = goal.imitate(collected)
-        found = goal.improve(task, law, collected)
+        found = goal.find(task, collected)
         controller, figures = measure(task, goal, found, collected)
     controller = request.deliver(controller, figures, inputs)
     if worse := shortfall(controller, figures, task.plant):

@@ -13,7 +13,7 @@ from distill.evaluation.distance import distance_along
 from distill.evaluation.figures import Descent
 from distill.fitting.context import Context
 from distill.fitting.data import Data, Found
-from distill.fitting.memory.equipping import with_memory
+from distill.fitting.memory.equipping import memories
 from distill.fitting.regions.scheduling import schedule
 from distill.fitting.regions.widening import widely_scheduled
 from distill.fitting.request import Request
@@ -59,6 +59,14 @@ class Goal(ABC, Generic[T]):
     @abstractmethod
     def improve(self, task: T, law: Law, data: Data) -> Found: ...
 
+    def find(self, task: T, data: Data) -> Found:
+        """Give the law any memory that it needs, imitate, and improve on that."""
+        return self._with(task, next(memories(task, data, self.settings, self.context.rng)))
+
+    def _with(self, task: T, data: Data) -> Found:
+        found = self.improve(task, self.imitate(data), data)
+        return found._replace(memory_reasons=data.reasons or None)
+
 
 class Match(Goal[Task]):
     """The least distance to the teacher. Imitating is the whole of its search."""
@@ -67,9 +75,13 @@ class Match(Goal[Task]):
         return data.imitation.solve(data.start, self.settings, self.context)
 
     def improve(self, task: Task, law: Law, data: Data) -> Found:
+        settings, context = self.settings, self.context
+        if law.memory:
+            wide = widely_scheduled(task, data, law, settings, context)
+            several = [wide.solve(wide.law, settings, context)] if wide else []
+            return Found(min([law, *several], key=data.imitation.distance))
         if (focus := data.focus) is None:
-            regions = self.settings.regions
-            return Found(schedule(data.imitation, law, regions, self.settings, self.context))
+            return Found(schedule(data.imitation, law, settings.regions, settings, context))
         if not law.actions.discrete:
             return Found(law)
         # Closer scores do not always mean fewer different choices.
@@ -79,36 +91,50 @@ class Match(Goal[Task]):
 class Safe(Goal[PlantTask]):
     """The least distance among the laws that keep the plant safe."""
 
+    def imitate(self, data: Data) -> Law:
+        """One law with memory comes closer only once it is safe, since its episodes then count."""
+        alone = data.focus or self.settings.regions == 1
+        return data.start if data.start.memory and alone else super().imitate(data)
+
+    def find(self, task: PlantTask, data: Data) -> Found:
+        """Where no law is safe, it tries more memory, and then looks for what is in the way."""
+        plant, settings, unrecorded = task.source, self.settings, replace(self.context, points=[])
+        options = memories(task, data, settings, self.context.rng)
+        found = self._with(task, simplest := next(options))
+        loop, unrecorded.kernel_steps = ClosedLoop(plant, found.law.numpy(), settings.margin), 0
+        for more in options if found.safety == "unsafe" else ():
+            seems_safe = brief_search(
+                more.imitation, settings, unrecorded, loop.under(more.start.numpy())
+            )
+            if seems_safe is not None and (other := self._with(task, more)).safety != "unsafe":
+                found = other
+                break
+        if isinstance(found.verdict, Refuted):
+            start = replace(self, context=unrecorded).imitate(simplest)
+            search = partial(brief_search, simplest.imitation, settings, unrecorded)
+            hidden = [f"that the law cannot see {', '.join(simplest.unseen)}"] * bool(
+                simplest.unseen
+            )
+            found = found._replace(obstacles=hidden + obstacles(loop.under(start.numpy()), search))
+        self.context.kernel_steps += unrecorded.kernel_steps
+        warn_of_caveats(loop.under(found.law.numpy()), safe=found.safety != "unsafe")
+        return found
+
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
         plant, wide = task.source, widely_scheduled(task, data, law, self.settings, self.context)
-        imitation, own_episodes = data.imitation, None
-        if plant.constrained and (filtered := with_memory(plant, data, law, self.settings)):
-            imitation, law = filtered, filtered.law
-        if (plant.is_rig or law.memory) and not data.focus and self.settings.labels == "actor":
+        if not plant.constrained:
+            law = Goal.imitate(self, data) if law.memory and not wide else law
+            return Found(wide.law if wide else law)
+        own_episodes = None
+        if plant.is_rig and not (law.memory or data.focus) and self.settings.labels == "actor":
             most = len(data.episodes.seeds)
             own_episodes = OwnEpisodes.within(task, self.budget, most, self.context.rng)
         search = partial(
             closest_safe, plant, self.settings, self.context, own_episodes=own_episodes
         )
-        if not plant.constrained:
-            found = Found(wide.law if wide else law)
-        elif wide is None:
-            found = search(imitation, law, data.focus.given if data.focus else None)
-        else:
-            found = closest_safe_of_several(search, data.imitation, law, wide, own_episodes)
-        loop = ClosedLoop(plant, found.law.numpy(), self.settings.margin)
-        warn_of_caveats(loop, safe=found.safety != "unsafe")
-        if isinstance(found.verdict, Refuted):
-            several = wide and found.law.switches
-            imitation, start = (wide, wide.law) if several else (imitation, law)
-            unrecorded = replace(self.context, points=[])
-            in_the_way = obstacles(
-                loop.under(start.numpy()),
-                partial(brief_search, imitation, self.settings, unrecorded),
-            )
-            self.context.kernel_steps = unrecorded.kernel_steps
-            return found._replace(obstacles=in_the_way)
-        return found
+        if wide is None:
+            return search(data.imitation, law, data.focus.given if data.focus else None)
+        return closest_safe_of_several(search, data.imitation, law, wide, own_episodes)
 
 
 class Return(Goal[T]):
@@ -126,12 +152,13 @@ class PlantReturn(Return[PlantTask]):
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
         settings, context = self.settings, self.context
-        starts = [law]
+        starts = [law, *([] if data.focus else data.imitation.corrections(task.source, law))]
         if wide := widely_scheduled(task, data, law, settings, context):
             # Several laws should do no worse than the best single one.
             half = settings.model_copy(update={"budget": self.budget and self.budget // 2})
             single = maximise_return(task, starts, data, half, context)
-            starts = [wide.law, wide.law.with_locals(single.matrix)]
+            starts = [wide.law, wide.everywhere(single, wide.law)]
+            data = replace(data, imitation=wide) if law.memory else data
         found = maximise_return(task, starts, data, settings, context)
         return Found(found, descent=None if data.focus else Descent("imitation"))
 
@@ -164,6 +191,8 @@ def choose_goal(task: Task, settings: FitSettings, request: Request) -> Iterator
     context = Context.seeded(settings.seed, request.setup.device)
     if settings.goal == "safe":
         need_plant(task.source, "Keeping a controller safe" if refining else "--goal safe")
+    if settings.asks_for_memory:
+        need_plant(task.source, "A law with memory (--memory, --integrate)")
     task.need_teacher()
     context.used = str(task.device)
     if settings.goal == "return" and isinstance(task, GymTask):

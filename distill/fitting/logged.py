@@ -71,6 +71,11 @@ def fit_log(
         raise DistillError(
             "--data runs no episodes and asks no critic, so its goal is always match."
         )
+    if settings.asks_for_memory:
+        raise DistillError(
+            "--memory and --integrate need a plant's file and a teacher, and no --data: a law with "
+            "memory is fitted along its own episodes."
+        )
     context = Context.seeded(settings.seed, setup.device)
     device = context.place(work=0)
     known = None if source is None else interface_of(source)

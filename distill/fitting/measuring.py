@@ -9,7 +9,7 @@ from distill.core.seeds import report_seeds
 from distill.core.settings import FitSettings
 from distill.core.spaces import titled
 from distill.evaluation.closed_loop import equilibrium, performance, run_both, run_counting
-from distill.evaluation.distance import distance_along
+from distill.evaluation.distance import along_its_own, distance_along
 from distill.evaluation.figures import Baseline, Figures, Refinement, Standing, Work
 from distill.fitting.data import Data, Found, as_controller
 from distill.fitting.goals import Goal
@@ -43,22 +43,29 @@ def measure_change(
     assert focus is not None
     if focus.states is None:  # that episode was fitted to, so it is no longer fresh
         seeds = np.where(np.isin(seeds, focus.seeds), seeds.max() + 1, seeds)
-    fresh = task.run_teacher(seeds)
+    fresh, own = task.run_teacher(seeds), bool(before.memory)
+
+    def distance(law: Law, its: Episodes, teachers: Episodes) -> float:
+        return (
+            along_its_own(task, law, its).policy_distance if own else distance_along(law, teachers)
+        )
 
     def standing(law: Law, run: Episodes) -> Standing:
         overall = performance(task, run)
+        local = task.run_student(law, focus.seeds, focus.states, record=own)
         return Standing(
-            local_distance=distance_along(law, focus.episodes),
-            local_return=float(task.run_student(law, focus.seeds, focus.states).returns.mean()),
-            policy_distance=distance_along(law, fresh),
+            local_distance=distance(law, local, focus.episodes),
+            local_return=float(local.returns.mean()),
+            policy_distance=distance(law, run, fresh),
             return_mean=overall.return_mean,
             return_stderr=overall.return_stderr,
             safe_rate=overall.safe_rate,
             requirements=overall.requirements,
         )
 
-    run, switching = run_counting(task, found.law, seeds)
-    change = Refinement(standing(before, task.run_student(before, seeds)), standing(found.law, run))
+    run, switching = run_counting(task, found.law, seeds, record=own)
+    earlier = task.run_student(before, seeds, record=own)
+    change = Refinement(standing(before, earlier), standing(found.law, run))
     name = task.need_teacher().name
     figures = Figures(refinement=change, work=work, teacher_name=name, switching=switching)
     return _completed(task, goal, found, data, figures)
@@ -90,5 +97,6 @@ def _completed(
             statement=statement,
             descent=found.descent,
             obstacles=found.obstacles,
+            memory_reasons=found.memory_reasons,
         ),
     )

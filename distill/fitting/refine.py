@@ -48,11 +48,11 @@ def refine(
         raise DistillError("Say where to refine, with --state or --reset-seed.")
 
     given = open_controller(controller, env, request.setup.env_kwargs)
-    if given.memory:
-        raise DistillError("refine cannot change a law that has memory.")
     settings = replace(request, keywords=rest).settings(_inherited(given))
     if settings.regions != law_of(given).regions:
         raise DistillError("refine keeps a controller's regions. For another number, fit again.")
+    if settings.memory or settings.integrate:
+        raise DistillError("refine keeps a controller's memory. For another kind, fit again.")
     with writing(output) as inputs:  # it may replace the controller itself, and no other input
         protect_inputs(given)
         if not isinstance(controller, Controller) and not _same_file(controller, output):
@@ -62,8 +62,7 @@ def refine(
         seeds = reset_seeds_in(state) if where.reset_seed is None else None
     with task, choose_goal(task, settings, request) as goal:
         collected = collect_around(task, goal, given, starts, seeds, where)
-        law = goal.imitate(collected)
-        found = goal.improve(task, law, collected)
+        found = goal.find(task, collected)
         refined, figures = measure_change(task, goal, found, collected, law_of(given))
     if settings.goal != "match" and np.array_equal(refined.matrix, given.matrix):
         warn("Nothing better was found, so the coefficients are unchanged.")

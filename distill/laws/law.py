@@ -131,8 +131,12 @@ class Law:
 
     @property
     def reads(self) -> Array:
-        """The observations [n] that its actions may depend on."""
-        return self._rows.weights.any(-2)
+        """The readings [n] that its actions may depend on."""
+        read = self._rows.weights.any(-2)
+        if not self.memory:
+            return read
+        n = self.memory.start.shape[-1] - 1
+        return read[:n] | self.memory.update[:, :n].any(0) | self.memory.start[:, :n].any(0)
 
     def local(self, region: int) -> "Law":
         """That region's law, in force everywhere."""

@@ -43,6 +43,11 @@ class ClosedLoop(OpenLoop):
         before = part(state, 0, self.moving - len(self.law.memory_names))
         return join(join(before, memory), part(state, self.moving, self.size))
 
+    def of_open(self, starts: np.ndarray) -> np.ndarray:
+        """Its own starts [B, N], from those of its open loop. It has no gain tolerance."""
+        k = len(self.law.memory_names)
+        return np.insert(starts, [self.moving - k] * k, 0, axis=1)
+
     @property
     def constants(self) -> tuple[Range, ...]:
         tolerance = self.gain_tolerance

@@ -17,8 +17,10 @@ from distill.fitting.match.anchor import Anchor
 from distill.fitting.match.objectives import ClippedObjective, MomentObjective
 from distill.fitting.match.whitening import Chart, Coordinates, Moments, Samples, whiten
 from distill.fitting.plans import for_imitation
+from distill.fitting.regions.charts import for_return
 from distill.laws.law import Law
 from distill.optimizers.optimizer import Objective
+from distill.plants.plant import Plant
 
 _MAX_CLIPPED_WORK = 1 << 24  # outputs per generation of a clipped search; more states are thinned
 # Shares of the actions' spread. A direction that moves them less is held to the anchor.
@@ -112,6 +114,23 @@ class Imitation:
             total += weight * errors.square().sum(1).mean().item()
         return total
 
+    def distance(self, law: Law) -> float:
+        """The same, measured anew where `loss` is only a model of it."""
+        return self.loss(law)
+
+    def blends(self, law: Law, other: Law, shares: Sequence[float]) -> Law:
+        """The batch of laws that lie those shares of the way to the `other`."""
+        along = law.parameters.new_tensor(shares)[:, None]
+        return law.map(lambda own: own.lerp(other.parameters, along))
+
+    def everywhere(self, one: Law, gated: Law) -> Law:
+        """The `one` law in every region of the other."""
+        return gated.with_locals(one.matrix)
+
+    def corrections(self, plant: Plant, law: Law) -> Iterator[Law]:
+        """Laws that may hold the plant better, for a search to start from."""
+        yield from ()
+
     def rounded(self, law: Law) -> Law:
         """With the coefficients that may change as float32 holds them."""
         return law.rounded()
@@ -150,6 +169,11 @@ class Imitation:
             return distance(params).clamp(min=0) + _RIDGE / start.regions * moved
 
         return around, with_ridge
+
+    def for_return(self, start: Law, variance: Tensor, regions: Sequence[int] | None) -> Chart:
+        """For a search that may change a gate, or else only those `regions`."""
+        basis = self.coordinates(start, variance, self.searched).basis
+        return for_return(start, basis, self.unit, self.moments, regions)
 
     def _most_states(self, size: int) -> int:
         return max(_MAX_CLIPPED_WORK // (2 * max(size, 16) * self.actions.size), 20_000)

@@ -1,4 +1,4 @@
-"""Which memory a law needs on a rig, from the rig linearised where its teacher settles."""
+"""Which estimator a law needs on a rig, from the rig linearised where its teacher settles."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -7,186 +7,137 @@ import numpy as np
 from scipy.linalg import null_space, solve_discrete_are
 
 from distill.core.duals import NUMPY_DUALS, jacobian, seeded
-from distill.core.errors import DistillError, suggest
-from distill.core.progress import note
+from distill.core.errors import DistillError
 from distill.core.spaces import Interface
-from distill.fitting.memory.filters import Estimator, Integrated, Observer, Rates
-from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import MARGINAL, at_constants, operating_point
+from distill.fitting.memory.estimators import Estimator, Observer, Rates
 from distill.loops.open_loop import OpenLoop
-from distill.loops.worst_cases import LinearMargins, extreme_constants
 from distill.plants.plant import Plant
 from distill.sim.episodes import Episodes
 
 _SHOWN = 1e-6  # of a direction's size, below which what is left of it counts as nothing
+_NOTICED = 1e-3  # of a direction, from which on a state has a part in it
+_STANDS_STILL = 1e-5  # a modulus this near 1. Rounding splits a double eigenvalue by about 1e-8.
 _DRIFTS = np.geomspace(1e-10, 1, 11)  # variances of a step's error, for a Kalman filter
-_PARALLEL = 0.7  # the cosine between a sensor and a margin, from which on it can stand for that
 
 
-class _Local(NamedTuple):
+class LinearRig(NamedTuple):
     """z' = A z + B u + c and y = C z + d, for the states and then the actions on their way.
 
-    The teacher sees O z. Parameters are at the middle of their ranges.
+    The teacher sees `seen` z. Parameters are at the middle of their ranges.
     """
 
+    plant: Plant
     A: np.ndarray
     B: np.ndarray
     c: np.ndarray
-    C: np.ndarray
+    C: np.ndarray  # zero for a sensor that the law may not read
     d: np.ndarray
-    O: np.ndarray  # noqa: E741
+    seen: np.ndarray
     sizes: np.ndarray  # of the entries of z in the teacher's episodes
+    teacher_is_told: bool  # of a parameter that has a range
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, plant: Plant, episodes: Episodes) -> "_Local":
+    def of(cls, plant: Plant, episodes: Episodes, used: np.ndarray) -> "LinearRig":
         loop, trace = OpenLoop(plant), episodes.trace
-        visited = (trace.inner if trace.inner.numel() else trace.states).cpu().numpy()
-        n, state, action = loop.moving, loop.initial.mean(0), trace.outputs.median(0).values.numpy()
-        state[:n], width = np.median(visited[:, :n], axis=0), n + len(action)
-        z, u = seeded(state[None], width), seeded(action[None], width, n)
-        z.derivative[:, n:] = 0
+        n, size, state = loop.moving, loop.size, loop.initial.mean(0)
+        visited = (trace.inner if trace.inner.numel() else trace.states).cpu().numpy()[:, :n]
+        visited = visited[:: len(visited) // 50_000 + 1]
+        state[:n], action = np.median(visited, axis=0), trace.outputs.median(0).values.cpu().numpy()
+        width = size + len(action)
+        z, u = seeded(state[None], width), seeded(action[None], width, size)
         calm = seeded(loop.calm(state[None]), width, width)
         after = loop.hold(z, loop.send(z, u, NUMPY_DUALS), calm, NUMPY_DUALS)
         read, observed = (see(z, calm, NUMPY_DUALS) for see in (loop.read, loop.observe))
-        steps, C, O = (np.nan_to_num(jacobian(each, width)[0]) for each in (after, read, observed))  # noqa: E741
-        A, B, C, O = steps[:n, :n], steps[:n, n:], C[:, :n], O[:, :n]  # noqa: E741
+        steps, C, seen = (np.nan_to_num(jacobian(v, width)[0]) for v in (after, read, observed))
+        A, B, C = steps[:n, :n], steps[:n, size:], C[:, :n] * used[:, None]
         c, d = after.value[0, :n] - A @ state[:n] - B @ action, read.value[0] - C @ state[:n]
-        sizes = visited[:, :n].std(0)
-        return cls(A, B, c, C, d, O, np.where(sizes > 0, sizes, 1))
+        sizes = np.where(visited.std(0) > 0, visited.std(0), 1)
+        return cls(plant, A, B, c, C, d, seen[:, :n], sizes, bool(seen[:, n:size].any()))
 
-    def hidden(self, derivatives: int, states: int) -> np.ndarray:
-        """Directions [states, ·] that neither the readings nor so many of their rates show."""
-        scale = self.sizes[:states]
-        change = (self.A[:states, :states] - np.eye(states)) * scale / scale[:, None]
-        rows, shown = self.C[:, :states] * scale, np.zeros((0, states))
+    def _scaled(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A, C and `seen`, on the plant's own states in their usual sizes."""
+        n, scale = self.plant.states, self.sizes[: self.plant.states]
+        A = self.A[:n, :n] * scale / scale[:, None]
+        return A, self.C[:, :n] * scale, self.seen[:, :n] * scale
+
+    def _hidden(self, derivatives: int) -> np.ndarray:
+        """Orthonormal directions [n, ·] that neither the readings nor so many rates show."""
+        A, rows, _ = self._scaled()
+        hidden, change = np.eye(len(A)), A - np.eye(len(A))
+        change /= np.linalg.norm(change, axis=1).max() + 1e-300
         for _ in range(derivatives + 1):
-            lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-            shown = np.vstack([shown, rows := rows / lengths.clip(min=1e-300)])
-            rows = rows @ change
-        return np.asarray(null_space(shown, rcond=_SHOWN))
+            rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-300)
+            _, values, axes = np.linalg.svd(rows @ hidden)
+            shown = (hidden @ axes[: (values > _SHOWN).sum()].T).T
+            if not len(shown):
+                break
+            hidden, rows = hidden @ null_space(shown @ hidden), shown @ change
+            if not hidden.size:
+                break
+        return hidden
 
-    def determines(self, derivatives: int, states: int) -> bool:
-        """Whether those give all that the teacher sees of the states."""
-        seen = self.O[:, :states] * self.sizes[:states]
-        left = np.abs(seen @ self.hidden(derivatives, states)).max(1, initial=0)
-        return bool((left <= 1e-3 * np.abs(seen).max(1)).all())
+    def unseen(self, derivatives: int) -> list[str]:
+        """The states that the teacher goes by, and that the readings and so many rates lack."""
+        hidden, seen = self._hidden(derivatives), self._scaled()[2]
+        sizes = np.abs(seen).max(1, keepdims=True).clip(min=1e-300)
+        if np.abs(seen @ hidden / sizes).max(initial=0) <= _NOTICED:
+            return []
+        lacking = (np.linalg.norm(hidden, axis=1) > _NOTICED) & seen.any(0)
+        return [self.plant.state_names[index] for index in np.flatnonzero(lacking)]
 
+    def check_none_hidden(self) -> None:
+        """A mode that no reading ever shows must die out by itself, if anything bounds it.
 
-def choose_estimator(
-    plant: Plant, interface: Interface, episodes: Episodes, kind: str | None
-) -> Estimator:
-    """Of that `kind`, or else the simplest that gives the states that the teacher sees."""
-    local = _Local.of(plant, episodes)
-    if kind is None and local.determines(0, plant.states):
-        kind = "none"
-    elif kind is None and local.determines(1, plant.states):
-        kind = "rates"
-        note(
-            "Adding filtered rates: with those, the sensors give the states that the teacher sees."
-        )
-    elif kind is None:
-        kind = "observer"
-        note("Adding an observer: the sensors and their rates do not give what the teacher sees.")
-    if kind != "none":
-        _check_none_hidden(plant, local)
-    if kind == "observer":
-        return _observer(plant, local)
-    return Rates.of(interface, interface.states if kind == "rates" else 0)
-
-
-def _check_none_hidden(plant: Plant, local: _Local) -> None:
-    """A mode that no reading ever shows must die out by itself, unless nothing bounds it."""
-    n, hidden = plant.states, local.hidden(plant.states, plant.states)
-    scaled = local.A[:n, :n] * local.sizes[:n] / local.sizes[:n, None]
-    values, vectors = np.linalg.eig(hidden.T @ scaled @ hidden)
-    for value, mode in zip(values, np.abs(hidden @ vectors).T, strict=True):
-        if abs(value) > 1 + _SHOWN and (mode > 1e-3)[plant.safe.bounded].any():
-            name = plant.state_names[int((mode * plant.safe.bounded).argmax())]
-            raise DistillError(
-                f"The sensors of {plant.name} never show {name}, which does not come to rest by "
-                "itself. No law can hold it: add a sensor that depends on it."
-            )
-
-
-def _observer(plant: Plant, local: _Local) -> Observer:
-    """Its tunings are Kalman filters, from one that trusts the model to one that does not."""
-    n, loop, (A, C, sizes) = plant.states, OpenLoop(plant), (local.A, local.C, local.sizes)
-    errors = np.zeros(len(C))
-    if sensors := plant.sensors:
-        errors = sensors.noise + sensors.resolution / 2
-    noise = np.diag(np.maximum(errors, 1e-3 * np.abs(C) @ sizes) ** 2 + 1e-300)
-    gains = []
-    for drift in _DRIFTS:
-        with suppress(ValueError):
-            P = solve_discrete_are(A[:n, :n].T, C[:, :n].T, drift * np.diag(sizes[:n] ** 2), noise)
-            gains.append(
-                A[:n, :n] @ P @ C[:, :n].T @ np.linalg.inv(C[:, :n] @ P @ C[:, :n].T + noise)
-            )
-    gains = gains or [np.zeros((n, len(C)))]
-    usual = np.abs(gains[len(gains) // 2]) + 1e-2 * np.outer(
-        sizes[:n], 1 / (np.abs(C) @ sizes + 1e-300)
-    )
-
-    # The first estimate is the likeliest start, given the first readings.
-    middle, prior = loop.initial.mean(0)[: loop.moving], np.ptp(loop.initial, axis=0)[: loop.moving]
-    first = (prior**2 * C).T @ np.linalg.inv(prior**2 * C @ C.T + noise)
-    start = np.column_stack([first, middle - first @ (C @ middle + local.d)])
-    names = tuple(f"{name}_estimate" for name in plant.state_names) + loop.memory
-    tunings = (np.array(gains) / usual).reshape(len(gains), -1)
-    return Observer(names, *local[:5], start, tunings, usual)
-
-
-def integrals(loop: ClosedLoop, asked: list[str] | None) -> tuple[Integrated, ...]:
-    """Those `asked` for, or else those without which a range breaks a lasting requirement.
-
-    Each has the reading at which the requirement has the most room as its target.
-    """
-    names = loop.plant.interface.state_names
-    for name in set(asked or ()) - {"none"}:
-        if name not in names:
-            hint = suggest(name, names) or f" The law reads {', '.join(names)}."
-            raise DistillError(f"--integrate: there is no sensor {name!r}.{hint}")
-    point, n = operating_point(loop), loop.plant.states
-    state, margins = point.local.state[None], LinearMargins.at(loop, point.local)
-    read = loop.read(seeded(state, n), seeded(loop.calm(state), n, n), NUMPY_DUALS)
-    readings, slopes = read.value[0], np.nan_to_num(jacobian(read, n)[0])
-    lasting = margins.necessary & (margins.spans[:, 1] == np.inf)
-    values, directions = margins.values[lasting], margins.by_state[lasting]
-    # A margin changes by `shares` [s, K] times a reading, where the two are parallel.
-    lengths = np.linalg.norm(slopes, axis=1, keepdims=True).clip(min=1e-300)
-    along = slopes @ directions[:, :n].T / lengths
-    parallel = np.abs(along) > _PARALLEL * np.linalg.norm(directions[:, :n], axis=1)
-    shares = np.where(parallel, along / lengths, 0)
-
-    def integrated(index: int) -> Integrated:
-        ends = readings[index] - values / np.where(shares[index], shares[index], np.nan)
-        low, high = ends[shares[index] > 0], ends[shares[index] < 0]
-        if not (len(low) and len(high)):
-            return Integrated(index, 0.0 if not parallel[index].any() else float(readings[index]))
-        middle, width = (low.max() + high.min()) / 2, high.min() - low.max()
-        return Integrated(index, float(f"{middle:.9g}") if abs(middle) > MARGINAL * width else 0.0)
-
-    if asked is not None:
-        return tuple(
-            integrated(names.index(name)) for name in dict.fromkeys(asked) if name in names
-        )
-    rests = [
-        each.local.state
-        for each in at_constants(loop, point, extreme_constants(loop))
-        if each.at_rest
-    ]
-    swings = np.ptp(np.reshape(rests or state, (-1, loop.size)) @ directions.T, axis=0)
-    chosen = []
-    for index, (name, share) in enumerate(zip(names, shares, strict=True)):
-        sides = [np.flatnonzero(sign * share > 0) for sign in (1, -1)]
-        if all(map(len, sides)) and len(chosen) < loop.law.actions.size:
-            room = sum((values[side] / np.abs(share[side])).min() for side in sides)
-            if (swing := (swings / np.where(share, np.abs(share), np.inf)).max()) > room:
-                chosen.append(integrated(index))
-                shares[:, share != 0] = 0
-                note(
-                    f"Adding the integral of {name}: the ranges would move its equilibrium by "
-                    f"{swing:.3g}, and it has {room:.3g} to settle in."
+        One that only stands still is let pass where the teacher does without it too.
+        """
+        plant, (A, _, seen), hidden = self.plant, self._scaled(), self._hidden(self.plant.states)
+        nodes = ((each, node) for each in plant.requirements for node in each.clauses)
+        named = {index for each, node in nodes for index in each.definitions.reads(node)}
+        bounded = plant.safe.bounded | np.isin(np.arange(plant.states), list(named))
+        values, vectors = np.linalg.eig(hidden.T @ A @ hidden)
+        for value, mode in zip(np.abs(values), (hidden @ vectors).T, strict=True):
+            is_seen = np.abs(seen @ mode).max() > _NOTICED * np.abs(seen).max()
+            parts = np.abs(mode) * bounded
+            if value > 1 + (-1 if is_seen else 1) * _STANDS_STILL and parts.max() > _NOTICED:
+                raise DistillError(
+                    f"The sensors of {plant.name} never show {plant.state_names[parts.argmax()]}, "
+                    "which does not come to rest by itself, so no law can hold it. Give the law a "
+                    "sensor that depends on it, or pass --memory none to fit all the same."
                 )
-    return tuple(chosen)
+
+    def estimator(self, kind: str, interface: Interface) -> Estimator:
+        if kind == "observer":
+            return self._observer()
+        moving = np.flatnonzero(self.C.any(1)).tolist()
+        return Rates.of(interface, moving if kind == "rates" else [])
+
+    def _observer(self) -> Observer:
+        """Its tunings are Kalman filters, from one that trusts the model to one that does not."""
+        plant, loop, n = self.plant, OpenLoop(self.plant), self.plant.states
+        A, C, sizes = self.A[:n, :n], self.C[:, :n], self.sizes[:n]
+        swings, errors = np.abs(C) @ sizes, np.zeros(len(C))
+        if sensors := plant.sensors:
+            errors = sensors.noise + sensors.resolution / 2
+        swings, used = np.where(swings > 0, swings, 1), swings > 0
+        noise, gains = np.diag(np.maximum(errors / swings, 1e-3) ** 2), []
+        A, C = A * sizes / sizes[:, None], C * sizes / swings[:, None]
+        hidden = self._hidden(n)
+        A -= 0.5 * A @ hidden @ hidden.T  # no gain can move those modes, so they need none
+        for drift in _DRIFTS:
+            with suppress(ValueError):
+                P = solve_discrete_are(A.T, C.T, drift * np.eye(n), noise)
+                gains.append(A @ P @ C.T @ np.linalg.inv(C @ P @ C.T + noise))
+        gains = gains or [0 * C.T]
+        usual = np.abs(gains[len(gains) // 2]) + 1e-2
+        tunings = (np.array(gains) / usual).reshape(len(gains), -1)
+
+        # The first estimate is the likeliest start, given the first readings.
+        middle, prior = loop.initial.mean(0)[: loop.moving], np.ptp(plant.initial, axis=0) / sizes
+        first = (prior**2 * C).T @ np.linalg.inv(prior**2 * C @ C.T + noise)
+        first = np.pad(first * sizes[:, None] / swings, ((0, loop.moving - n), (0, 0)))
+        start = np.column_stack([first, middle - first @ (self.C @ middle + self.d)])
+        names = [f"{name}_estimate" for name in plant.state_names]
+        names += [name.replace(" due in ", "_due_in_") for name in loop.memory]
+        scale = usual * sizes[:, None] / swings * used
+        return Observer(tuple(names), self.A, self.B, self.c, self.C, self.d, start, tunings, scale)

@@ -6,7 +6,7 @@ change in each coefficient.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,28 +14,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill.core.operations import NUMPY
 from distill.core.progress import progress
+from distill.core.settings import SearchSettings
 from distill.fitting.context import Context
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Chart, Samples
+from distill.fitting.memory.episodes import Recording, Runs
 from distill.fitting.memory.filters import Filters
+from distill.fitting.plans import for_imitation
 from distill.laws.law import Law
-from distill.loops.closed_loop import ClosedLoop
 from distill.optimizers.optimizer import Objective
-from distill.plants.stepping import RungeKutta
-from distill.sim.episodes import Episodes
-from distill.task.task import PlantTask
+from distill.plants.plant import Plant
 
-_EPISODES = 96
-_NUDGE = 1e-3  # of a coefficient's usual size
+MOST_STEPS = 8  # of Gauss-Newton
+SHARES = 1.0, 0.6, 0.3, 0.1  # of a step, that are tried
+_SETTLED = 0.02  # of the distance: a step that gains less is the last
+_NUDGE = -1e-3  # of a coefficient's usual size
 # What a change of one usual size counts for beside the model, as a share of the distance; and in
-# the coordinates of a search, as a share of the teacher's mean square action.
+# the coordinates of a search, as a share of the variance of the teacher's actions.
 _DAMPING, _FLOOR = 0.02, 1e-3
-# Laws [P] → their actions less the teacher's [P, N, m], on the same N steps of episodes.
-Errors = Callable[[Law], np.ndarray]
-# Rounding would hide a small change, so it is taken for noise of its size.
-_SMOOTH = {**NUMPY, "round": lambda values, steps, shares: values + shares * steps / 2}
 
 
 class _Model(NamedTuple):
@@ -73,64 +70,59 @@ class _Chart:
 
 
 class FilteredImitation(Imitation):
-    """At first it is on the teacher's episodes, with the filters run along those.
+    """Of laws with those `filters` and the gate of `law`. Only `regions` may change, where given.
 
-    Its samples are those of the features, and only give the sizes of things.
+    The `samples` are of [y; m] under that law, and give the sizes of things. The model is at first
+    measured on the `first` episodes, and then on the law's `own`. `integrals` [m, width] are gains
+    that they might have, for an integral time of one step.
     """
 
-    def __init__(self, filters: Filters, episodes: Episodes, bias: bool) -> None:
-        self.filters, self._damping = filters, _DAMPING
-        recording, tunings = _Recording.of(episodes), torch.tensor(filters.estimator.tunings)
-        fits = [recording.fitted(filters, tuning, bias) for tuning in tunings]
-        samples, vector, _ = min(fits, key=lambda fit: fit[2])
-        free = np.append(np.ones(filters.shape[1] - 1, bool), bias)
-        super().__init__([samples], filters.interface.actions, free)
-        spread = torch.cat([self.moments.spread, vector.new_ones(1)])
-        sizes = (self.unit / spread.where(spread > 0, 1)).repeat(filters.shape[0])
-        self._sizes = torch.cat([sizes, vector.new_ones(tunings.shape[1])])
-        self._moving = torch.cat([self.free.repeat(filters.shape[0]), tunings[0] < torch.inf])
-        self._model = self._measured(vector, recording.errors)
+    def __init__(
+        self,
+        filters: Filters,
+        law: Law,
+        samples: Samples,
+        free: np.ndarray,
+        first: Recording | Runs,
+        own: Recording | Runs,
+        integrals: np.ndarray | None = None,
+        regions: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__([samples], law.actions, free)
+        self.filters, self.own, self._integrals, self._damping = filters, own, integrals, _DAMPING
+        vector, n = self.vector(law), self.moments.n
+        features = filters.features(filters.split(vector[None])[1])[0, :n, :n]
+        spread = (features @ self.moments.state_covariance @ features.T).diagonal().sqrt()
+        self._swing = self.moments.covariance.diagonal()[n:].sum().sqrt().item() or self.unit
+        self._sizes, self._moving = torch.ones_like(vector), torch.ones_like(vector).bool()
+        sizes, moving = filters.split(self._sizes)[0], filters.split(self._moving)[0]
+        sizes[:, :-1] /= spread.where(spread > 0, 1)
+        sizes *= self._swing
+        moving &= self.free
+        if law.switches:
+            blocks = moving.unflatten(0, (law.regions, -1))
+            blocks[:, 0] = False
+            blocks[[k for k in range(law.regions) if regions and k not in regions]] = False
+        self._model = self._measured(vector, first)
 
     @property
     def law(self) -> Law:
         """The one that it was measured at."""
-        return self.filters.laws(self._model.centre[None])[0]
+        return self.law_of(self._model.centre)
 
-    def along_own_episodes(
-        self, task: PlantTask, seeds: np.ndarray, law: Law, surprise: float = 1.0
-    ) -> "FilteredImitation":
-        """Measured at that law, and damped so many times as much as this one."""
-        progress("running the law's own episodes")
-        other = copy.copy(self)
-        other._damping = surprise * self._damping
-        other._model = other._measured(
-            self._vector(law), lambda laws: _in_closed_loop(task, seeds[:_EPISODES], laws)
-        )
-        return other
+    def law_of(self, vector: Tensor) -> Law:
+        return self.filters.laws(vector[None])[0]
 
-    def damped(self, times: float) -> "FilteredImitation":
-        """So that a step against it is shorter."""
-        other, model = copy.copy(self), self._model
-        other._damping = times * self._damping
-        more = model.curvature.diagonal().diag() * other._damping
-        other._model = model._replace(curvature=model.curvature + more)
-        return other
+    def vector(self, law: Law) -> Tensor:
+        return self.filters.vectors(law.beside(self.moments.mean)[None])[0]
 
-    def _measured(self, vector: Tensor, errors: Errors) -> _Model:
-        nudges = _NUDGE * self._sizes
-        vectors = torch.cat([vector[None], vector + nudges.diag()])
-        found = errors(self.filters.laws(vectors).numpy())
-        flat = (
-            np.nan_to_num(found, posinf=0, neginf=0).reshape(len(found), -1) / found.shape[1] ** 0.5
-        )
-        here, slopes = flat[0], (flat[1:] - flat[0]) / nudges.cpu().numpy()[:, None]
-        value = float(here @ here)
-        damping = (self._damping * value / self._sizes.square()).diag()
-        curvature = vector.new_tensor(slopes @ slopes.T) + damping
-        return _Model(vector, value, vector.new_tensor(slopes @ here), curvature)
+    def zero(self) -> Law:
+        return self.law
 
-    def _vector(self, law: Law) -> Tensor:
-        return self.filters.vectors(law.beside(self._sizes)[None])[0]
+    def at(self, law: Law, samples: Samples) -> "FilteredImitation":
+        """For a law with other regions, and with samples from its episodes."""
+        free = self.free.cpu().numpy()
+        return FilteredImitation(self.filters, law, samples, free, self.own, self.own)
 
     def on(self, device: torch.device) -> Imitation:
         other = copy.copy(self)
@@ -140,98 +132,117 @@ class FilteredImitation(Imitation):
         other._model = _Model(centre.to(device), value, slope.to(device), curvature.to(device))
         return other
 
-    def loss(self, law: Law) -> float:
-        return max(self._model.at(self._vector(law)).item(), 0.0)
+    # The model, and the episodes behind it.
 
-    def rounded(self, law: Law) -> Law:
-        """A blend of two laws first gets the integrals that go with its own gains."""
-        return self.filters.laws(self._vector(law)[None])[0].rounded()
+    def loss(self, law: Law) -> float:
+        return max(self._model.at(self.vector(law)).item(), 0.0)
+
+    def distance(self, law: Law) -> float:
+        return float(self.distances(law[None])[0])
+
+    def distances(self, laws: Law) -> np.ndarray:
+        return np.asarray(np.square(self.own.errors(laws.numpy()).values).sum((1, 2)))
+
+    def _measured(self, vector: Tensor, episodes: Recording | Runs) -> _Model:
+        """Outside the safe box a loop is seldom smooth, so those steps give no slopes."""
+        nudges = (_NUDGE * self._sizes).diag()[self._moving]
+        laws = self.filters.laws(torch.cat([vector[None], vector + nudges]))
+        errors, safe = episodes.errors(laws.numpy(), alike=True)
+        value, within = float(np.square(errors[0]).sum()), errors[:, safe].reshape(len(laws), -1)
+        changes = within[1:] - within[0]
+        inverse = nudges / nudges.square().sum(1, keepdim=True)
+        curvature = inverse.T @ vector.new_tensor(changes @ changes.T) @ inverse
+        curvature += (self._damping * value / self._sizes.square()).diag()
+        return _Model(vector, value, vector.new_tensor(changes @ within[0]) @ inverse, curvature)
+
+    def descended(
+        self, law: Law, steps: Callable[["FilteredImitation"], Law], context: Context
+    ) -> "FilteredImitation":
+        """Measured at a law that is no further from the teacher, by Levenberg-Marquardt.
+
+        `steps` gives a batch of laws to try, the boldest first.
+        """
+        here, failures = copy.copy(self), 0
+        here._model = here._measured(self.vector(law), self.own)
+        for done in range(MOST_STEPS):
+            progress("running the law's own episodes", done, MOST_STEPS)
+            context.record("memory", "distance", before := here._model.value)
+            if not len(laws := steps(here)):
+                break
+            best = int((distances := self.distances(laws)).argmin())
+            here = copy.copy(here)
+            here._damping *= 0.3 if best == 0 else 1 if distances[best] < before else 30
+            vector = self.vector(laws[best]) if distances[best] < before else here._model.centre
+            here._model = here._measured(vector, self.own)
+            failures += distances[best] > (1 - _SETTLED) * before
+            if failures > (best > 0):
+                break
+        return here
+
+    # Searching on the model.
+
+    def _chart(self, start: Law, floor: float) -> _Chart:
+        """A unit step adds about `unit`² to the distance."""
+        axes = self._sizes.diag()[self._moving]
+        values, vectors = torch.linalg.eigh(axes @ self._model.curvature @ axes.T / self._swing**2)
+        basis = (vectors / (values.clamp(min=0) + floor).sqrt()).T @ axes
+        return _Chart(self.filters, self.vector(start), basis * self.unit / self._swing)
+
+    def _objective(self, chart: _Chart) -> Objective:
+        return lambda params: self._model.at(chart.vectors(params)) / self.unit**2
 
     def regularised(
         self, start: Law, box: Tensor, free: Tensor, context: Context
     ) -> tuple[Chart, Objective]:
-        axes = self._sizes.diag()[self._moving]
-        values, vectors = torch.linalg.eigh(axes @ self._model.curvature @ axes.T / self.unit**2)
-        basis = (vectors / (values.clamp(min=0) + _FLOOR).sqrt()).T @ axes
-        chart = _Chart(self.filters, self._vector(start), basis)
-        return (
-            chart,
-            lambda params: self._model.at(chart.vectors(params)).clamp(min=0) / self.unit**2,
-        )
+        objective = self._objective(chart := self._chart(start, _FLOOR))
+        return chart, lambda params: objective(params).clamp(min=0)
 
+    def for_return(self, start: Law, variance: Tensor, regions: Sequence[int] | None) -> Chart:
+        return self._chart(start, _FLOOR**0.5)
 
-class _Recording(NamedTuple):
-    """Some of the teacher's episodes, step by step."""
+    def least_squares(self, origin: Law) -> Law:
+        basis, (centre, _, slope, _) = self._chart(origin, 1e-12).basis, self._model
+        return self.law_of(centre - basis @ slope @ basis / self.unit**2)
 
-    readings: np.ndarray  # [T, E, n]
-    actions: np.ndarray  # [T, E, m]
-    running: np.ndarray  # [T, E]
+    def solve(self, start: Law, settings: SearchSettings, context: Context) -> Law:
+        """The optimiser finds the least of each model."""
 
-    @classmethod
-    def of(cls, episodes: Episodes) -> "_Recording":
-        trace, count = episodes.trace, min(len(episodes.seeds), _EPISODES)
-        rows = int(episodes.lengths[:count].sum())
-        running = np.arange(episodes.lengths[:count].max()) < episodes.lengths[:count, None]
+        def steps(here: FilteredImitation) -> Law:
+            if settings.optimizer == "lstsq":
+                return here.blends(here.law, here.least_squares(here.law), SHARES)
+            chart, unrecorded = here._chart(here.law, 1e-12), replace(context, points=[])
+            *_, last = unrecorded.descend(
+                "match",
+                for_imitation(settings, chart.size, clipped=False),
+                here._objective(chart),
+                chart.zero(),
+                lambda loss: ("distance", max(loss, 0) * self.unit**2),
+            )
+            return here.blends(here.law, chart.laws(last.best), SHARES)
 
-        def padded(values: Tensor) -> np.ndarray:
-            table = np.zeros((*running.shape, values.shape[1]))
-            table[running] = values[:rows].cpu().numpy()
-            return table.swapaxes(0, 1)
+        return self.descended(start, steps, context).law if self._moving.any() else start
 
-        return cls(padded(trace.readings), padded(trace.outputs), running.T)
+    # Other laws with the same filters.
 
-    def _inputs(self, laws: Law) -> np.ndarray:
-        """[y; m] of a batch, [P, N, n + k]. Their memory is told the teacher's actions."""
-        assert laws.memory is not None
-        update, memory, steps = laws.memory.update, laws.first_memory(self.readings[0]), []
-        for readings, actions in zip(self.readings, self.actions, strict=True):
-            y, u = (np.tile(each, (len(laws), 1, 1)) for each in (readings, actions))
-            steps.append(np.dstack([y, memory]))
-            memory = NUMPY["affine"](update[..., :-1], update[..., -1], np.dstack([steps[-1], u]))
-        return np.stack(steps, 1)[:, self.running]
+    def blends(self, law: Law, other: Law, shares: Sequence[float]) -> Law:
+        first, last = self.vector(law), self.vector(other)
+        return self.filters.laws(first.lerp(last, first.new_tensor(shares)[:, None]))
 
-    def errors(self, laws: Law) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return np.asarray(laws(self._inputs(laws)) - self.actions[self.running])
+    def everywhere(self, one: Law, gated: Law) -> Law:
+        vector, split = self.vector(gated), self.filters.split
+        (gains, tuning), (own_gains, own_tuning) = split(vector), split(self.vector(one))
+        gains.unflatten(0, (-1, 1 + self.actions.size))[:, 1:], tuning[:] = own_gains, own_tuning
+        return self.law_of(vector)
 
-    def fitted(self, filters: Filters, tuning: Tensor, bias: bool) -> tuple[Samples, Tensor, float]:
-        """At that tuning: the samples, the vector from least squares, and its distance."""
-        (m, width), n, k = filters.shape, filters.interface.states, len(filters.estimator.names)
-        idle = filters.laws(torch.cat([tuning.new_zeros(m * width), tuning])[None]).numpy()
-        features, targets = self._inputs(idle)[0], self.actions[self.running]
-        rows = filters.estimator.features(filters.estimator.gain(tuning[None]))[0].numpy()
-        features[:, n : n + k] = features[:, : n + k] @ rows.T
-        known = np.column_stack([features, np.full(len(features), float(bias))])
-        known[:, n + k : -1] = 0  # the teacher has no integral to copy
-        sizes = np.sqrt(np.square(known).mean(0)) + 1e-300
-        gains = np.linalg.lstsq(known / sizes, targets, rcond=1e-4)[0].T / sizes.clip(min=1e-150)
-        distance = float(np.square(known @ gains.T - targets).sum(1).mean())
-        samples = Samples(tuning.new_tensor(features), tuning.new_tensor(targets))
-        return samples, torch.cat([tuning.new_tensor(gains.ravel()), tuning]), distance
-
-
-@np.errstate(all="ignore")
-def _in_closed_loop(task: PlantTask, seeds: np.ndarray, laws: Law) -> np.ndarray:
-    loop, stepping = ClosedLoop(task.source, laws), task.source.stepping
-    if isinstance(stepping, RungeKutta):
-        stepping = replace(stepping, substeps=stepping.rough_substeps)
-    state, observed, actions = np.tile(loop.starts(seeds), (len(laws), 1, 1)), [], []
-    for step, drawn in enumerate(loop.drawn(seeds, np.arange(task.horizon))):
-        signals = np.tile(drawn, (len(laws), 1, 1))
-        state = state if step else loop.begin(state, signals, _SMOOTH)
-        memory = state[..., loop.moving - len(laws.memory_names) : loop.moving]
-        actions.append(laws(np.dstack([loop.read(state, signals, _SMOOTH), memory])))
-        observed.append(loop.observe(state, signals))
-        sample = loop.sample(state, signals, _SMOOTH)
-        held = loop.held(state, sample.inputs, signals)
-        x = stepping(loop.split(state)[0], held, loop.disturbance(signals))
-        state = loop.with_parts(state, x, sample.memory)
-    task.env.steps_taken += len(laws) * len(seeds) * task.horizon
-    seen = np.nan_to_num(np.stack(observed, 2)).clip(-1e6, 1e6)
-    times = torch.arange(task.horizon, device=task.device).repeat(len(seeds))
-    labels = [
-        task.label(torch.tensor(each, device=task.device).flatten(0, 1), times) for each in seen
-    ]
-    return np.asarray(
-        np.stack(actions, 2).reshape(len(laws), len(times), -1) - torch.stack(labels).numpy()
-    )
+    def corrections(self, plant: Plant, law: Law) -> Iterator[Law]:
+        """Larger gains about the usual actions, and integrals that are ever quicker."""
+        if self._integrals is None or law.switches:
+            return
+        integrals = self._sizes.new_tensor(self._integrals)
+        for factor in 1.5 ** np.arange(6):
+            for steps in plant.interface.horizon / 2.0 ** np.arange(6):
+                gains, _ = self.filters.split(vector := self.vector(law))
+                gains[:, :-1] *= factor
+                gains[:, -1] += (factor - 1) * (gains[:, -1] - self.moments.mean[self.moments.n :])
+                gains[:] = gains.where(~integrals.any(0), factor * integrals / steps) * self.free
+                yield self.law_of(vector)

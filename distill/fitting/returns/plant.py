@@ -14,7 +14,6 @@ from distill.fitting.context import Context
 from distill.fitting.data import Data
 from distill.fitting.plans import for_plant, plant_work
 from distill.fitting.regions.by_region import ByRegion
-from distill.fitting.regions.charts import for_return
 from distill.fitting.returns.noise import starting_sigma
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
@@ -41,7 +40,9 @@ def maximise_return(
     work = plant_work(settings, plant, (_STARTS + _CORNERS) * task.horizon)
     loop, work = ClosedLoop(plant, start), min(work, (settings.budget or np.inf) * plant.loop_size)
     device = context.place(work, partial(runs_well, loop, torch.float32, "cost"))
-    imitation = data.imitation if focus or not start.switches else ByRegion(data.imitation, start)
+    imitation = data.imitation
+    if start.switches and not (focus or start.memory):
+        imitation = ByRegion(imitation, start)
     imitation = imitation.on(device)
     wider = 1 if settings.budget else breadth(device)  # a budget is better spent on generations
     # Several laws could fail in a small region that a few starts never enter.
@@ -56,7 +57,7 @@ def maximise_return(
     if focus is not None:
         local = np.full(len(focus.seeds), focus.weight / len(focus.seeds))
         shares, risks = (np.append((1 - focus.weight) * part, local) for part in (shares, risks))
-        states = np.vstack([states, loop.starts(focus.seeds, focus.states)])
+        states = np.vstack([states, loop.of_open(task.starts(focus.seeds, focus.states))])
         seeds = np.append(seeds, focus.seeds)
     rollouts = Rollouts(loop, device, torch.float32, "cost")
     run = rollouts.prepare(Draws(states, seeds), task.horizon)
@@ -64,7 +65,7 @@ def maximise_return(
     cost_shares, risk_shares = variance.new_tensor(shares), variance.new_tensor(risks)
     unsafe_cost = plant.unsafe_cost(task.horizon)
     # The best law may go where the teacher does not, so the starts have a say in the whitening.
-    readings = loop.read(states, loop.calm(states))
+    readings = np.pad(loop.read(states, loop.calm(states)), ((0, 0), (0, len(start.memory_names))))
     spread = 0.01 * variance.new_tensor(readings.var(0)) + 1e-3 * variance
 
     def losses(laws: Law) -> Tensor:
@@ -76,19 +77,14 @@ def maximise_return(
         return outcome.cost.double() @ cost_shares + unsafe_cost * (risk @ risk_shares)
 
     def together(laws: Sequence[Law]) -> Tensor:
-        return losses(
-            Law.of(torch.stack([law.beside(spread).matrix for law in laws]), start.actions)
-        )
+        return losses(start.map(lambda _: torch.stack([w.beside(spread).parameters for w in laws])))
 
     each = len(seeds) * task.horizon  # steps, for one law
     left = (settings.budget or np.inf) - task.env.steps_taken - context.kernel_steps
     if len(starts) > 1 and left >= len(starts) * each:
         start, left = starts[int(together(starts).argmin())], left - len(starts) * each
     start = start.beside(spread)
-    basis = imitation.coordinates(start, spread, imitation.searched).basis
-    around = for_return(
-        start, basis, imitation.unit, imitation.moments, focus.regions if focus else None
-    )
+    around = imitation.for_return(start, spread, focus.regions if focus else None)
     if not around.size:
         return start.beside(data.imitation.moments.mean)
 

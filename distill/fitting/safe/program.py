@@ -31,12 +31,6 @@ _HOPELESS = 10.0  # a shortfall in a margin
 NEGLIGIBLE = 1e-4  # a distance, as a share of the mean square of the teacher's actions
 
 
-def blended(law: Law, other: Law, shares: Tensor) -> Law:
-    """The batch of laws that lie those shares [P] of the way to the `other`."""
-    along = shares.view(-1, *[1] * law.parameters.dim())
-    return replace(law, parameters=law.parameters.lerp(other.parameters, along))
-
-
 @dataclass(frozen=True)
 class Program:
     """Each margin should be at least `slack`. To get that for one, the distance may double."""
@@ -57,7 +51,9 @@ class Program:
         """
         chosen = any(getattr(self.settings, key) != default for key, default in SearchSettings())
         size, most = start.regions * start.actions.size * int(self.free.sum()), self.most_work
-        if (size > LARGE or near) and not chosen:  # a user's choice of optimiser is kept to
+        if (
+            size > LARGE or near or start.memory
+        ) and not chosen:  # a user's choice of optimiser is kept to
             start = self._by_sqp(self._best_start(start))
             if not self._meets(start):  # ranking gets past a kink at which slopes are stuck
                 start = self._by_sqp(self._by_ranks(start, sigma, _POLISH_WORK))
@@ -114,15 +110,18 @@ class Program:
 
     def _best_start(self, law: Law) -> Law:
         """The margins of an unstable loop have no useful slopes."""
-        if not self.free.all() or self._meets(law, -_HOPELESS):
+        if not (self.free.all() or law.memory) or self._meets(law, -_HOPELESS):
             return law
-        corrections = lqr_corrections(self.plant, law.numpy())
-        laws = [law, *(other.beside(law.parameters) for other in corrections)]
+        firmer = (
+            *lqr_corrections(self.plant, law.numpy()),
+            *self.imitation.corrections(self.plant, law),
+        )
+        laws = [law, *(other.beside(law.parameters) for other in firmer)]
         # The firmer the correction, and the further along the way, the greater the distance.
         batch = replace(law, parameters=torch.stack([each.parameters for each in laws]))
         best = laws[int(self._rank(batch, law.parameters.new_tensor(range(len(laws)))).argmin())]
         shares = law.parameters.new_tensor(np.linspace(1, 0, _BLENDS, endpoint=False))
-        blends = blended(law, best, shares)
+        blends = self.imitation.blends(law, best, shares.tolist())
         return blends[int(self._rank(blends, shares**2).argmin())]
 
     def _by_sqp(self, start: Law) -> Law:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from distill.core.progress import note
 from distill.fitting.data import Found
 from distill.fitting.match.imitation import Imitation
-from distill.fitting.regions.by_region import ByRegion
+from distill.fitting.regions.widening import Gated
 from distill.fitting.safe.own_episodes import OwnEpisodes
 from distill.fitting.safe.synthesis import price
 from distill.laws.law import Law
@@ -15,7 +15,7 @@ Search = Callable[[Imitation, Law, Law | None], Found]
 
 
 def closest_safe_of_several(
-    search: Search, imitation: Imitation, one: Law, wide: ByRegion, own_episodes: OwnEpisodes | None
+    search: Search, imitation: Imitation, one: Law, wide: Gated, own_episodes: OwnEpisodes | None
 ) -> Found:
     """`one` and `wide.law` are imitations, whether safe or not. The gate stays as it is.
 
@@ -32,7 +32,7 @@ def closest_safe_of_several(
         return found
     single = search(imitation, one, None)
     if single.safety != "unsafe" and priced(single) <= priced(found):
-        found = search(wide, wide.law, wide.law.with_locals(single.law.matrix))
+        found = search(wide, wide.law, wide.everywhere(single.law, wide.law))
     if priced(single) <= priced(found):
         note("No safe controller with more laws was closer than one law, so it has one.")
         return single

@@ -17,12 +17,12 @@ from distill.core.settings import FitSettings
 from distill.fitting.context import Context
 from distill.fitting.data import Found
 from distill.fitting.match.imitation import Imitation
-from distill.fitting.memory.distance import FilteredImitation
+from distill.fitting.memory.distance import SHARES, FilteredImitation
 from distill.fitting.plans import plant_work
 from distill.fitting.safe.closed_form import MAX_STATES, ClosedForm
 from distill.fitting.safe.constraints import Constraints
 from distill.fitting.safe.own_episodes import WEIGHTS, OwnEpisodes
-from distill.fitting.safe.program import LARGE, NEGLIGIBLE, Program, blended
+from distill.fitting.safe.program import LARGE, NEGLIGIBLE, Program
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.scenarios import Scenarios
@@ -51,13 +51,12 @@ _PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be pref
 _ANOTHER_IS_WORTH = 3  # the same, where the only proof is at another local optimum
 _BRIEF_WORK = 1e10  # operations in a search that is only asked whether there is a law
 _SETTLED = 0.1  # of the least distance: a law that is within this needs no more of its episodes
-_MOST_NEWTON_STEPS, _SURPRISE = 6, 10  # and by how much one that fails is damped
 _BLENDS = 8  # of a law and one with more slack
 
 
 def price(found: Found, imitation: Imitation) -> float:
     """Its distance, with what it lacks in safety added. Less is better."""
-    distance = imitation.loss(found.law) + NEGLIGIBLE * imitation.unit**2
+    distance = imitation.distance(found.law) + NEGLIGIBLE * imitation.unit**2
     return distance * {"proved": 1.0, "sampled": _PROOF_IS_WORTH}.get(found.safety, math.inf)
 
 
@@ -137,7 +136,9 @@ class Synthesis:
         feasible = self._survives(closest)
         if not feasible:
             closest, feasible = self._survivor(start)
-        if feasible and own_episodes:
+        if feasible and isinstance(self._imitation, FilteredImitation):
+            closest, feasible = self._by_gauss_newton(self._imitation, closest)
+        elif feasible and own_episodes:
             closest, feasible = self._along(own_episodes, closest)
         untold = 0  # laws that neither failed nor could be run for long enough
         while feasible:
@@ -163,8 +164,6 @@ class Synthesis:
 
     def _along(self, own_episodes: OwnEpisodes, law: Law) -> tuple[Law, bool]:
         """From a law that survives: as `_survivor`, with the distance where the law itself goes."""
-        if isinstance(self._imitation, FilteredImitation):
-            return self._by_gauss_newton(own_episodes, self._imitation, law)
         given = law
         for weight in WEIGHTS:
             self._aim_at(imitation := own_episodes.imitation(law, self._imitation, weight))
@@ -175,27 +174,21 @@ class Synthesis:
             law = self._rounded(self._solve(law)[0])
         return (law, True) if law is given or self._survives(law) else self._survivor(law)
 
-    def _by_gauss_newton(
-        self, own_episodes: OwnEpisodes, imitation: FilteredImitation, law: Law
-    ) -> tuple[Law, bool]:
-        """The same for a law with memory. A step that does no good is taken again, shorter."""
-        measured = partial(
-            FilteredImitation.along_own_episodes, task=own_episodes.task, seeds=own_episodes.seeds
-        )
-        imitation = measured(imitation, law=law)
-        for _ in range(_MOST_NEWTON_STEPS):
-            self._aim_at(imitation)
+    def _by_gauss_newton(self, imitation: FilteredImitation, law: Law) -> tuple[Law, bool]:
+        """The same for a law with memory. Each step keeps to the scenarios so far."""
+
+        def steps(here: FilteredImitation) -> Law:
+            self._aim_at(here)
             self._searches = self._failures = 0
-            step, feasible = self._solve(law)
-            step, before = self._rounded(step), imitation.loss(law)
-            if not feasible or imitation.loss(step) > (1 - _SETTLED / 3) * before:
-                break
-            further = measured(imitation, law=step, surprise=0.5)
-            if further.loss(step) < before:
-                law, imitation = step, further
-            else:
-                imitation = imitation.damped(_SURPRISE)
-        self._aim_at(imitation)
+            constraints, step = self._constraints(here.law), here.least_squares(here.law)
+            if not (constraints.standing(step[None])[1] >= self._slack).all():
+                step, _ = self._solve(here.law)
+            laws = here.blends(here.law, step, SHARES)
+            return laws[(constraints.standing(laws)[1] >= 0).all(1)]
+
+        self._aim_at(imitation := imitation.descended(law, steps, self._context))
+        law = self._rounded(imitation.law)
+        self._least = self._constraints(law).standing(law[None])[1][0].cpu().numpy()
         return (law, True) if self._survives(law) else self._survivor(law)
 
     def _with_proof(self, closest: Law, ignoring_safety: float) -> tuple[Law, Verdict]:
@@ -256,7 +249,7 @@ class Synthesis:
         self._slack = next((each for each in _SLACKS if each > 1.5 * self._slack), _MOST_SLACK)
         self._looks_ahead = True
         wider, feasible = self._survivor(law, limit)
-        if feasible and self._most_slack(blended(law, wider, law.parameters.new_tensor([0, 1]))):
+        if feasible and self._most_slack(self._imitation.blends(law, wider, [0, 1])):
             return wider
         self._slack = self._slack if feasible and self._room >= self._slack else _MOST_SLACK
         return law
@@ -269,8 +262,8 @@ class Synthesis:
         while True:
             law, feasible = self._solve(law)
             law = self._rounded(law)
-            done = not feasible or self._searches >= _ROUNDS or self._price(law) > limit
-            if done or self._survives(law):
+            too_dear = limit < math.inf and self._price(law) > limit
+            if not feasible or self._searches >= _ROUNDS or too_dear or self._survives(law):
                 return law, feasible
 
     def _survives(self, law: Law) -> bool:
@@ -337,7 +330,7 @@ class Synthesis:
             return wider
         # The price is convex, so it stays below its chord.
         shares = np.linspace(0, max(limit - here, 0) / (there - here), _BLENDS + 1)
-        blends = blended(law, wider, law.parameters.new_tensor(shares))
+        blends = self._imitation.blends(law, wider, shares.tolist())
         best = self._most_slack(blends)
         return self._rounded(blends[best]) if best else law
 

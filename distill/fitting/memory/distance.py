@@ -33,6 +33,7 @@ _NUDGE = -1e-3  # of a coefficient's usual size
 # What a change of one usual size counts for beside the model, as a share of the distance; and in
 # the coordinates of a search, as a share of the variance of the teacher's actions.
 _DAMPING, _FLOOR = 0.02, 1e-3
+_SETTLED_DAMPING = 1.0  # keeps a later search from wandering, where the distance hardly changes
 
 
 class _Model(NamedTuple):
@@ -89,7 +90,7 @@ class FilteredImitation(Imitation):
         regions: Sequence[int] | None = None,
     ) -> None:
         super().__init__([samples], law.actions, free)
-        self.filters, self.own, self._integrals, self._damping = filters, own, integrals, _DAMPING
+        self.filters, self.own, self._integrals = filters, own, integrals
         vector, n = self.vector(law), self.moments.n
         features = filters.features(filters.split(vector[None])[1])[0, :n, :n]
         spread = (features @ self.moments.state_covariance @ features.T).diagonal().sqrt()
@@ -104,6 +105,7 @@ class FilteredImitation(Imitation):
             blocks[:, 0] = False
             blocks[[k for k in range(law.regions) if regions and k not in regions]] = False
         self._model = self._measured(vector, first)
+        self._model = self.damped(_DAMPING)._model
 
     @property
     def law(self) -> Law:
@@ -152,8 +154,14 @@ class FilteredImitation(Imitation):
         changes = within[1:] - within[0]
         inverse = nudges / nudges.square().sum(1, keepdim=True)
         curvature = inverse.T @ vector.new_tensor(changes @ changes.T) @ inverse
-        curvature += (self._damping * value / self._sizes.square()).diag()
         return _Model(vector, value, vector.new_tensor(changes @ within[0]) @ inverse, curvature)
+
+    def damped(self, damping: float) -> "FilteredImitation":
+        """With so much more on a change, as `_DAMPING`."""
+        other, (centre, value, slope, curvature) = copy.copy(self), self._model
+        curvature = curvature + (damping * value / self._sizes.square()).diag()
+        other._model = _Model(centre, value, slope, curvature)
+        return other
 
     def descended(
         self, law: Law, steps: Callable[["FilteredImitation"], Law], context: Context
@@ -162,22 +170,22 @@ class FilteredImitation(Imitation):
 
         `steps` gives a batch of laws to try, the boldest first.
         """
-        here, failures = copy.copy(self), 0
-        here._model = here._measured(self.vector(law), self.own)
+        here, damping, idle = copy.copy(self), _DAMPING, 0
+        here._model = self._measured(self.vector(law), self.own)
         for done in range(MOST_STEPS):
             progress("running the law's own episodes", done, MOST_STEPS)
             context.record("memory", "distance", before := here._model.value)
-            if not len(laws := steps(here)):
+            if not len(laws := steps(here.damped(damping))):
                 break
             best = int((distances := self.distances(laws)).argmin())
-            here = copy.copy(here)
-            here._damping *= 0.3 if best == 0 else 1 if distances[best] < before else 30
-            vector = self.vector(laws[best]) if distances[best] < before else here._model.centre
-            here._model = here._measured(vector, self.own)
-            failures += distances[best] > (1 - _SETTLED) * before
-            if failures > (best > 0):
+            damping *= 30 if distances[best] >= before else 3 if best else 0.3
+            if distances[best] < before:
+                here._model = self._measured(self.vector(laws[best]), self.own)
+            # After a step that was too bold, a shorter one may still do better.
+            idle += distances[best] > (1 - _SETTLED) * before
+            if idle > (best > 0 or distances[best] >= before):
                 break
-        return here
+        return here.damped(_SETTLED_DAMPING)
 
     # Searching on the model.
 

@@ -86,7 +86,8 @@ def _identity(controller: Controller, data: Data) -> dict[str, Any]:
     """What must be the same for one run to go on from another's journal."""
     run: dict[str, Any] = {"env": controller.env, "teacher": controller.teacher.get("sha256")}
     run |= {"weight": data.focus.weight} if data.focus else {}
-    return run | controller.settings
+    on_plants = "memory", "integrate"
+    return run | {key: value for key, value in controller.settings.items() if key not in on_plants}
 
 
 def _keep_earlier(output: Path) -> str:

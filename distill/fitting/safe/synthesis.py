@@ -38,6 +38,7 @@ from distill.verification.verify import attempt, verify
 _ROUNDS = 24  # searches, in all
 _SLACKS = (0.004, 0.02, 0.07, 0.25, 0.8)  # of a margin, where 1 is far from failing
 _FIRST_SLACK, _MOST_SLACK = _SLACKS[0], _SLACKS[-1]
+_WITH_MEMORY = _SLACKS[2]  # the first, for a loop whose enclosures are wide and slow to find
 # After so many candidates, each that fails doubles a slack that is below this. A large law gets
 # only the first: it goes on failing for want of scenarios, and slack would cost it dearly.
 _DOUBLING = (3, 0.02), (7, 0.2)
@@ -114,7 +115,8 @@ class Synthesis:
         self.rollouts = rollouts_for(loop, device)
         self._aim_at(imitation.on(device))
         self._scenarios: Scenarios | None = None
-        self._steps, self._slack = max(plant.interface.horizon, plant.steps_to_prove), _FIRST_SLACK
+        self._steps = max(plant.interface.horizon, plant.steps_to_prove)
+        self._slack = _WITH_MEMORY if loop.law.memory else _FIRST_SLACK
         # The closed form is exact for a linear plant, and has the worst that a rig's noise can do.
         # Others get it once rollouts prove too short.
         self._may_look_ahead = plant.endless and loop.moving <= MAX_STATES

@@ -1,9 +1,4 @@
-"""A batch of sets, each a zonotope plus an ellipsoid, whose generators remember their causes.
-
-Order reduction moves the least important generators into the ellipsoid, by the outer sum of
-Kurzhanski and Vályi, "Ellipsoidal calculus for estimation and control" (1997). A box in its place
-would grow each time that a slow loop turned it.
-"""
+"""A batch of sets, each a zonotope plus an ellipsoid, whose generators remember their causes."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,13 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from distill.verification.reach.forms import Form, Region
+from distill.verification.reach.reduction import reduce_order
 from distill.verification.reach.rounding import HUGE, TINY, length, of_sum, up
 from distill.verification.reach.variations import Variation
 
 # The last columns of a sensitivity. Those before them are the generators of the starting set.
 ORDER, LEAP, SUBSTEP = -3, -2, -1
 SETTINGS = 3
-_LEAST_SHARE = 1e-9  # of an ellipsoid, so that nothing is stretched beyond measure
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,43 +193,22 @@ class Zonotopes:
         return sensitivity / 3
 
     def reduced(self, order: int, metric: np.ndarray) -> "Zonotopes":
-        """Once it has twice `order` error generators, a set that holds it and keeps only so many.
-
-        Each matters by its later effect, which `metric` [·, N] measures, and by its share in each
-        row. For any weights pᵢ with the sum S, the sets Lᵢ ζᵢ add up to no more than the ellipsoid
-        whose columns are all the √(S / pᵢ) Lᵢ.
-        """
+        """Once it has twice `order` error generators, a set that holds it and keeps only so many."""
         shadow, width = self.shadow and self.shadow.reduced(order, metric), self.centre.shape[1]
         if self.errors.shape[2] < 2 * order + width:
             return self if shadow is self.shadow else replace(self, shadow=shadow)
-        (generators, ball), batch = self.blocks(), np.arange(len(self))[:, None]
-        errors = generators[..., self.leads :]
-        columns = np.concatenate([errors, ball], 3)
-        measures = metric[:, :width] @ columns, columns / length(columns[:, :1])[..., None]
-        squares = [np.square(each).sum((1, 2)) for each in measures]
-        shared = sum(each / (each.sum(1, keepdims=True) + TINY) for each in squares)
-        weights, of_ball = np.split(np.nan_to_num(shared), [errors.shape[3]], axis=1)
-        weights, of_ball = np.sqrt(weights), np.sqrt(of_ball.sum(1))
-        small, large = np.split(np.argpartition(weights, -order, axis=1), [-order], axis=1)
-        shares = np.column_stack([weights[batch, small], of_ball])
-        shares = np.maximum(shares / (shares.sum(1, keepdims=True) + TINY), _LEAST_SHARE)
-        stretch = np.sqrt(up(shares.sum(1, keepdims=True), shares.shape[1]) / shares)[:, None, None]
-        merged = np.moveaxis(errors[batch, ..., small], 1, 3) * stretch[..., :-1]
-        merged = np.concatenate([merged, ball * stretch[..., -1:]], 3)
-        ball, residue = _compressed(merged.reshape(len(self), -1, np.size(merged, 3)))
-        ball, residue = ball.reshape(*merged.shape[:3], -1), residue.reshape(merged.shape[:3])
-
-        last = np.full((len(self), 1), -1)
-        mixed = shares[:, None] @ self.sensitivity[batch, np.hstack([small, last])]
-        sensitivity = np.concatenate([self.sensitivity[batch, large], mixed], 1)
-        kept = np.moveaxis(errors[batch, ..., large], 1, 3)
-        generators = np.concatenate([generators[..., : self.leads], kept], 3)
+        generators, ball = self.blocks()
+        leads, errors = np.split(generators, [self.leads], axis=3)
+        errors, ball, sensitivity, box = reduce_order(
+            errors, ball, self.sensitivity, order, metric[:, :width]
+        )
+        generators = np.concatenate([leads, errors], 3)
         variation = self.variation and self.variation.with_blocks(generators[:, 1:], ball[:, 1:])
         sets = Zonotopes(
             self.centre, generators[:, 0], ball[:, 0], self.bounds, sensitivity, self.leads,
             shadow, variation,
         )  # fmt: skip
-        return sets.plus_box(np.arange(width), up(residue.sum(1), ball.shape[1]))
+        return sets.plus_box(np.arange(width), box)
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray]:
         """The generators and the ball [P, 1 + c, N, ·], each followed by its variation's."""
@@ -244,16 +218,6 @@ class Zonotopes:
             np.concatenate([self.generators[:, None], self.variation.generators], 1),
             np.concatenate([self.ball[:, None], self.variation.ball], 1),
         )
-
-
-def _compressed(ball: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A ball of at most N columns, and a box [P, N] for what rounding left over."""
-    q, r = (factor.swapaxes(1, 2) for factor in np.linalg.qr(ball.swapaxes(1, 2)))
-    size, count = q.shape[1:]
-    stretch = np.sqrt(np.abs(q @ q.swapaxes(1, 2)).sum(2).max(1) + 2 * size * of_sum(count))
-    rounding = of_sum(size) * (np.abs(r) @ np.abs(q) + np.abs(ball))
-    residue = length(np.abs(ball - r @ q) + rounding) + of_sum(0) * length(r)
-    return r * stretch[:, None, None], up(residue)
 
 
 def unbounded(centre: np.ndarray) -> np.ndarray:

@@ -89,7 +89,11 @@ def test_a_peak_in_the_middle_of_a_leap_counts(seed):
 @np.errstate(all="ignore")
 def test_a_state_on_the_edge_of_an_invariant_set_is_safe_after_its_wait(seed):
     (loop, step), rng = slow_loop(seed, bound=0.35), np.random.default_rng(seed)
-    found = InvariantSearch(Problem.of(loop, Budget(10**9))).run()
+    with pytest.raises(StopIteration) as done:
+        steps = InvariantSearch(Problem.of(loop, Budget(10**9))).steps()
+        while True:
+            next(steps)
+    found = done.value.value
     basis, (cell, level) = found.basis, np.nonzero(found.waits[..., 0] < np.inf)
     assert len(set(cell)) == len(basis.cells)
     picked, angles = rng.integers(0, len(cell), 200), rng.uniform(0, 2 * np.pi, 200)

@@ -23,7 +23,7 @@ from distill.verification.reach.level_sets import (
     stacked,
 )
 from distill.verification.reach.periods import enclose_period
-from distill.verification.reach.problem import Problem
+from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.rounding import length
 from distill.verification.reach.zonotopes import SUBSTEP, Zonotopes
 from distill.verification.verdicts import at_values
@@ -33,6 +33,10 @@ FEWEST_CELLS, MOST_CELLS = 4, 512  # so few take no longer than one
 # The share of a level that the constants' errors may fill. It is less where they are of second
 # order, since halving a cell then gains twice as much.
 _MOST_ERROR, _MOST_SECOND_ORDER = 0.3, 0.12
+_BANDS, _LEAST_ROOM = 0.6, 0.1  # what a band's share counts for; and of a band, the least room
+_AS_ENCLOSED = 1.1  # times what the signals do
+_CROWDED = 0.65  # of a band: where the signals fill more, their generators need a higher order
+_OF_THE_VARIATION = 0.1  # times the square of the share that it fills
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Cells:
     basis: Basis
     errors: np.ndarray  # [Q, c], the share that is due to each constant
     of_substep: np.ndarray  # [Q], and that which is due to the length of a substep
+    of_signals: np.ndarray  # [Q], the share that they fill of a lasting bound
 
     @classmethod
     def of(cls, problem: Problem, boxes: np.ndarray) -> "Cells":
@@ -54,20 +59,40 @@ class Cells:
         count, constants = len(boxes), boxes.shape[2]
         sets = basis.level_sets(np.arange(count), basis.levels[:, 0])
         after = _one_period_on(problem, sets)
-        each = zip(points, basis.rows, basis.settling, after.errors, strict=True)
-        effects = np.array([_effects(point.local, *rest) for point, *rest in each])
-        shares = (effects[:, None] @ after.sensitivity[:, :-1])[:, 0] / basis.levels[:, :1]
-        shares = np.nan_to_num(shares, posinf=0)
-        return cls(basis, shares[:, sets.leads - constants : sets.leads], shares[:, SUBSTEP])
+
+        def filled(errors: np.ndarray) -> np.ndarray:
+            each = zip(points, basis.rows, basis.settling, errors, strict=True)
+            effects = np.array([_effects(point.local, *rest) for point, *rest in each])
+            return np.asarray(np.nan_to_num(effects / basis.levels[:, :1], posinf=0))
+
+        shares = np.nan_to_num((filled(after.errors)[:, None] @ after.sensitivity[:, :-1])[:, 0])
+        errors = shares[:, sets.leads - constants : sets.leads]
+        if after.variation:  # it begins at zero, so its own errors are yet to come
+            blocks = after.variation.generators[..., : sets.round_leads].swapaxes(0, 1)
+            varied = np.column_stack([length(filled(block)) for block in blocks])
+            errors += _OF_THE_VARIATION * varied * varied.sum(1, keepdims=True)
+        of_substep, of_signals = shares[:, SUBSTEP], np.zeros(count)
+        if problem.loop.plant.lasting and (constants or problem.loop.signals):
+            settled = basis.level_sets(np.arange(count), basis.levels.min(1))
+            used, of_signals = _of_the_bands(
+                problem, points, basis, _one_period_on(problem, settled)
+            )
+            of_constants = _BANDS * used[:, sets.leads - constants : sets.leads]
+            errors = np.where((of_constants.sum(1) > errors.sum(1))[:, None], of_constants, errors)
+            of_substep = np.maximum(of_substep, _BANDS * used[:, SUBSTEP])
+        return cls(basis, errors, of_substep, of_signals)
 
     def pick(self, rows: np.ndarray) -> "Cells":
-        return Cells(self.basis.pick(rows), self.errors[rows], self.of_substep[rows])
+        return Cells(
+            self.basis.pick(rows), self.errors[rows], self.of_substep[rows], self.of_signals[rows]
+        )
 
     def __add__(self, other: "Cells") -> "Cells":
         return Cells(
             joined([self.basis, other.basis]),
             np.concatenate([self.errors, other.errors]),
             np.concatenate([self.of_substep, other.of_substep]),
+            np.concatenate([self.of_signals, other.of_signals]),
         )
 
     @property
@@ -94,8 +119,8 @@ class Cells:
         return self.pick(~wide) + Cells.of(problem, halves.reshape(-1, *boxes.shape[1:]))
 
 
-def first_cells(problem: Problem) -> Cells:
-    """They cover the ranges."""
+def first_cells(problem: Problem) -> tuple[Cells, Resolution]:
+    """They cover the ranges. With them goes the resolution at which they are likely to close."""
     loop = problem.loop
     resting_points(problem, extreme_constants(loop)[1:])
     cells = Cells.of(problem, loop.initial[None, :, loop.moving :])
@@ -106,7 +131,10 @@ def first_cells(problem: Problem) -> Cells:
         if not wide.any() or cells.count + wide.sum() > MOST_CELLS:
             break
         cells = cells.pick(~wide) + cells.pick(wide).halved(problem)
-    return cells
+    order, tolerance, substeps, *_ = problem.resolution
+    substeps *= 2 if cells.of_substep.max() > most and loop.plant.continuous else 1
+    order *= 2 if cells.of_signals.max() > _CROWDED else 1
+    return cells, Resolution(order, tolerance, substeps)
 
 
 def _one_period_on(problem: Problem, sets: Zonotopes) -> Zonotopes:
@@ -138,6 +166,27 @@ def _effects(
     responses = rows @ _disturbed_by(local, errors).signal_responses(TO_DIE_OUT * settling)
     each = length(responses, 0).reshape(-1, errors.shape[1]).sum(0)
     return np.asarray(each * min(length(np.abs(responses).sum(1)) / each.sum(), 1))
+
+
+def _of_the_bands(
+    problem: Problem, points: list[OperatingPoint], basis: Basis, after: Zonotopes
+) -> tuple[np.ndarray, np.ndarray]:
+    """The most [Q, J] that errors like those of one period take, by their causes, of the room which
+    the signals leave in any lasting bound; and the most [Q] of one that the signals fill."""
+    usual = problem.point.local
+    margins, shares, filled = LinearMargins.at(problem.loop, usual), [], []
+    lasting = margins.necessary & (margins.spans[:, 1] == np.inf)
+    rows = (margins.by_state + margins.by_input @ usual.K)[lasting]
+    each = zip(points, TO_DIE_OUT * basis.settling, after.errors, after.sensitivity, strict=True)
+    for point, steps, errors, sensitivity in each:
+        values = margins.values[lasting] + rows @ (point.local.state - usual.state)
+        signals = np.abs(rows @ point.local.signal_responses(steps)).sum(1)
+        responses = np.abs(rows @ _disturbed_by(point.local, errors).signal_responses(steps))
+        used = responses.reshape(len(rows), responses.shape[1] // len(errors.T), len(errors.T))
+        room = np.maximum(values - _AS_ENCLOSED * signals, _LEAST_ROOM * values)
+        shares.append((used.sum(1) @ sensitivity[:-1] / room[:, None]).max(0, initial=0))
+        filled.append((signals / values).max(initial=0))
+    return np.nan_to_num(shares, posinf=0), np.nan_to_num(filled, posinf=0)
 
 
 def resting_points(problem: Problem, constants: np.ndarray) -> list[OperatingPoint]:

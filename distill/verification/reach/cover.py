@@ -17,7 +17,7 @@ from distill.verification.reach.problem import MOST_GENERATORS, Problem, Resolut
 from distill.verification.reach.zonotopes import LEAP, ORDER, SETTINGS, SUBSTEP, Zonotopes
 
 _NUMBERS_PER_BATCH = 1 << 16  # pieces times the square of their rows
-_SMALLEST_BATCH, _NUMBERS_FOR_FREE = 32, 1 << 11  # fewer pieces take about as long
+_SMALLEST_BATCH, _NUMBERS_FOR_FREE = 32, 1 << 12  # fewer pieces take about as long
 _SUSPECTS = 32  # pieces of a round that are searched for a counterexample
 _HOPELESS = 10  # times what a finer proof may gain
 _FAR = 0.25  # of that, from which on one refinement is unlikely to do
@@ -100,11 +100,8 @@ class Cover:
         outline: Outline | None = None,
     ) -> None:
         self._problem, self._steps, self._invariants = problem, steps, invariants
-        self._must_settle, self._outline, self._resolution = (
-            must_settle,
-            outline,
-            problem.resolution,
-        )
+        self._must_settle, self._outline = must_settle, outline
+        self._resolution = invariants.resolution if invariants else problem.resolution
         self._whole = np.ptp(problem.loop.initial, axis=0)
         constant = np.arange(problem.loop.size) >= problem.loop.moving
         self._axes = np.flatnonzero((self._whole > 0) | constant)  # each has a lead
@@ -202,7 +199,10 @@ class Cover:
         self._resolution = Resolution(order, tolerance, substeps, early_steps, early_factor)
         due = times - int(finer.any())
         worth = gains.max(1, initial=0).mean() > settings.max() / 4
-        free = min(_SMALLEST_BATCH, _NUMBERS_FOR_FREE // self._problem.loop.size**2)
+        free = min(
+            _SMALLEST_BATCH * (1 + self._problem.parametric),
+            _NUMBERS_FOR_FREE // self._problem.loop.size**2,
+        )
         while gains.size and (due > 0 or (worth and 2 * len(gains) <= free)):
             best, due = gains.argmax(1), due - 1
             gains[np.arange(len(gains)), best] /= 2.5

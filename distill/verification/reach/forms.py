@@ -21,6 +21,7 @@ from distill.verification.reach.rounding import (
     interval_sum,
     length,
     of_sum,
+    summed,
     up,
     widened,
 )
@@ -54,6 +55,7 @@ class Region:
     box: np.ndarray  # [P, N]
     bounds: np.ndarray  # [2, P, N]
     constants: Constants | None = None
+    round_leads: int = 0  # so many of the first entries of ξ lie within the unit ball
 
     @cached_property
     def _factors(self) -> np.ndarray:
@@ -79,14 +81,14 @@ class Region:
 
     @cached_property
     def radius(self) -> np.ndarray:
-        total = np.abs(self.lead).sum(2) + self.box
+        total = summed(np.abs(self.lead), self.round_leads) + self.box
         if self.rest.size or self.ball.size:
             total += np.abs(self.rest).sum(2) + length(self.ball)
         return up(total, self._terms)
 
     @cached_property
     def _box_and_rounding(self) -> np.ndarray:
-        return (self.box + of_sum(self._terms) * self.radius)[..., None]
+        return (self.box + of_sum(self._terms * (1 + self.round_leads)) * self.radius)[..., None]
 
     def spread(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The most [P, k] that slopes · (z − centre) can be, and each lead's part [P, k, J]."""
@@ -98,7 +100,7 @@ class Region:
             parts = parts.reshape(*totals.shape, parts.shape[2])
             return up(totals.sum(2), blocks), (factors[..., None, :] @ parts)[:, :, 0]
         parts = np.abs(slopes @ self.lead)
-        total = parts.sum(2) + (np.abs(slopes) @ self._box_and_rounding)[..., 0]
+        total = summed(parts, self.round_leads) + (np.abs(slopes) @ self._box_and_rounding)[..., 0]
         if self.rest.size:
             total += np.abs(slopes @ self.rest).sum(2)
         if self.ball.size:
@@ -129,7 +131,9 @@ class Region:
     def __getitem__(self, rows: np.ndarray) -> "Region":
         parts = self.centre, self.lead, self.rest, self.ball, self.box
         constants = self.constants and self.constants.pick(rows)
-        return Region(*(part[rows] for part in parts), self.bounds[:, rows], constants)  # type: ignore[call-arg]
+        return Region(
+            *(part[rows] for part in parts), self.bounds[:, rows], constants, self.round_leads
+        )  # type: ignore[call-arg]
 
 
 _NONE = np.zeros((1, 1, 1))

@@ -26,6 +26,7 @@ class LowerBound(NamedTuple):
 
     @classmethod
     def of(cls, margins: Form, sets: Zonotopes) -> "LowerBound":
+        assert not sets.round_leads
         slopes = margins.slopes @ sets.generators[..., : sets.leads]
         spread, along = sets.region.spread(margins.slopes)[0], np.abs(slopes).sum(2)
         rounding = (EPS + of_sum(sets.leads + sets.centre.shape[1])) * (margins.size + 2 * spread)

@@ -5,7 +5,7 @@ nonlinear systems with uncertain parameters using conservative linearization" (2
 docs/safety.md gives the argument.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -149,7 +149,7 @@ def _tube(start: Region, drift: np.ndarray, margin: np.ndarray, within: np.ndarr
     centre[:, :n] += drift / 2
     lead[:, :n, SUBSTEP], bounds[..., :n] = drift / 2, within
     box[:, :n] = up(box[:, :n] + margin + EPS * np.abs(centre[:, :n]))
-    return Region(centre, lead, start.rest, start.ball, box, bounds, start.constants)
+    return replace(start, centre=centre, lead=lead, box=box, bounds=bounds)
 
 
 def _needed(step: StepEnclosure, start: Region, drift: np.ndarray) -> np.ndarray:

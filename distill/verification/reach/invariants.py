@@ -6,7 +6,9 @@ steps, and so meets that check from K steps on.
 """
 
 import math
+from collections.abc import Generator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -35,6 +37,8 @@ from distill.verification.reach.level_sets import (
 )
 from distill.verification.reach.problem import Problem, Resolution
 
+T = TypeVar("T")
+Searching = Generator[None, None, T]  # it pauses before each step, and at last returns that
 _TO_RETURN, _TO_SETTLE = 4, 12  # time constants that a level is given
 _STILL_TO_GAIN = 4  # times what a margin gained in the last time constant, at most
 _ESCAPED = 10  # times its own size
@@ -46,6 +50,7 @@ _FINEST = 16  # times the first resolution
 class Invariants:
     basis: Basis
     waits: np.ndarray  # [Q, L, C]: a state within a level meets each check from so many steps on
+    resolution: Resolution  # that a flowpipe needs, to settle as closely
 
     def finish(self, problem: Problem, pipe: Flowpipe, cell: np.ndarray) -> np.ndarray:
         """The step [P] up to which each of the pipe's sets must still be followed."""
@@ -70,42 +75,39 @@ class InvariantSearch:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._resolution = problem, problem.resolution
-        self._open: Cells | None = None
-        self._found: list[Invariants] = []
-        # A finer proof is then a likelier cure than another level, and a cheaper one.
-        self._groups = GROUPS[:1] if problem.loop.constants or problem.loop.signals else GROUPS
 
-    def run(self) -> Invariants:
-        """After it has run out of budget, it goes on from the round that it was in."""
-        problem = self._problem
+    def steps(self) -> Searching[Invariants]:
+        problem, found = self._problem, list[Invariants]()
         free = np.flatnonzero(~problem.essential[: problem.loop.moving])
         moduli = np.abs(np.linalg.eigvals(problem.point.local.M[np.ix_(free, free)]))
         if moduli.max(initial=0) > 1 + MARGINAL:
             raise NoInvariant("a state with no bound can grow until it overflows")
         if (fault := fault_at(problem, problem.point)) is not None:
-            return _whatever_the_inputs(problem, fault)
+            return (yield from _whatever_the_inputs(problem, fault))
+        # A finer proof is then a likelier cure than another level, and a cheaper one.
+        groups = GROUPS[:1] if problem.loop.constants or problem.loop.signals else GROUPS
+        cells, first = first_cells(problem)
+        self._resolution = first
         while True:
-            cells = self._open = self._open or first_cells(problem)
-            waits, good = _follow_levels(problem, cells.basis, self._resolution, self._groups)
-            found = [*self._found, Invariants(cells.basis.pick(good), waits[good])]
+            waits, good = yield from _follow_levels(problem, cells.basis, self._resolution, groups)
+            groups = GROUPS[:1] if good.any() and not found else GROUPS
+            found.append(Invariants(cells.basis.pick(good), waits[good], first))
             if good.all():
                 bases = joined([each.basis for each in found])
-                return Invariants(bases, np.concatenate([each.waits for each in found]))
-            self._refine(cells.pick(~good))
-            self._groups = GROUPS[:1] if good.any() and not self._found else GROUPS
-            self._found = found
+                return Invariants(bases, np.concatenate([each.waits for each in found]), first)
+            cells = self._refined(cells.pick(~good))
 
-    def _refine(self, cells: Cells) -> None:
+    def _refined(self, cells: Cells) -> Cells:
         problem, (order, tolerance, substeps, *_) = self._problem, self._resolution
         if order >= _FINEST * problem.resolution.order or cells.count > MOST_CELLS / 2:
             raise NoInvariant("no safe set around the equilibrium was found to be invariant")
         shorter = cells.of_substep.mean() > _BY_THE_SUBSTEP * cells.errors.sum(1).mean()
         halves = cells.halved(problem)
-        self._open = halves.halved(problem) if halves.count <= 4 * FEWEST_CELLS else halves
         self._resolution = Resolution(2 * order, tolerance / 1.5, substeps * (2 if shorter else 1))
+        return halves.halved(problem) if halves.count <= 4 * FEWEST_CELLS else halves
 
 
-def _whatever_the_inputs(problem: Problem, fault: NoInvariant) -> Invariants:
+def _whatever_the_inputs(problem: Problem, fault: NoInvariant) -> Searching[Invariants]:
     """A loop that never rests may still stay within a set, if the plant alone is stable."""
     local = problem.point.local
     opened = replace(problem.point, local=replace(local, K=0 * local.K))
@@ -114,9 +116,9 @@ def _whatever_the_inputs(problem: Problem, fault: NoInvariant) -> Invariants:
         and np.isfinite(local.following).all()
     ):
         basis = stacked([basis_at(problem, opened, problem.loop.initial[:, problem.loop.moving :])])
-        waits, good = _follow_levels(problem, basis, problem.resolution, GROUPS)
+        waits, good = yield from _follow_levels(problem, basis, problem.resolution, GROUPS)
         if good.all():
-            return Invariants(basis, waits)
+            return Invariants(basis, waits, problem.resolution)
     raise fault
 
 
@@ -144,7 +146,7 @@ def _schedules(problem: Problem) -> list[Schedule | None]:
 
 def _follow_levels(
     problem: Problem, basis: Basis, resolution: Resolution, groups: tuple[slice, ...]
-) -> tuple[np.ndarray, np.ndarray]:
+) -> Searching[tuple[np.ndarray, np.ndarray]]:
     """The waits [Q, L, C], and which cells [Q] have a level that meets every check that lasts."""
     schedules = _schedules(problem)
     watched = np.array([schedule is not None for schedule in schedules])
@@ -160,7 +162,9 @@ def _follow_levels(
         hurried = basis._replace(settling=np.where(brief, 0, basis.settling))
         if tried.any():
             cell, level = np.nonzero(tried)[0], basis.levels[tried]
-            waits[tried], returned = _waits(problem, hurried, cell, level, resolution, schedules)
+            waits[tried], returned = yield from _waits(
+                problem, hurried, cell, level, resolution, schedules
+            )
             invariant[cell[returned]] = True
         good = np.asarray((waits[..., needed].max(2) < np.inf).any(1))
     return waits, good
@@ -191,7 +195,7 @@ def _waits(
     level: np.ndarray,
     resolution: Resolution,
     schedules: list[Schedule | None],
-) -> tuple[np.ndarray, np.ndarray]:
+) -> Searching[tuple[np.ndarray, np.ndarray]]:
     """Of those levels [P] for each check [P, C], and whether each came back within itself."""
     loop, sets = problem.loop, basis.level_sets(cell, level)
     # Up to the first failure every state is in the safe box, so the argument may assume that.
@@ -203,9 +207,10 @@ def _waits(
     limit, trend = _TO_SETTLE * settling, _Trend(met_from.shape, settling.max())
     while len(live):
         progress("looking for an invariant set", pipe.steps, int(limit[live].max()))
+        yield
         segment = pipe.advance(limit[live].max())
         lost = pipe.sets.lost
-        reached = basis.level_of(pipe.sets, cell[live], basis.axes.shape[2])
+        reached = basis.level_of(pipe.sets, cell[live])
         growth = np.where(lost, np.nan, reached / level[live])
         back[live] = np.where(growth <= 1, np.minimum(back[live], pipe.steps), back[live])
         met_from[live] = np.where(segment.least >= 0, met_from[live], pipe.steps)

@@ -1,6 +1,7 @@
 """Level sets of the linearised loop's Lyapunov function, and which of them are worth trying."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from distill.loops.linearisation import (
     time_constant,
 )
 from distill.verification.reach.problem import Problem, gramian_root
+from distill.verification.reach.reduction import farthest, spectral_norm
 from distill.verification.reach.rounding import length, of_sum, up
 from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 
@@ -21,7 +23,7 @@ from distill.verification.reach.zonotopes import Zonotopes, middle_and_radius
 _SMALLER, _LARGER = 2.0 ** -np.array([1.5, 3, 5, 6.5, 10]), np.array([1.001, 2, 5])
 GROUPS = slice(0, 1), slice(1, 1 + len(_SMALLER)), slice(1 + len(_SMALLER), None)
 _ROOM = 0.5  # of the level that touches a limit
-_AROUND_THE_SIGNALS = 1.4, 2.2  # times what they reach: the more, as far as no action saturates
+_AROUND_THE_SIGNALS = 2.0, 2.6  # times what they reach: the more, as far as no action saturates
 TO_DIE_OUT = 8  # time constants
 _BY_THE_SIGNALS = 20  # how much more they shape a level set than a box as wide as their effect
 
@@ -56,34 +58,27 @@ class Basis(NamedTuple):
     def pick(self, rows: np.ndarray) -> "Basis":
         return Basis(*(column[rows] for column in self))
 
-    def level_of(self, sets: Zonotopes, cell: np.ndarray, round_leads: int = 0) -> np.ndarray:
-        """The least level [P] that holds each set, in its own cell. The coordinates along so many
-        of its first generators are known to lie within the unit ball."""
+    def level_of(self, sets: Zonotopes, cell: np.ndarray) -> np.ndarray:
+        """The least level [P] that holds each set, in its own cell."""
         rows, gap = self.rows[cell], sets.centre - self.centre[cell]
         generators, ball = (rows[:, None] @ blocks for blocks in sets.blocks())
-        start, generators = np.split(generators, [round_leads], axis=3)
-        spread = np.minimum(length(generators, 2).sum(2), length(np.abs(generators).sum(3)))
-        spread = (spread + _spectral_norm(start) + _spectral_norm(ball)).sum(1)
+        start, generators = np.split(generators, [sets.round_leads], axis=3)
+        varied = length(np.abs(generators[:, 1:]).sum(3)) + length(length(ball[:, 1:]))
+        spread = (
+            farthest(generators[:, 0], ball[:, 0]) + varied.sum(1) + spectral_norm(start).sum(1)
+        )
         reach = (np.abs(gap) + sets.rough.radius)[..., None]
         rounding = 3 * of_sum(gap.shape[1]) * length((self.row_sizes[cell] @ reach)[..., 0])
         total = length((rows @ gap[..., None])[..., 0]) + spread + rounding
         return up(total, sum(generators.shape[1:])) * self.stretch[cell]
 
     def level_sets(self, cell: np.ndarray, level: np.ndarray) -> Zonotopes:
-        """Boxes around them, whose first generators are the axes."""
+        """Their round leads are the axes."""
         radius = middle_and_radius(self.cells[cell, 0], self.cells[cell, 1])[1]
         leads = [level[:, None, None] * self.axes[cell], self.slope[cell] * radius[:, None]]
         sets = Zonotopes.spanned(self.centre[cell], np.concatenate(leads, 2))
+        sets = replace(sets, round_leads=self.axes.shape[2])
         return sets.plus_box(np.arange(sets.centre.shape[1]), of_sum(0) * sets.rough.radius)
-
-
-def _spectral_norm(matrices: np.ndarray) -> np.ndarray | float:
-    """LAPACK's largest singular value is within a few units in the last place."""
-    if not matrices.size:
-        return 0.0
-    finite = np.isfinite(matrices).all((-2, -1))
-    largest = np.linalg.svd(np.nan_to_num(matrices, posinf=0, neginf=0), compute_uv=False)[..., 0]
-    return np.where(finite, largest * (1 + 1e-10), np.nan)
 
 
 def essential_radius(problem: Problem, point: OperatingPoint) -> float:
@@ -143,11 +138,10 @@ def _levels(loop: ClosedLoop, local: Linearisation, basis: Basis, as_wide: float
     reach = np.abs(np.vstack([basis.axes[: plant.states], local.K @ basis.axes])).sum(1)
     room = np.nanmin(np.abs(limits - values).min(0) / reach, initial=np.inf)
 
-    signals = length(basis.rows @ local.signal_responses(TO_DIE_OUT * basis.settling), 0).sum()
-
-    # As the loop turns a level's box, its corners come to point along each action.
-    corners = math.sqrt(basis.axes.shape[1]) * length(local.K @ basis.axes)
-    unsaturated = (np.abs(limits - values).min(0)[plant.states :] / corners).min()
+    responses = basis.rows @ local.signal_responses(TO_DIE_OUT * basis.settling)
+    signals = farthest(responses[None], responses[None, :, :0]).item()
+    swings = 1.25 * length(local.K @ basis.axes)
+    unsaturated = (np.abs(limits - values).min(0)[plant.states :] / swings).min()
     around = np.clip(unsaturated, *(times * signals for times in _AROUND_THE_SIGNALS))
     likeliest = max(min(_ROOM * room, 2 * holding) or as_wide, around)
     smaller = signals + _SMALLER * (likeliest - signals)

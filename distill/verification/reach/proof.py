@@ -1,15 +1,17 @@
 """A proof by reachability: invariant sets, and then pieces whose flowpipes end in them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from typing import cast
 
 import numpy as np
 
 from distill.loops.closed_loop import ClosedLoop
-from distill.verification.reach.budget import Budget, OutOfBudget, usual_budget
+from distill.loops.linearisation import time_constant
+from distill.verification.reach.budget import OVERHEAD, Budget, OutOfBudget, usual_budget
 from distill.verification.reach.cover import Cover, Outline, Stop, Suspects
 from distill.verification.reach.invariants import Invariants, InvariantSearch
-from distill.verification.reach.level_sets import NoInvariant
+from distill.verification.reach.level_sets import NoInvariant, essential_radius
 from distill.verification.reach.problem import Problem
 from distill.verification.verdicts import when
 
@@ -18,7 +20,7 @@ _LONG = 500  # steps, from which on requirements that all end may gain by an inv
 # Shares of the usual budget.
 _PATIENCE = 0.15  # after which a proof is in doubt
 _WHILE_CLOSING = 2  # times that
-_INVARIANTS_SHARE = 0.4
+_INVARIANTS_SHARE = 0.55
 _SIDE_SHARE = 0.1  # for a set that is not needed, or for one horizon where all time is out of reach
 
 
@@ -46,15 +48,10 @@ class Proof:
         loop, plant, budget = self._loop, self._loop.plant, self.budget
         problem = np.errstate(all="ignore")(Problem.of)(loop, budget)
         steps, invariants, fault = plant.steps_to_prove, None, None
-        search = InvariantSearch(problem)
         starts = np.vstack([loop.initial, loop.initial.mean(0)])
         if plant.endless:
-            found = _invariants_within(search, budget, self._patience)
-            if found is None and budget.total > self._patience:
-                self._slow = True
-                yield Suspects(starts, plant.interface.horizon)
-                most = _INVARIANTS_SHARE * max(budget.total, usual_budget(loop))
-                found = _invariants_within(search, budget, most)
+            most = _INVARIANTS_SHARE * max(budget.total, usual_budget(loop))
+            found = yield from self._invariants(problem, most, starts)
             if isinstance(found, Invariants):
                 invariants, settling = found, found.basis.settling.max()
                 steps += 2 * plant.interface.horizon + int(_TIME_CONSTANTS * settling)
@@ -62,7 +59,7 @@ class Proof:
                 self.starved = found is None
                 fault = found or NoInvariant(f"looking for an invariant set {budget.used_up}")
         elif steps >= _LONG:
-            found = _invariants_within(search, budget, _SIDE_SHARE * usual_budget(loop))
+            found = yield from self._invariants(problem, _SIDE_SHARE * usual_budget(loop), starts)
             invariants = found if isinstance(found, Invariants) else None
         if fault is not None:
             self.obstacle, self.doomed, steps = str(fault), True, plant.interface.horizon
@@ -80,6 +77,27 @@ class Proof:
         if not self.doomed:
             self.obstacle = self._in_words(cover.stop, steps) if cover.stop else None
 
+    def _invariants(
+        self, problem: Problem, work: float, starts: np.ndarray
+    ) -> Generator[Suspects, None, Invariants | NoInvariant | None]:
+        """None where that much work is not enough. A slow search casts doubt on those `starts`."""
+        if self.budget.total < min(_least_work(problem), usual_budget(self._loop)):
+            return None
+        steps, advance = InvariantSearch(problem).steps(), np.errstate(all="ignore")(next)
+        try:
+            with self.budget.at_most(work):
+                while True:
+                    advance(steps)
+                    if self.budget.spent > self._patience and not self._slow:
+                        self._slow = True
+                        yield Suspects(starts, self._loop.plant.interface.horizon)
+        except StopIteration as done:
+            return cast(Invariants, done.value)
+        except NoInvariant as fault:
+            return fault
+        except OutOfBudget:
+            return None
+
     def _in_words(self, stop: Stop, steps: int) -> str:
         plant = self._loop.plant
         dt = plant.interface.dt
@@ -96,18 +114,14 @@ class Proof:
         return f"the proof {self.budget.used_up}"
 
 
-@np.errstate(all="ignore")
-def _invariants_within(
-    search: InvariantSearch, budget: Budget, work: float
-) -> Invariants | NoInvariant | None:
-    """None where that much work is not enough."""
-    try:
-        with budget.at_most(work):
-            return search.run()
-    except NoInvariant as fault:
-        return fault
-    except OutOfBudget:
-        return None
+def _least_work(problem: Problem) -> float:
+    """About what a proof for all time takes, where its sets cannot leap. Else it is zero."""
+    if not (problem.parametric and problem.loop.plant.endless):
+        return 0
+    settling = time_constant(essential_radius(problem, problem.point))
+    return (
+        2 * OVERHEAD * (5 * settling + problem.loop.plant.last_step) if settling < math.inf else 0
+    )
 
 
 @np.errstate(all="ignore")

@@ -13,6 +13,7 @@ from distill.verification.reach.rounding import TINY, length, of_sum, up
 
 _LEAST_SHARE = 1e-9  # of an ellipsoid, so that nothing is stretched beyond measure
 _PARALLEL = 0.9  # the cosine from which on a generator is better added to another
+_MOST_PAIRS = 1 << 18  # of generators that are compared at once
 
 
 class Reduced(NamedTuple):
@@ -39,35 +40,50 @@ def reduce_order(
     measured = np.hstack([each / length(each.reshape(count, 1, -1))[..., None] for each in flat])
     measured = np.nan_to_num(measured, copy=False).swapaxes(1, 2)
     weights = length(measured)
-    small, large = np.split(np.argpartition(weights[:, :width], -order, axis=1), [-order], axis=1)
-    rows = errors.reshape(count, blocks * size, width).swapaxes(1, 2)
-    kept, of_small, of_large = rows[batch, large], weights[batch, small], weights[batch, large]
+    parts = np.array_split(np.arange(count), min(count * width**2 // _MOST_PAIRS + 1, count))
+    found = (_choose(measured[part, :width], weights[part, :width], order) for part in parts)
+    small, large, nearest = map(np.concatenate, zip(*found, strict=True))
 
     # g ξ + k ξ' = (g − λ k) ξ + k (λ ξ + ξ'), for any λ.
-    along = measured[batch, small] @ (measured[batch, large] / of_large[..., None]).swapaxes(1, 2)
-    nearest = np.abs(along).argmax(2)[..., None]
-    best = np.take_along_axis(along, nearest, 2)
-    best *= np.abs(best) > _PARALLEL * of_small[..., None]
-    factors = (np.arange(order) == nearest) * best / of_large[:, None]
-    rest, gained = rows[batch, small] - factors @ kept, np.abs(factors).swapaxes(1, 2)
-    growth = up(1 + gained.sum(2, keepdims=True), width)
-    kept *= growth
+    rows, into = errors.reshape(count, blocks * size, width).swapaxes(1, 2), large[batch, nearest]
+    of_small, of_into = weights[batch, small], weights[batch, into]
+    along = np.einsum("ijk,ijk->ij", measured[batch, small], measured[batch, into]) / of_into
+    along *= np.abs(along) > _PARALLEL * of_small
+    factors = (along / of_into)[..., None]
+    rest = rows[batch, small] - factors * rows[batch, into]
+    going = sensitivity[batch, np.hstack([small, np.full((count, 1), -1)])]
+    growth, staying = np.ones((count, order, 1)), sensitivity[batch, large]
+    np.add.at(growth, (batch, nearest), np.abs(factors))
+    np.add.at(staying, (batch, nearest), np.abs(factors) * going[:, :-1])
+    kept = rows[batch, large] * up(growth, width)
     rounding = of_sum(0) * (np.abs(rest).sum(1) + 2 * np.abs(kept).sum(1))
 
-    left = np.sqrt((of_small**2 - best[..., 0] ** 2).clip(min=0)) + 1e-6 * of_small
+    left = np.sqrt((of_small**2 - along**2).clip(min=0)) + 1e-6 * of_small
     shares = np.column_stack([left, length(weights[:, width:])])
     shares = np.maximum(shares / (shares.sum(1, keepdims=True) + TINY), _LEAST_SHARE)
     whole = ball.reshape(count, blocks * size, -1)
     ball, residue = _compressed(_outer_sum(rest.swapaxes(1, 2), whole, shares))
-
-    going = sensitivity[batch, np.hstack([small, np.full((count, 1), -1)])]
-    staying = (sensitivity[batch, large] + gained @ going[:, :-1]) / growth
     return Reduced(
         kept.swapaxes(1, 2).reshape(count, blocks, size, order),
         ball.reshape(count, blocks, size, -1),
-        np.concatenate([staying, shares[:, None] @ going], 1),
+        np.concatenate([staying / growth, shares[:, None] @ going], 1),
         up((residue + rounding).reshape(count, blocks, size).sum(1), blocks + width),
     )
+
+
+def _choose(vectors: np.ndarray, lengths: np.ndarray, order: int) -> tuple[np.ndarray, ...]:
+    """Of vectors [P, G, ·]: those that go, those that stay, and the place of each one's nearest.
+
+    Those stay of which the most would be left beside any longer one.
+    """
+    batch, ranked = np.arange(len(vectors))[:, None], np.argsort(-lengths, axis=1)
+    units = (vectors / lengths[..., None])[batch, ranked].astype(np.float32)
+    cosines = np.abs(units @ units.swapaxes(1, 2))
+    longer = np.tri(lengths.shape[1], k=-1, dtype=np.float32)
+    left = lengths[batch, ranked] * np.sqrt((1 - (cosines * longer).max(2) ** 2).clip(min=1e-6))
+    small, large = np.split(np.argpartition(left, -order, axis=1), [-order], axis=1)
+    nearest = np.abs(units[batch, small] @ units[batch, large].swapaxes(1, 2)).argmax(2)
+    return ranked[batch, small], ranked[batch, large], nearest
 
 
 def _outer_sum(generators: np.ndarray, ball: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -27,6 +27,14 @@ def length(vectors: np.ndarray, axis: int = -1) -> np.ndarray:
     return up(np.sqrt(np.square(vectors).sum(axis)), vectors.shape[axis]) + 1e-150
 
 
+def summed(sizes: np.ndarray, round_leads: int) -> np.ndarray:
+    """The most that Σ sizesᵢ ξᵢ can be along the last axis, but for rounding. So many of the first
+    ξᵢ lie within the unit ball, and each of the others within ±1."""
+    if not round_leads:
+        return np.asarray(sizes.sum(-1))
+    return np.asarray(length(sizes[..., :round_leads]) + sizes[..., round_leads:].sum(-1))
+
+
 def hull(values: np.ndarray, exact: Any = False) -> np.ndarray:
     """Bounds [2, ...] on the true values behind computed ones [k, ...] that are not `exact`.
 

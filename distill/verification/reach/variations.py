@@ -7,12 +7,11 @@ polynomial zonotopes" (2021).
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from distill.verification.reach.forms import Constants
-from distill.verification.reach.rounding import TINY, length, up
+from distill.verification.reach.rounding import TINY, length, summed, up
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +40,10 @@ class Variation:
     def __getitem__(self, sets: np.ndarray) -> "Variation":
         return Variation(self.constants.pick(sets), self.generators[sets], self.ball[sets])
 
-    @cached_property
-    def radius(self) -> np.ndarray:
+    def radius(self, round_leads: int) -> np.ndarray:
         """The most [P, N] that it adds to each row."""
-        return _radius(self.generators, self.ball)
+        total = (summed(np.abs(self.generators), round_leads) + length(self.ball)).sum(1)
+        return up(total, len(self) * (self.generators.shape[3] + 1))
 
     def resized(self, rows: int, columns: int) -> "Variation":
         """With so many rows and generators. Those that are new are zero."""
@@ -77,26 +76,26 @@ class Variation:
         of_ball = length(stacked @ self.ball).reshape(count, c, c, k, 1)
         return moved, second[:, each, each].sum(1), np.concatenate([np.abs(second), of_ball], 4)
 
-    def most(self, slopes: np.ndarray, along: np.ndarray, leads: int) -> np.ndarray:
+    def most(
+        self, slopes: np.ndarray, along: np.ndarray, leads: int, round_leads: int
+    ) -> np.ndarray:
         """The most [P, k] of slopes · ((G + Σ ηⱼ Gⱼ) ξ + Σ ηⱼ Lⱼ ζ), but for rounding.
 
         `along` is slopes · G. Where |t| ≤ r, |g + t| is below its chord max(|g|, r) + λ t.
         """
         varied, own = slopes[:, None] @ self.generators, slice(leads - len(self), leads)
-        reach, others = np.abs(varied).sum(1), along.copy()
+        of_round = length(along[..., :round_leads]) + length(varied[..., :round_leads]).sum(1)
+        others = along.copy()
+        varied[..., :round_leads] = others[..., :round_leads] = 0
+        reach = np.abs(varied).sum(1)
         others[..., own] = 0
         chord = np.clip(others / (reach + TINY), -1, 1)
         linear = along[..., own] + (chord[:, None] * varied).sum(3).swapaxes(1, 2)
         total = np.maximum(np.abs(others), reach).sum(2) + np.abs(linear).sum(2)
-        return np.asarray(total + length(slopes[:, None] @ self.ball).sum(1))
+        return np.asarray(total + of_round + length(slopes[:, None] @ self.ball).sum(1))
 
     def with_blocks(self, generators: np.ndarray, ball: np.ndarray) -> "Variation":
         return replace(self, generators=generators, ball=ball)
-
-
-def _radius(generators: np.ndarray, ball: np.ndarray) -> np.ndarray:
-    total = np.abs(generators).sum((1, 3)) + length(ball).sum(1)
-    return up(total, generators.shape[1] * (generators.shape[3] + 1))
 
 
 def _resized(blocks: np.ndarray, rows: int, columns: int) -> np.ndarray:

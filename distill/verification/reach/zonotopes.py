@@ -33,6 +33,7 @@ class Zonotopes:
     leads: int
     shadow: "Zonotopes | None" = None
     variation: Variation | None = None
+    round_leads: int = 0  # so many of the first entries of ξ lie within the unit ball
 
     @classmethod
     def spanned(cls, centre: np.ndarray, generators: np.ndarray, columns: int = 0) -> "Zonotopes":
@@ -59,6 +60,7 @@ class Zonotopes:
         return Zonotopes(
             self.centre[rows], self.generators[rows], self.ball[rows], self.bounds[:, rows],
             self.sensitivity[rows], self.leads, None, self.variation and self.variation[rows],
+            self.round_leads,
         )  # fmt: skip
 
     @property
@@ -70,8 +72,10 @@ class Zonotopes:
     def region(self) -> Region:
         lead = np.zeros((*self.centre.shape, self.leads + SETTINGS))
         lead[..., : self.leads] = self.generators[..., : self.leads]
-        box = self.variation.radius if self.variation else 0 * self.centre
-        return Region(self.centre, lead, self.errors, self.ball, box, self.bounds)
+        box = self.variation.radius(self.round_leads) if self.variation else 0 * self.centre
+        return Region(
+            self.centre, lead, self.errors, self.ball, box, self.bounds, None, self.round_leads
+        )
 
     @cached_property
     def rough(self) -> Region:
@@ -79,7 +83,7 @@ class Zonotopes:
         box = np.abs(self.errors).sum(2) + length(self.ball) + self.region.box
         box = up(box, self.generators.shape[2])
         nothing = self.ball[..., :0]
-        return Region(self.centre, self.region.lead, nothing, nothing, box, self.bounds)
+        return replace(self.region, rest=nothing, ball=nothing, box=box)
 
     def for_maps(self, region: Region) -> Region:
         """One of its regions, as forms need it that are to go to `with_rows`."""
@@ -89,8 +93,9 @@ class Zonotopes:
         """The most [P, k] that slopes · (z − centre) can be. It is tighter than its `region`'s."""
         if self.variation is None:
             return self.region.spread(slopes)[0]
-        most = self.variation.most(slopes, slopes @ self.generators, self.leads)
+        most = self.variation.most(slopes, slopes @ self.generators, self.leads, self.round_leads)
         terms = (len(self.variation) + 2) * (sum(self.generators.shape[1:]) + self.ball.shape[2])
+        terms *= 1 + self.round_leads
         sizes = (np.abs(slopes) @ self.rough.radius[..., None])[..., 0]
         return up(most + length(slopes @ self.ball) + of_sum(terms) * sizes)
 
@@ -116,6 +121,7 @@ class Zonotopes:
             self.bounds[..., :rows], self.sensitivity, self.leads,
             self.shadow and self.shadow.first(rows),
             self.variation and self.variation.resized(rows, self.generators.shape[2]),
+            self.round_leads,
         )  # fmt: skip
 
     def extended(self, zeros: int, free: int) -> "Zonotopes":
@@ -135,6 +141,7 @@ class Zonotopes:
             self.leads,
             variation=self.variation
             and self.variation.resized(bounds.shape[2], self.generators.shape[2]),
+            round_leads=self.round_leads,
         )
         rows = np.arange(sets.centre.shape[1] - free, sets.centre.shape[1])
         sets = sets.plus_box(rows, np.ones((count, free))) if free else sets
@@ -149,6 +156,7 @@ class Zonotopes:
             np.concatenate([old[:, :-1], np.broadcast_to(sensitivity, shape), old[:, -1:]], 1),
             self.leads, self.shadow,
             self.variation and self.variation.resized(*generators.shape[1:]),
+            self.round_leads,
         )  # fmt: skip
 
     def plus_box(
@@ -178,7 +186,15 @@ class Zonotopes:
             sensitivity = sensitivity + self._sensitivity_of(left)
         shadow = self.shadow and self.shadow.with_rows(rows, form)
         sets = Zonotopes(
-            centre, generators, ball, bounds, self.sensitivity, self.leads, shadow, variation
+            centre,
+            generators,
+            ball,
+            bounds,
+            self.sensitivity,
+            self.leads,
+            shadow,
+            variation,
+            self.round_leads,
         )
         return sets.plus_box(rows, error, sensitivity / error[..., None])
 
@@ -193,7 +209,7 @@ class Zonotopes:
         return sensitivity / 3
 
     def reduced(self, order: int, metric: np.ndarray) -> "Zonotopes":
-        """Once it has twice `order` error generators, a set that holds it and keeps only so many."""
+        """Once it has twice `order` error generators, a set that holds it and has only so many."""
         shadow, width = self.shadow and self.shadow.reduced(order, metric), self.centre.shape[1]
         if self.errors.shape[2] < 2 * order + width:
             return self if shadow is self.shadow else replace(self, shadow=shadow)
@@ -206,7 +222,7 @@ class Zonotopes:
         variation = self.variation and self.variation.with_blocks(generators[:, 1:], ball[:, 1:])
         sets = Zonotopes(
             self.centre, generators[:, 0], ball[:, 0], self.bounds, sensitivity, self.leads,
-            shadow, variation,
+            shadow, variation, self.round_leads,
         )  # fmt: skip
         return sets.plus_box(np.arange(width), box)
 

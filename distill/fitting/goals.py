@@ -21,6 +21,7 @@ from distill.fitting.returns.gym_fit import ReturnSearch
 from distill.fitting.returns.gym_refine import refine_return
 from distill.fitting.returns.plant import maximise_return
 from distill.fitting.returns.resuming import LongSearch
+from distill.fitting.safe.lqr import lqr_corrections
 from distill.fitting.safe.obstacles import obstacles
 from distill.fitting.safe.own_episodes import OwnEpisodes
 from distill.fitting.safe.several import closest_safe_of_several
@@ -152,7 +153,9 @@ class PlantReturn(Return[PlantTask]):
 
     def improve(self, task: PlantTask, law: Law, data: Data) -> Found:
         settings, context = self.settings, self.context
-        starts = [law, *([] if data.focus else data.imitation.corrections(task.source, law))]
+        starts = [law]
+        if law.memory and data.imitation.free.all() and not data.focus:  # an integral may be idle
+            starts += map(data.imitation.consistent, lqr_corrections(task.source, law.numpy()))
         if wide := widely_scheduled(task, data, law, settings, context):
             # Several laws should do no worse than the best single one.
             half = settings.model_copy(update={"budget": self.budget and self.budget // 2})

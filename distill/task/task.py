@@ -200,13 +200,16 @@ class PlantTask(Task):
 
     @property
     def sizes(self) -> Sizes:
-        """Rare transients carry most of a fit's error, so it gets thousands, where they fit."""
+        """Rare transients carry most of a fit's error, so it gets thousands, where they fit.
+
+        A rig gets fewer, since its law's own episodes count for more."""
         plant, size = self.source, self.env.loop.size
         width = self.interface.for_teacher.states + self.interface.states * bool(plant.sensors)
         width += size * bool(plant.observations or size > plant.states)
         most = max(_MOST_NUMBERS // (self.horizon * (width + 4)), 1)
         return Sizes(
-            fitting=min(2048, most), evaluating=min(1000, most), trying=16, plotting=5,
+            fitting=min(512 if plant.is_rig else 2048, most), evaluating=min(1000, most),
+            trying=16, plotting=5,
             warm_up=64, validating=1024, per_round=32, per_candidate=16, update_factor=1,
         )  # fmt: skip
 

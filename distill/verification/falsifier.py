@@ -54,11 +54,12 @@ def falsify(
     rng: np.random.Generator,
     suspects: Scenarios | None = None,
     only: int | None = None,
+    closely: bool = True,
 ) -> Trial:
     """Minimise the margins over one horizon. Where something must last, the runs then grow longer
     until one fails, or the loop has had its time and no longer spreads.
 
-    With `only`, there is one run of so many steps.
+    With `only`, there is one run of so many steps. `closely`, it looks between substeps too.
     """
     plant, point, scale = loop.plant, operating_point(loop), natural_scale(loop)
     usual, most, steps = usual_steps(plant), most_steps(plant), plant.interface.horizon
@@ -92,7 +93,7 @@ def falsify(
             part[0].cpu().numpy() for part in (outcome.margins, outcome.lasted, outcome.final)
         )
         trial = Trial(seeds, steps, found, np.where(is_met(found).all(1), np.inf, lasted), False)
-        if first and not trial.failed.any():
+        if first and closely and not trial.failed.any():
             trial = _with_a_closer_look(loop, trial)
         if only or trial.failed.any():
             return trial

@@ -20,7 +20,6 @@ from distill.fitting.plans import for_imitation
 from distill.fitting.regions.charts import for_return
 from distill.laws.law import Law
 from distill.optimizers.optimizer import Objective
-from distill.plants.plant import Plant
 
 _MAX_CLIPPED_WORK = 1 << 24  # outputs per generation of a clipped search; more states are thinned
 # Shares of the actions' spread. A direction that moves them less is held to the anchor.
@@ -127,9 +126,9 @@ class Imitation:
         """The `one` law in every region of the other."""
         return gated.with_locals(one.matrix)
 
-    def corrections(self, plant: Plant, law: Law) -> Iterator[Law]:
-        """Laws that may hold the plant better, for a search to start from."""
-        yield from ()
+    def consistent(self, law: Law) -> Law:
+        """One whose matrix was changed, with any memory that goes with that, and on this device."""
+        return law.beside(self.moments.mean)
 
     def rounded(self, law: Law) -> Law:
         """With the coefficients that may change as float32 holds them."""

@@ -6,7 +6,7 @@ change in each coefficient.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,7 +24,6 @@ from distill.fitting.memory.filters import Filters
 from distill.fitting.plans import for_imitation
 from distill.laws.law import Law
 from distill.optimizers.optimizer import Objective
-from distill.plants.plant import Plant
 
 MOST_STEPS = 8  # of Gauss-Newton
 SHARES = 1.0, 0.6, 0.3, 0.1  # of a step, that are tried
@@ -74,8 +73,7 @@ class FilteredImitation(Imitation):
     """Of laws with those `filters` and the gate of `law`. Only `regions` may change, where given.
 
     The `samples` are of [y; m] under that law, and give the sizes of things. The model is at first
-    measured on the `first` episodes, and then on the law's `own`. `integrals` [m, width] are gains
-    that they might have, for an integral time of one step.
+    measured on the `first` episodes, and then on the law's `own`.
     """
 
     def __init__(
@@ -86,11 +84,10 @@ class FilteredImitation(Imitation):
         free: np.ndarray,
         first: Recording | Runs,
         own: Recording | Runs,
-        integrals: np.ndarray | None = None,
         regions: Sequence[int] | None = None,
     ) -> None:
         super().__init__([samples], law.actions, free)
-        self.filters, self.own, self._integrals = filters, own, integrals
+        self.filters, self.own = filters, own
         vector, n = self.vector(law), self.moments.n
         features = filters.features(filters.split(vector[None])[1])[0, :n, :n]
         spread = (features @ self.moments.state_covariance @ features.T).diagonal().sqrt()
@@ -163,6 +160,12 @@ class FilteredImitation(Imitation):
         other._model = _Model(centre, value, slope, curvature)
         return other
 
+    def near(self, law: Law) -> "FilteredImitation":
+        """Measured on that law's own episodes, for a search that should not stray from it."""
+        here = copy.copy(self)
+        here._model = self._measured(self.vector(law), self.own)
+        return here.damped(_SETTLED_DAMPING)
+
     def descended(
         self, law: Law, steps: Callable[["FilteredImitation"], Law], context: Context
     ) -> "FilteredImitation":
@@ -232,6 +235,9 @@ class FilteredImitation(Imitation):
 
     # Other laws with the same filters.
 
+    def consistent(self, law: Law) -> Law:
+        return self.law_of(self.vector(law))
+
     def blends(self, law: Law, other: Law, shares: Sequence[float]) -> Law:
         first, last = self.vector(law), self.vector(other)
         return self.filters.laws(first.lerp(last, first.new_tensor(shares)[:, None]))
@@ -241,16 +247,3 @@ class FilteredImitation(Imitation):
         (gains, tuning), (own_gains, own_tuning) = split(vector), split(self.vector(one))
         gains.unflatten(0, (-1, 1 + self.actions.size))[:, 1:], tuning[:] = own_gains, own_tuning
         return self.law_of(vector)
-
-    def corrections(self, plant: Plant, law: Law) -> Iterator[Law]:
-        """Larger gains about the usual actions, and integrals that are ever quicker."""
-        if self._integrals is None or law.switches:
-            return
-        integrals = self._sizes.new_tensor(self._integrals)
-        for factor in 1.5 ** np.arange(6):
-            for steps in plant.interface.horizon / 2.0 ** np.arange(6):
-                gains, _ = self.filters.split(vector := self.vector(law))
-                gains[:, :-1] *= factor
-                gains[:, -1] += (factor - 1) * (gains[:, -1] - self.moments.mean[self.moments.n :])
-                gains[:] = gains.where(~integrals.any(0), factor * integrals / steps) * self.free
-                yield self.law_of(vector)

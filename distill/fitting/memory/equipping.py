@@ -123,10 +123,7 @@ def _with_filters(
     samples = Samples(like.new_tensor(inputs), like.new_tensor(targets))
     count = _within_budget(task, size, count, settings.budget)
     own = Runs.of(task, search_seeds(rng, count)) if count else recording
-    imitation = FilteredImitation(
-        filters, law, samples, free, recording, own, integrals if integrated else None
-    )
-    return replace(data, imitation=imitation)
+    return replace(data, imitation=FilteredImitation(filters, law, samples, free, recording, own))
 
 
 def _least_squares(

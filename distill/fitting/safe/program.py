@@ -110,13 +110,9 @@ class Program:
 
     def _best_start(self, law: Law) -> Law:
         """The margins of an unstable loop have no useful slopes."""
-        if not (self.free.all() or law.memory) or self._meets(law, -_HOPELESS):
+        if not self.free.all() or self._meets(law, -_HOPELESS):
             return law
-        firmer = (
-            *lqr_corrections(self.plant, law.numpy()),
-            *self.imitation.corrections(self.plant, law),
-        )
-        laws = [law, *(other.beside(law.parameters) for other in firmer)]
+        laws = [law, *map(self.imitation.consistent, lqr_corrections(self.plant, law.numpy()))]
         # The firmer the correction, and the further along the way, the greater the distance.
         batch = replace(law, parameters=torch.stack([each.parameters for each in laws]))
         best = laws[int(self._rank(batch, law.parameters.new_tensor(range(len(laws)))).argmin())]

@@ -137,6 +137,9 @@ class Synthesis:
         closest = self._rounded(imitated)
         feasible = self._survives(closest)
         if not feasible:
+            if isinstance(imitation := self._imitation, FilteredImitation):
+                start, _ = self._solve(start)  # the episodes of a law that fails tell little
+                self._aim_at(imitation.near(start))
             closest, feasible = self._survivor(start)
         if feasible and isinstance(self._imitation, FilteredImitation):
             closest, feasible = self._by_gauss_newton(self._imitation, closest)
@@ -271,7 +274,10 @@ class Synthesis:
     def _survives(self, law: Law) -> bool:
         """Whether no scenario fails, or comes much nearer to that than the last search saw."""
         loop = self._loop.under(law.numpy())
-        trial = falsify(loop, self.rollouts, self._context.rng, self._scenarios, self._steps)
+        closely = self._slack < _WITH_MEMORY or not law.memory
+        trial = falsify(
+            loop, self.rollouts, self._context.rng, self._scenarios, self._steps, closely
+        )
         foreseen = loop.plant.linear and self._may_look_ahead  # but for saturation
         count = max(_ADDED, 0 if foreseen else law.parameters.numel())
         count *= breadth(self.rollouts.device)

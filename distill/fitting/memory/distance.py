@@ -149,7 +149,10 @@ class FilteredImitation(Imitation):
         errors, safe = episodes.errors(laws.numpy(), alike=True)
         value, within = float(np.square(errors[0]).sum()), errors[:, safe].reshape(len(laws), -1)
         changes = within[1:] - within[0]
-        inverse = nudges / nudges.square().sum(1, keepdim=True)
+        inverse, slopes = nudges / nudges.square().sum(1, keepdim=True), changes @ within[0]
+        pinned, tuning = torch.zeros_like(self._moving), self.filters.split(vector)[1]
+        self.filters.split(pinned)[1][:] = tuning >= self.filters.estimator.highest + _NUDGE
+        changes[pinned[self._moving].cpu().numpy() & (slopes > 0)] = 0  # it can go no further
         curvature = inverse.T @ vector.new_tensor(changes @ changes.T) @ inverse
         return _Model(vector, value, vector.new_tensor(changes @ within[0]) @ inverse, curvature)
 

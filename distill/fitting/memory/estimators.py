@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch.nn.functional import pad
 from distill.core.operations import like
 from distill.core.spaces import Interface
 
-_SLOWEST, _QUICKEST = -8, 4  # tunings of a rate. Beyond them, a change would have no effect.
+_SLOWEST = -8  # tuning of a rate, which is the logarithm of its share
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Estimator(ABC):
     d: np.ndarray
     start: np.ndarray
     tunings: np.ndarray  # [Q, q], for a search to start from the best of
+    highest: ClassVar[float] = np.inf  # that an entry of a tuning can be
 
     @abstractmethod
     def gain(self, tuning: Tensor) -> Tensor:
@@ -43,6 +45,8 @@ class Estimator(ABC):
 class Rates(Estimator):
     """Each entry follows one reading, by a share of the gap. What it moves by gives the rate."""
 
+    highest = 0.0
+
     @classmethod
     def of(cls, interface: Interface, readings: list[int]) -> "Rates":
         n, m, k = interface.states, interface.actions.size, len(readings)
@@ -50,14 +54,14 @@ class Rates(Estimator):
         return cls(
             tuple(f"{interface.state_names[index]}_filtered" for index in readings),
             A=np.eye(k), B=np.zeros((k, m)), c=np.zeros(k), C=start[:, :n].T, d=np.zeros(n),
-            start=start, tunings=np.outer(np.linspace(-4, 3, 8 if k else 1), np.ones(k)),
+            start=start, tunings=np.outer(np.linspace(-4, 0, 9 if k else 1), np.ones(k)),
         )  # fmt: skip
 
     def gain(self, tuning: Tensor) -> Tensor:
-        return tuning.clamp(_SLOWEST, _QUICKEST).sigmoid()[..., None] * like(tuning, self.C.T)
+        return tuning.clamp(_SLOWEST, self.highest).exp()[..., None] * like(tuning, self.C.T)
 
     def tuning_of(self, gain: Tensor) -> Tensor:
-        return gain.sum(-1).logit()
+        return gain.sum(-1).log()
 
     def features(self, gain: Tensor) -> Tensor:
         return torch.cat([gain, -gain.sum(-1).diag_embed()], -1)

@@ -33,7 +33,9 @@ class ClosedForm:
     """
 
     @np.errstate(all="ignore")
-    def __init__(self, loop: ClosedLoop, device: torch.device) -> None:
+    def __init__(self, loop: ClosedLoop, device: torch.device, of_decay: float = 1) -> None:
+        """`of_decay` is the margin of a loop that dies out briskly."""
+
         def tensor(values: np.ndarray) -> Tensor:
             return torch.tensor(values, dtype=torch.float64, device=device)
 
@@ -100,7 +102,7 @@ class ClosedForm:
         # A decay of one time constant in this many steps counts as a margin of 1.
         rates = np.abs(np.log(point.eigenvalues().astype(complex)))
         quickest = min(1 / max(rates.max(), 1e-300), 2.0**_OCTAVES)
-        self._brisk = _BRISK * max(plant.interface.horizon, quickest)
+        self._brisk = of_decay * _BRISK * max(plant.interface.horizon, quickest)
         grid = len(local.state) * 2**_DOUBLINGS * (len(directions) + n) * (n + 1)
         self._chunks = Chunks((1 << 19 if device.type == "cpu" else 1 << 26) // grid)
 

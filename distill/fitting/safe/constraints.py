@@ -16,13 +16,22 @@ _FAR = 1e6  # a margin beyond this says no more
 
 
 class Constraints:
-    """Each scenario is run for so many `steps`. A law meets them if no margin is negative."""
+    """Each scenario is run for so many `steps`. A law meets them if no margin is negative.
+
+    The scenarios' margins are multiplied by `weights` [K], so that some need less slack.
+    """
 
     def __init__(
-        self, rollouts: Rollouts, scenarios: Scenarios, steps: int, long_run: ClosedForm | None
+        self,
+        rollouts: Rollouts,
+        scenarios: Scenarios,
+        steps: int,
+        long_run: ClosedForm | None,
+        weights: np.ndarray,
     ) -> None:
         self.rollouts, self.scenarios = rollouts, scenarios
         self.steps, self.long_run = steps, long_run
+        self._weights = torch.tensor(weights, device=rollouts.device)
         self._run: Callable[[Law], Outcome] = rollouts.prepare(scenarios, steps)
 
     @property
@@ -38,6 +47,7 @@ class Constraints:
         else:  # one scenario more keeps the kernel's batch from being empty
             chosen = self.scenarios[np.append(rows[rows < count], 0)]
             margins = self.rollouts.once(laws, chosen, self.steps).margins[:, :-1]
+        margins = margins * self._weights
         if self.long_run is not None:
             later = self.long_run.margins(laws)
             later = later if rows is None else later[:, rows[rows >= count] - count]
@@ -56,7 +66,7 @@ class Constraints:
         overshoot = (
             (-outcome.margins).clamp(0, _FAR).log1p().sum(-1) + 1 - outcome.lasted / self.steps
         )
-        violation, least = overshoot.mean(1), outcome.margins.amin(1)
+        violation, least = overshoot.mean(1), outcome.margins.amin(1) * self._weights
         if self.long_run is not None:
             later = self.long_run.margins(laws).amin(1)
             violation, least = (

@@ -57,7 +57,7 @@ class Program:
             start = self._by_sqp(self._best_start(start))
             if not self._meets(start):  # ranking gets past a kink at which slopes are stuck
                 start = self._by_sqp(self._by_ranks(start, sigma, _POLISH_WORK))
-            stalled = size <= LARGE and self._meets(start, _IDLE * self.slack)
+            stalled = size <= LARGE and not start.memory and self._meets(start, _IDLE * self.slack)
             if self._meets(start, self.slack / 2) and not stalled:
                 return self._steadied(start), True
             if self._meets(start) and not stalled:

@@ -27,6 +27,7 @@ from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.scenarios import Scenarios
 from distill.plants.plant import Plant
+from distill.sim.kernels.rollout import watched_clauses
 from distill.sim.kernels.rollouts import runs_well
 from distill.verification.falsifier import falsify, rollouts_for
 from distill.verification.minimiser import lowest
@@ -37,8 +38,8 @@ from distill.verification.verify import attempt, verify
 
 _ROUNDS = 24  # searches, in all
 _SLACKS = (0.004, 0.02, 0.07, 0.25, 0.8)  # of a margin, where 1 is far from failing
-_FIRST_SLACK, _MOST_SLACK = _SLACKS[0], _SLACKS[-1]
-_WITH_MEMORY = _SLACKS[2]  # the first, for a loop whose enclosures are wide and slow to find
+# The enclosures of a loop with memory are wide, and too slow to try at many slacks.
+_WITH_MEMORY, _FOR_THE_BOX = (0.07, 0.35), 0.05
 # After so many candidates, each that fails doubles a slack that is below this. A large law gets
 # only the first: it goes on failing for want of scenarios, and slack would cost it dearly.
 _DOUBLING = (3, 0.02), (7, 0.2)
@@ -116,14 +117,16 @@ class Synthesis:
         self._aim_at(imitation.on(device))
         self._scenarios: Scenarios | None = None
         self._steps = max(plant.interface.horizon, plant.steps_to_prove)
-        self._slack = _WITH_MEMORY if loop.law.memory else _FIRST_SLACK
+        self._slacks = _WITH_MEMORY if loop.law.memory else _SLACKS
+        self._slack, self._most_slack = self._slacks[0], self._slacks[-1]
         # The closed form is exact for a linear plant, and has the worst that a rig's noise can do.
         # Others get it once rollouts prove too short.
         self._may_look_ahead = plant.endless and loop.moving <= MAX_STATES
         self._looks_ahead = plant.linear or plant.is_rig
         self._failures = self._searches = 0
         self._room = 0.0  # the least margin of the last candidate
-        self._starved_at = 0.0  # the largest share of the budget that was too little for any proof
+        # The largest share of the budget that is too little for any proof.
+        self._starved_at = _PATIENT_SHARE if loop.law.memory else 0.0
         self._verdicts: dict[Law, Verdict] = {}
         self._least: np.ndarray | None = None  # the last solution's margins on the scenarios
 
@@ -204,7 +207,8 @@ class Synthesis:
         verdict = self._attempt(law, 1 if self._room >= _AMPLE else _QUICK_SHARE)
         reached = self._slack
         suspect = isinstance(verdict, Unknown) and verdict.restless
-        for limit, share in ((cheap, _PATIENT_SHARE), (_PROOF_IS_WORTH * least, 1)):
+        tries = (cheap, _PATIENT_SHARE), (_PROOF_IS_WORTH * least, 1)
+        for limit, share in tries[bool(law.memory) :]:
             while self._price(wider) <= limit and self._may_widen(verdict, law is not closest):
                 reached, wider = self._slack, self._widened(law, limit)
                 if wider is not law and self._price(wider) <= limit:
@@ -232,7 +236,7 @@ class Synthesis:
     def _from_scratch(self, imitated: Law, unproved: Law) -> tuple[Law, Verdict] | None:
         """A proved law from a second search, unless that is too much further from the teacher."""
         self._scenarios = self._least = None
-        self._slack, self._searches, self._failures = _SLACKS[-2], 0, 0
+        self._slack, self._searches, self._failures = self._slacks[-2], 0, 0
         self._survives(imitated)
         closest, feasible = self._survivor(imitated)
         limit = _ANOTHER_IS_WORTH * self._price(unproved)
@@ -245,18 +249,22 @@ class Synthesis:
         """Not where the proof got nowhere near the end, or the loop `again` has no rest."""
         if not isinstance(found, Unknown) or (found.restless and again):
             return False
+        if found.starved and self._loop.law.memory:  # it had ample room, and the whole budget
+            return False
         plant = self._loop.plant
         came_near = plant.endless or found.pieces > 0 or 2 * found.covered >= plant.last_step
-        return came_near and self._slack < _MOST_SLACK and self._searches < _ROUNDS
+        return came_near and self._slack < self._most_slack and self._searches < _ROUNDS
 
     def _widened(self, law: Law, limit: float) -> Law:
         """With the next slack. It is the law itself where no more is to be had."""
-        self._slack = next((each for each in _SLACKS if each > 1.5 * self._slack), _MOST_SLACK)
+        self._slack = next(
+            (each for each in self._slacks if each > 1.5 * self._slack), self._most_slack
+        )
         self._looks_ahead = True
         wider, feasible = self._survivor(law, limit)
-        if feasible and self._most_slack(self._imitation.blends(law, wider, [0, 1])):
+        if feasible and self._roomiest(self._imitation.blends(law, wider, [0, 1])):
             return wider
-        self._slack = self._slack if feasible and self._room >= self._slack else _MOST_SLACK
+        self._slack = self._slack if feasible and self._room >= self._slack else self._most_slack
         return law
 
     def _survivor(self, law: Law, limit: float = math.inf) -> tuple[Law, bool]:
@@ -274,7 +282,7 @@ class Synthesis:
     def _survives(self, law: Law) -> bool:
         """Whether no scenario fails, or comes much nearer to that than the last search saw."""
         loop = self._loop.under(law.numpy())
-        closely = self._slack < _WITH_MEMORY or not law.memory
+        closely = not law.memory  # whose slack is far more than a margin loses between substeps
         trial = falsify(
             loop, self.rollouts, self._context.rng, self._scenarios, self._steps, closely
         )
@@ -295,7 +303,7 @@ class Synthesis:
         if self._least is None:
             return True
         seen = self._least[: trial.margins.shape[1]].clip(max=self._slack)
-        return bool((trial.margins.min(0) >= seen / 2).all())
+        return bool((trial.margins.min(0) >= seen / self._weights / 2).all())
 
     def _add(self, new: Scenarios) -> None:
         self._scenarios = (self._scenarios + new).distinct() if self._scenarios else new
@@ -317,7 +325,7 @@ class Synthesis:
         self._failures += 1
         doubling = _DOUBLING[:1] if self._loop.law.parameters.size > LARGE else _DOUBLING
         if unseen or any(self._failures > n and self._slack < most for n, most in doubling):
-            self._slack = min(2 * self._slack, _MOST_SLACK)
+            self._slack = min(2 * self._slack, self._most_slack)
 
     def _attempt(self, law: Law, share: float) -> Verdict:
         """With that share of the usual budget. Only the whole of it comes with a search."""
@@ -339,10 +347,10 @@ class Synthesis:
         # The price is convex, so it stays below its chord.
         shares = np.linspace(0, max(limit - here, 0) / (there - here), _BLENDS + 1)
         blends = self._imitation.blends(law, wider, shares.tolist())
-        best = self._most_slack(blends)
+        best = self._roomiest(blends)
         return self._rounded(blends[best]) if best else law
 
-    def _most_slack(self, laws: Law) -> int:
+    def _roomiest(self, laws: Law) -> int:
         """Which of a batch has that on the scenarios so far; the first, on a tie."""
         margins = self._constraints(laws[0]).standing(laws)[1].clamp(max=self._slack)
         return int(margins.sum(1).where((margins >= 0).all(1), -1).argmax())
@@ -351,8 +359,20 @@ class Synthesis:
         assert self._scenarios is not None
         long_run = None
         if self._looks_ahead and self._may_look_ahead:
-            long_run = ClosedForm(self._loop.under(near.numpy()), self.rollouts.device)
-        return Constraints(self.rollouts, self._scenarios, self._steps, long_run)
+            # Filters bring slow modes, which the distance hardly sees and a proof must wait for.
+            of_decay = self._slack if near.memory and self._loop.plant.lasting else 1
+            long_run = ClosedForm(self._loop.under(near.numpy()), self.rollouts.device, of_decay)
+        return Constraints(self.rollouts, self._scenarios, self._steps, long_run, self._weights)
+
+    @property
+    def _weights(self) -> np.ndarray:
+        """By the time that a loop with memory has settled, its enclosure has gathered most of its
+        errors. So the slack goes to what must hold then, and not to the safe box."""
+        plant = self._loop.plant
+        weights = np.ones(1 + len(watched_clauses(plant, "margins")))
+        if self._loop.law.memory and plant.lasting:
+            weights[: 1 + len(plant.safe.clauses)] = self._slack / _FOR_THE_BOX
+        return weights
 
     def _solve(self, start: Law) -> tuple[Law, bool]:
         """States that the teacher barely excites keep its slope, unless no such law is safe."""

@@ -13,6 +13,7 @@ from distill.loops.linearisation import (
     time_constant,
 )
 from distill.loops.worst_cases import LinearMargins, extreme_constants
+from distill.verification.reach.budget import OutOfBudget
 from distill.verification.reach.level_sets import (
     TO_DIE_OUT,
     Basis,
@@ -35,7 +36,8 @@ FEWEST_CELLS, MOST_CELLS = 4, 512  # so few take no longer than one
 _MOST_ERROR, _MOST_SECOND_ORDER = 0.3, 0.12
 _BANDS, _LEAST_ROOM = 0.6, 0.1  # what a band's share counts for; and of a band, the least room
 _AS_ENCLOSED = 1.1  # times what the signals do
-_CROWDED = 0.65  # of a band: where the signals fill more, their generators need a higher order
+_CROWDED = 0.4  # of a band: where the signals fill more, their generators need a higher order
+_TO_CLOSE = 6  # time constants that each cell is followed for, in all, where it cannot leap
 _OF_THE_VARIATION = 0.1  # times the square of the share that it fills
 
 
@@ -130,6 +132,11 @@ def first_cells(problem: Problem) -> tuple[Cells, Resolution]:
         wide &= cells.widths(problem).any(1)
         if not wide.any() or cells.count + wide.sum() > MOST_CELLS:
             break
+        steps = _TO_CLOSE * cells.basis.settling.mean()
+        if not problem.budget.allows(
+            (cells.count + wide.sum()) * problem.cost_of_a_set, steps * problem.parametric
+        ):
+            raise OutOfBudget
         cells = cells.pick(~wide) + cells.pick(wide).halved(problem)
     order, tolerance, substeps, *_ = problem.resolution
     substeps *= 2 if cells.of_substep.max() > most and loop.plant.continuous else 1

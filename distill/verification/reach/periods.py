@@ -20,7 +20,6 @@ from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.rounding import HUGE
 from distill.verification.reach.zonotopes import Zonotopes
 
-_PER_CONSTANT = 0.6  # of a set's cost, that each block of its variation adds
 _EARLY = 2  # periods, in which a margin's derivatives are worth their cost
 
 
@@ -87,9 +86,9 @@ def enclose_period(
     The sample is enclosed with those `forms`, and `first` is as for `sampled`.
     """
     loop, checks, count = problem.loop, problem.checks, resolution.substeps_at(step)
-    blocks = 1 + _PER_CONSTANT * len(sets.variation or ())
     problem.budget.spend(
-        len(sets) * blocks * (2 + resolution.order / problem.resolution.order) / 3, count
+        len(sets) * problem.cost_of_a_set * (2 + resolution.order / problem.resolution.order) / 3,
+        count,
     )
     n, width = loop.plant.states, loop.size + loop.plant.interface.actions.size
     due = [(index, schedule) for index, schedule in enumerate(schedules) if schedule]

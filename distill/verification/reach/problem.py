@@ -27,6 +27,7 @@ _LEAP_TOLERANCE = 8.0
 # for about so many time constants.
 _NEEDS_LEAPS, _TO_SETTLE = 1000, 5
 _FEWEST_GENERATORS, _GENERATORS_PER_ROW, MOST_GENERATORS = 40, 4, 2560
+_PER_CONSTANT = 0.6  # of a set's cost, that each block of its variation adds
 _FEWEST_WITH_SIGNALS = 160  # whose generators are the set itself, and not only its errors
 
 
@@ -81,6 +82,11 @@ class Problem:
         return cls(
             loop, budget, structure, checks, essential, point, scale, metric, resolution, parametric
         )
+
+    @property
+    def cost_of_a_set(self) -> float:
+        """Beside one that does not vary with the constants."""
+        return 1 + _PER_CONSTANT * len(self.loop.constants) * self.parametric
 
     def starting(self, sets: Zonotopes) -> Zonotopes:
         """Sets as a flowpipe takes them. Their last leads are those of the constants."""

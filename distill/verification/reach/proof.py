@@ -7,11 +7,10 @@ from typing import cast
 import numpy as np
 
 from distill.loops.closed_loop import ClosedLoop
-from distill.loops.linearisation import time_constant
-from distill.verification.reach.budget import OVERHEAD, Budget, OutOfBudget, usual_budget
+from distill.verification.reach.budget import Budget, OutOfBudget, usual_budget
 from distill.verification.reach.cover import Cover, Outline, Stop, Suspects
 from distill.verification.reach.invariants import Invariants, InvariantSearch
-from distill.verification.reach.level_sets import NoInvariant, essential_radius
+from distill.verification.reach.level_sets import NoInvariant
 from distill.verification.reach.problem import Problem
 from distill.verification.verdicts import when
 
@@ -81,8 +80,6 @@ class Proof:
         self, problem: Problem, work: float, starts: np.ndarray
     ) -> Generator[Suspects, None, Invariants | NoInvariant | None]:
         """None where that much work is not enough. A slow search casts doubt on those `starts`."""
-        if self.budget.total < min(_least_work(problem), usual_budget(self._loop)):
-            return None
         steps, advance = InvariantSearch(problem).steps(), np.errstate(all="ignore")(next)
         try:
             with self.budget.at_most(work):
@@ -112,16 +109,6 @@ class Proof:
         if stop.time:
             return f"{obligation}, and splitting {self.budget.used_up}"
         return f"the proof {self.budget.used_up}"
-
-
-def _least_work(problem: Problem) -> float:
-    """About what a proof for all time takes, where its sets cannot leap. Else it is zero."""
-    if not (problem.parametric and problem.loop.plant.endless):
-        return 0
-    settling = time_constant(essential_radius(problem, problem.point))
-    return (
-        2 * OVERHEAD * (5 * settling + problem.loop.plant.last_step) if settling < math.inf else 0
-    )
 
 
 @np.errstate(all="ignore")

@@ -61,6 +61,15 @@ def everything(device):
         )
     again = distill.refine(several, [1], teacher=saturating, goal="return", **brief)
     assert len(again.laws) == 2
+    write("r.toml", WITH_NOISE + '\n[sensors]\ny = "x0"')
+    with mock.patch.object(scheduling, "Phase", lambda steps, *rest: Phase(steps // 20, *rest)):
+        for goal, more in {
+            "match": {"memory": "observer", "regions": 2},
+            "return": {"integrate": ["y"], "action_noise": 0.1},
+            "safe": {"memory": "rates", "margin": 0},
+        }.items():
+            filtered = distill.fit("r.toml", saturating, goal=goal, horizon=20, **more, **brief)
+    distill.refine(filtered, [0.1, 0], teacher=saturating, **brief)
     distill.falsify("p.toml", saturating, rollouts=20, **on)
     distill.train("p.toml", "a.safetensors", max_episodes=2, exploration="parameter", **on)
     distill.train("p.toml", "a.safetensors", max_episodes=2, **on)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import reduce
+from itertools import product
 
 import mpmath
 import numpy as np
@@ -13,6 +14,7 @@ from distill.core.operations import UNARY
 from distill.loops.closed_loop import ClosedLoop
 from distill.plants.expressions import parse, var
 from distill.verification.reach.forms import FORMS, Region
+from distill.verification.reach.reduction import farthest, reduce_order
 from distill.verification.reach.zonotopes import Zonotopes, unbounded
 from tests.helpers import law_for, plant_of, random_expression
 from tests.proving import excess, flowpipe, loop_of
@@ -132,6 +134,43 @@ def test_order_reduction_loses_no_point():
     after += np.linalg.norm(directions @ reduced.ball, axis=2)
     assert reduced.generators.shape[2] + reduced.ball.shape[2] < 30
     assert (before <= after).all() and (after < 1.2 * before).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_generators_along_a_curve_are_merged_closely_at_every_value_of_the_constants(seed):
+    rng, times = np.random.default_rng(seed), np.linspace(0, 6, 200)
+    phases, turns = rng.uniform(0, 3, (2, 5, 3, 3, 1))
+    errors = np.exp(-times / 2) * np.cos(phases + turns * times / 4) * rng.choice([-1, 1], 200)
+    errors[:, 1:] /= 10
+    ball, directions = 0.1 * errors[..., :2], rng.normal(size=(300, 3))
+    reduced = reduce_order(errors, ball, np.zeros((5, 201, 1)), 24, np.eye(3))
+
+    def support(generators, ball, blocks):
+        along, of_ball = (
+            directions @ np.einsum("b,pbnk->pnk", blocks, x) for x in (generators, ball)
+        )
+        return np.abs(along).sum(2) + np.linalg.norm(of_ball, axis=2)
+
+    for blocks in np.column_stack([np.ones(9), rng.uniform(-2, 2, (9, 2)).clip(-1, 1)]):
+        before = support(errors, ball, blocks)
+        after = support(reduced.errors, reduced.ball, blocks) + reduced.box @ np.abs(directions).T
+        assert (before <= after).all() and after.mean() < 1.15 * before.mean()
+
+
+def test_no_corner_of_a_set_is_further_than_its_farthest():
+    rng = np.random.default_rng(0)
+    generators, ball = rng.normal(size=(50, 4, 10)), rng.normal(size=(50, 4, 1))
+    corners = np.array(list(product([-1, 1], repeat=11))).T
+    exact = np.linalg.norm(np.dstack([generators, ball]) @ corners, axis=1).max(1)
+    assert (exact <= (found := farthest(generators, ball))).all() and (found < 1.5 * exact).all()
+
+
+def test_round_leads_reach_as_far_as_their_ellipsoid():
+    leads = np.random.default_rng(0).normal(size=(7, 3, 4))
+    region = replace(Zonotopes.spanned(np.zeros((7, 3)), leads), round_leads=3).region
+    exact = np.linalg.norm(leads[..., :3], axis=2) + np.abs(leads[..., 3])
+    for found in (region.radius, region.spread(np.eye(3)[None])[0], region[np.arange(7)].radius):
+        assert (exact <= found).all() and (found < (1 + 1e-9) * exact).all()
 
 
 def random_loop(seed):

@@ -16,7 +16,7 @@ from distill.task.task import PlantTask
 
 _FAR = 1e15  # where an episode that diverges is cut off
 # Rounding would hide a small change in a law, so it is taken for noise of its size.
-_SMOOTH = {**NUMPY, "round": lambda values, steps, shares: values + shares * steps / 2}
+_SMOOTH: Operations = {**NUMPY, "round": lambda values, steps, shares: values + shares * steps / 2}
 
 
 class Errors(NamedTuple):
@@ -91,8 +91,10 @@ class Runs:
 
     def errors(self, laws: Law, alike: bool = False) -> Errors:
         """Laws that are `alike` all switch where the first does, so that their slopes show."""
-        task, table = self.task, {**_SMOOTH, "switch": _as_the_first} if alike else _SMOOTH
-        errors, observed, safe = self._run(laws, table)
+        task = self.task
+        errors, observed, safe = self._run(
+            laws, {**_SMOOTH, "switch": _as_the_first} if alike else _SMOOTH
+        )
         taught = len(self.seeds) - (0 if self.kept is None else len(self.kept))
         times = torch.arange(task.horizon, device=task.device).repeat(taught)
         for own, seen in zip(errors[:, :taught], observed[:, :taught], strict=True):

@@ -1,7 +1,7 @@
 """From gains and the tuning of some filters to a law with memory, and back."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -114,7 +114,7 @@ class Filters:
     def vectors(self, laws: Law) -> Tensor:
         """The inverse of `laws`."""
         assert laws.memory is not None
-        update = torch.as_tensor(laws.memory.update)
+        update = cast(Tensor, laws.memory.update)
         gain = update[:, : len(self.estimator.names), : self.interface.states]
         tuning = self.estimator.tuning_of(gain)
         gains = torch.linalg.solve_triangular(

@@ -47,8 +47,8 @@ class Offsets(NamedTuple):
         states = np.array([each.state for each in rests])
         inputs = np.array([each.inputs for each in rests])
         readings = loop.read(states, loop.calm(states), {**NUMPY, "round": lambda v, *_: v})
-        moves = (each - each.mean(0) for each in (readings, inputs))
-        return cls(loop, usual, *moves, np.array([low, high]))
+        readings, inputs = (each - each.mean(0) for each in (readings, inputs))
+        return cls(loop, usual, readings, inputs, np.array([low, high]))
 
     def named(self, names: list[str]) -> tuple[Integrated, ...]:
         known = self.loop.plant.interface.state_names

@@ -13,7 +13,7 @@ from distill.verification.reach.rounding import TINY, length, of_sum, up
 
 _LEAST_SHARE = 1e-9  # of an ellipsoid, so that nothing is stretched beyond measure
 _PARALLEL = 0.9  # the cosine from which on a generator is better added to another
-_MOST_PAIRS = 1 << 18  # of generators that are compared at once
+_RIVALS, _MOST_PAIRS = 256, 1 << 19  # the longest, that each is compared with; and pairs at once
 
 
 class Reduced(NamedTuple):
@@ -40,7 +40,7 @@ def reduce_order(
     measured = np.hstack([each / length(each.reshape(count, 1, -1))[..., None] for each in flat])
     measured = np.nan_to_num(measured, copy=False).swapaxes(1, 2)
     weights = length(measured)
-    parts = np.array_split(np.arange(count), min(count * width**2 // _MOST_PAIRS + 1, count))
+    parts = np.array_split(np.arange(count), min(count * width * _RIVALS // _MOST_PAIRS + 1, count))
     found = (_choose(measured[part, :width], weights[part, :width], order) for part in parts)
     small, large, nearest = map(np.concatenate, zip(*found, strict=True))
 
@@ -78,11 +78,14 @@ def _choose(vectors: np.ndarray, lengths: np.ndarray, order: int) -> tuple[np.nd
     """
     batch, ranked = np.arange(len(vectors))[:, None], np.argsort(-lengths, axis=1)
     units = (vectors / lengths[..., None])[batch, ranked].astype(np.float32)
-    cosines = np.abs(units @ units.swapaxes(1, 2))
-    longer = np.tri(lengths.shape[1], k=-1, dtype=np.float32)
+    cosines = np.abs(units @ units[:, :_RIVALS].swapaxes(1, 2))
+    longer = np.tri(*cosines.shape[1:], k=-1, dtype=np.float32)
     left = lengths[batch, ranked] * np.sqrt((1 - (cosines * longer).max(2) ** 2).clip(min=1e-6))
     small, large = np.split(np.argpartition(left, -order, axis=1), [-order], axis=1)
-    nearest = np.abs(units[batch, small] @ units[batch, large].swapaxes(1, 2)).argmax(2)
+    large.sort(1)
+    nearest = np.abs(units[batch, small] @ units[batch, large[:, :_RIVALS]].swapaxes(1, 2)).argmax(
+        2
+    )
     return ranked[batch, small], ranked[batch, large], nearest
 
 

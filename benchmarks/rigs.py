@@ -1,11 +1,12 @@
 """Fitting and proving the rigs, against the time to import torch; and their rollouts against JAX.
 
-`python -m benchmarks.rigs 41 57` runs the fits with other seeds.
+`python -m benchmarks.rigs 71 83` runs the fits with other seeds.
 """
 
 import json
 import math
 import runpy
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,8 +20,7 @@ from benchmarks.common import DATA
 from benchmarks.requirements import compile_kernel
 from benchmarks.rollouts import compare
 
-SEED = 53
-RIGS = "cart", "double_integrator"
+SEED = 59
 # Edits to cart's file, for the cost of a proof by the number of its ranges.
 RANGES = {
     1: {"[0.05, 0.15]": "0.1", "[0.45, 0.55]": "0.5"},
@@ -33,7 +33,7 @@ RANGES = {
 
 
 def fit(plant, seed, output):
-    """Seconds and GiB, with its kernel compiled beforehand."""
+    """Seconds and GiB. The kernel for a law without memory is compiled beforehand."""
     compile_kernel(plant, gain_tolerance=0)
     command = "-m", "distill", "fit", plant, "--teacher", plant.with_suffix(".onnx"), "-o", output
     flags = "--goal", "safe", "--margin", 0, "--seed", seed, "--device", "cpu"
@@ -49,26 +49,36 @@ def certify(controller, *flags):
 
 def fit_and_prove(seed, folder, importing):
     sys.path.append(str(DATA.parent))
-    judge, figures = runpy.run_path(str(DATA.parent / "judge_rigs.py")), {}
-    met = proved = 0
-    for name in RIGS:
+    judge, rows = runpy.run_path(str(DATA.parent / "judge_rigs.py")), {}
+    for name in json.loads((DATA / "rigs/index.json").read_text()):
         plant, output = DATA / f"rigs/{name}.toml", Path(folder, f"{name}.json")
-        fitting, memory = fit(plant, seed, output)
-        proving, found = certify(output)
-        score = judge["judge"](plant, judge["Law"](json.loads(output.read_text())), seed)
-        met += score["met"]
-        proved += found["verdict"] == "proved" and found["until"] is None
-        print(
-            f"{name}: fit {fitting:.1f} s in {memory:.2f} GiB; judge {score}; "
-            f"certify {proving:.1f} s, {found['pieces']} pieces, {found['verdict']}",
-            flush=True,
-        )
-        figures |= {
-            f"{name}_fit_vs_import_torch": fitting / importing,
-            f"{name}_fit_gib": memory,
-            f"{name}_proof_vs_import_torch": proving / importing,
+        fitting, gib = fit(plant, seed, output)
+        (proving, found), file = certify(output), json.loads(output.read_text())
+        score = judge["judge"](plant, judge["Law"](file), seed)
+        rows[name] = row = {
+            "memory": file.get("memory", {}).get("names"),
+            "network_meets": file["metrics"]["teacher"]["safe_rate"],
+            "met": score["met"],
+            "distance": score["distance"],
+            "fit_says": file["safety"],
+            "certify_says": found["verdict"],
+            "for_all_time": found["verdict"] == "proved" and found["until"] is None,
+            "fit": fitting / importing,
+            "proof": proving / importing,
+            "gib": gib,
         }
-    return {"rigs_judged_met": met, "rigs_proved_for_all_time": proved, **figures}
+        print(name, json.dumps(row), flush=True)
+    columns = {key: [each[key] for each in rows.values()] for key in row}
+    return {
+        "rigs_judged_met": sum(columns["met"]),
+        "rigs_proved_for_all_time": sum(columns["for_all_time"]),
+        "rigs_refuted": columns["certify_says"].count("refuted"),
+        "median_rig_fit_vs_import_torch": statistics.median(columns["fit"]),
+        "slowest_rig_fit_vs_import_torch": max(columns["fit"]),
+        "rig_fit_peak_gib": max(columns["gib"]),
+        "cart_fit_vs_import_torch": rows["cart"]["fit"],
+        "cart_proof_vs_import_torch": rows["cart"]["proof"],
+    }
 
 
 def by_ranges(folder, importing):

@@ -105,7 +105,7 @@ class TestTheChoice:
         torch.nn.init.constant_(layer.weight, -0.3)
         torch.save(torch.nn.Sequential(layer).state_dict(), "t.pt")
         flags = "--teacher", "t.pt", "--squash", "clip", "--episodes", 16, "--eval-episodes", 8
-        said = " ".join(cli("fit", write("lags.toml", LAGS), *flags, "-o", "c.json").split())
+        said = " ".join(cli("fit", write("lags.toml", LAGS), *flags, "-o", "c.json").out.split())
         assert "It has an observer, since the sensors and their rates do not give c," in said
         assert names(distill.load("c.json")) == ("a_estimate", "b_estimate", "c_estimate")
 

@@ -253,7 +253,7 @@ class TestCommands:
         assert fitted.state_names == ("a", "b") and fitted.metrics["own_distance"] < 1e-9
 
     def test_return_searches_over_the_ranges(self):
-        options = {"episodes": 32, "eval_episodes": 200, "budget": 3_000_000}
+        options = {"episodes": 32, "eval_episodes": 200, "budget": 3_000_000, "memory": "none"}
         fitted = distill.fit(HEATER, lambda x: 0 * x[..., :1] + 0.01, goal="return", **options)
         ours, theirs = (fitted.metrics[who]["return_mean"] for who in ("student", "teacher"))
         assert ours > theirs / 2 and fitted.weights[0, 0] < 0
@@ -393,7 +393,7 @@ def test_where_no_law_is_found_it_says_what_is_in_the_way(more, expected, cli):
     rig = scalar_rig(
         "a * x + b * u" + " + w" * (".w" in more), f"actions.u.limits = [-9, 9]\n{more}", 0.1
     )
-    options = {"goal": "safe", "margin": 0, "episodes": 16, "eval_episodes": 16}
+    options = {"goal": "safe", "margin": 0, "episodes": 16, "eval_episodes": 16, "memory": "none"}
     fitted = distill.fit(rig, lambda x: -1.05 * x, **options)
     assert fitted.safety == "unsafe" and expected in fitted.metrics["obstacles"]
     assert not any("range of b" in each for each in fitted.metrics["obstacles"])

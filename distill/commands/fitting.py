@@ -126,6 +126,7 @@ def _summarise(controller: Controller, output: Path, as_json: bool) -> None:
     remarks.append(f"Saved {output} ({steps}{figures.seconds:.1f} s on {work.device}).")
     keys = "gate", "gate_bias", "weights", "bias", "safety"
     law = {key: getattr(controller, key) for key in keys if hasattr(controller, key)}
+    law |= {"memory": vars(controller.memory)} if controller.memory else {}
     console.show(
         as_json,
         controller.metrics | law | {"output": str(output)},

@@ -78,7 +78,7 @@ class LinearRig(NamedTuple):
         return hidden
 
     def unseen(self, derivatives: int) -> list[str]:
-        """The states that the teacher goes by, and that the readings and so many rates lack."""
+        """The states that the teacher sees, and that the readings and so many rates lack."""
         hidden, seen = self._hidden(derivatives), self._scaled()[2]
         sizes = np.abs(seen).max(1, keepdims=True).clip(min=1e-300)
         if np.abs(seen @ hidden / sizes).max(initial=0) <= _NOTICED:

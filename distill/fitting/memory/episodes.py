@@ -10,9 +10,12 @@ from torch import Tensor
 from distill.core.operations import NUMPY, Operations
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
+from distill.loops.open_loop import OpenLoop
+from distill.plants.plant import Plant
 from distill.plants.stepping import RungeKutta
 from distill.sim.episodes import Episodes
-from distill.task.task import PlantTask
+from distill.task.sources import need_plant
+from distill.task.task import Task
 
 _FAR = 1e15  # where an episode that diverges is cut off
 # Rounding would hide a small change in a law, so it is taken for noise of its size.
@@ -69,20 +72,24 @@ class Runs:
     be compared with the actions that are to be `kept`, step by step.
     """
 
-    task: PlantTask
+    task: Task
+    plant: Plant
     seeds: np.ndarray
     starts: np.ndarray  # [E, N], of the open loop
     weights: np.ndarray  # [E], which add up to one
     kept: np.ndarray | None = None  # [·, T, m]
 
     @classmethod
-    def of(cls, task: PlantTask, seeds: np.ndarray, states: np.ndarray | None = None) -> "Runs":
-        return cls(task, seeds, task.starts(seeds, states), np.full(len(seeds), 1 / len(seeds)))
+    def of(cls, task: Task, seeds: np.ndarray, states: np.ndarray | None = None) -> "Runs":
+        plant = need_plant(task.source, "Changing a law with memory")
+        starts = OpenLoop(plant).starts(seeds, states)
+        return cls(task, plant, seeds, starts, np.full(len(seeds), 1 / len(seeds)))
 
     def keeping(self, law: Law, elsewhere: "Runs", share: float) -> "Runs":
         """With that `share` of the weight on doing `elsewhere` what the law does."""
         return Runs(
             self.task,
+            self.plant,
             np.append(self.seeds, elsewhere.seeds),
             np.vstack([self.starts, elsewhere.starts]),
             np.append((1 - share) * self.weights, share * elsewhere.weights),
@@ -107,7 +114,7 @@ class Runs:
     @np.errstate(all="ignore")
     def _run(self, laws: Law, table: Operations) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The actions [P, E, T, m], the observations likewise, and `safe` [E, T] as in `Errors`."""
-        plant, k = self.task.source, len(laws.memory_names)
+        plant, k = self.plant, len(laws.memory_names)
         loop, stepping = ClosedLoop(plant, laws), plant.stepping
         if isinstance(stepping, RungeKutta):
             stepping = replace(stepping, substeps=stepping.rough_substeps)

@@ -20,7 +20,7 @@ from distill.fitting.memory.filters import Filters, Integrated
 from distill.fitting.memory.integrals import Offsets
 from distill.laws.memory import MAX_MEMORY
 from distill.loops.closed_loop import ClosedLoop
-from distill.task.task import PlantTask, Task
+from distill.task.task import Task
 
 _MOST_NUMBERS, _FEWEST_EPISODES, _MOST_EPISODES = 2e7, 4, 64  # in the episodes of one model
 _BUDGET_SHARE = 0.25  # of what is left, for each descent
@@ -32,13 +32,12 @@ def memories(
     task: Task, data: Data, settings: FitSettings, rng: np.random.Generator
 ) -> Iterator[Data]:
     """The data with the memory that seems to be needed; and then with more, should that fail."""
-    if not isinstance(task, PlantTask) or data.focus or settings.labels != "actor":
+    plant, used = task.plant, data.imitation.free[:-1].cpu().numpy()
+    if plant is None or data.focus or not (plant.is_rig or settings.asks_for_memory):
         yield data
         return
-    plant, used = task.source, data.imitation.free[:-1].cpu().numpy()
-    if not (plant.is_rig or settings.asks_for_memory):
-        yield data
-        return
+    if settings.labels == "critic":
+        settings = settings.model_copy(update={"memory": "none", "integrate": ["none"]})
     rig = LinearRig.of(plant, data.episodes, used)
     if settings.memory != "none" and plant.sensors:
         rig.check_none_hidden()
@@ -69,11 +68,11 @@ def _kinds(rig: LinearRig, asked: str | None) -> Iterator[tuple[str, list[str]]]
         yield asked, []
         return
     if lacking := ", ".join(rig.unseen(1)):
-        why = f"the sensors and their rates do not give {lacking}, which the teacher goes by"
+        why = f"the sensors and their rates do not give {lacking}, which the teacher sees"
         yield "observer", [f"It has an observer, since {why}."]
         return
     if lacking := ", ".join(rig.unseen(0)):
-        yield "rates", [f"It has rates, since the teacher goes by {lacking}, which those give."]
+        yield "rates", [f"It has rates, since the teacher sees {lacking}, which those give."]
     else:
         yield "none", []
     if (rig.plant.sensors or any(rig.plant.delays)) and len(rig.A) < MAX_MEMORY / 2:
@@ -98,7 +97,7 @@ def _integrals(
 
 
 def _with_filters(
-    task: PlantTask,
+    task: Task,
     data: Data,
     filters: Filters,
     integrated: tuple[Integrated, ...],
@@ -153,10 +152,6 @@ def around(
     budget: int | None,
 ) -> FilteredImitation:
     """For `refine`: that `weight` on the teacher from the focus, and the rest on the law given."""
-    if not isinstance(task, PlantTask):
-        raise DistillError(
-            f"refine changes a law with memory on a plant, and {task.source.name} is none."
-        )
     law, k = focus.given.numpy(), len(focus.given.memory_names)
     filters, count = Filters.of_law(interface, law), _affordable(task, law.matrix.size, len(seeds))
     if not (count := _within_budget(task, 2 * law.matrix.size, count, budget)):
@@ -169,14 +164,14 @@ def around(
     return FilteredImitation(filters, focus.given, samples, free, own, own, regions=focus.regions)
 
 
-def _affordable(task: PlantTask, size: int, most: int) -> int:
+def _affordable(task: Task, size: int, most: int) -> int:
     """How many episodes fit in memory, for a law of that size."""
     width = task.interface.for_teacher.states + task.interface.actions.size
     fitting = max(int(_MOST_NUMBERS / (size * task.horizon * width)), _FEWEST_EPISODES)
     return min(fitting, most, _MOST_EPISODES)
 
 
-def _within_budget(task: PlantTask, size: int, most: int, budget: int | None) -> int:
+def _within_budget(task: Task, size: int, most: int, budget: int | None) -> int:
     left = _BUDGET_SHARE * ((budget or np.inf) - task.env.steps_taken)
     return int(
         np.clip(left / ((MOST_STEPS + 1) * (size + 1 + len(SHARES)) * task.horizon), 0, most)

@@ -218,7 +218,7 @@ class TestRefusals:
 
     def test_where_no_memory_is_allowed_the_state_that_is_lacking_is_named(self):
         law = distill.fit(mass(), lqr, goal="safe", memory="none", iterations=3, **QUICK)
-        assert (law.safety, law.metrics["obstacles"][0]) == ("unsafe", "that the law cannot see v")
+        assert law.safety == "unsafe" and "cannot see v," in law.metrics["memory_reasons"][0]
 
     @pytest.mark.parametrize(
         ("options", "naming"),

@@ -39,7 +39,6 @@ class Data:
     imitation: Imitation  # the distance to minimise
     focus: Focus | None = None
     reasons: list[str] = field(default_factory=list)  # for the memory that the law was given
-    unseen: list[str] = field(default_factory=list)  # states that the teacher has, and it lacks
 
     @property
     def start(self) -> Law:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from distill.core.errors import warn
+from distill.core.progress import note
 from distill.core.settings import FitSettings, SearchSettings
 from distill.evaluation.distance import distance_along
 from distill.evaluation.figures import Descent
@@ -79,8 +80,11 @@ class Match(Goal[Task]):
         settings, context = self.settings, self.context
         if law.memory:
             wide = widely_scheduled(task, data, law, settings, context)
-            several = [wide.solve(wide.law, settings, context)] if wide else []
-            return Found(min([law, *several], key=data.imitation.distance))
+            if wide:
+                law = min(law, wide.solve(wide.law, settings, context), key=wide.distance)
+                if not law.switches:
+                    note("Along its own episodes, more laws are no closer. The controller has one.")
+            return Found(law)
         if (focus := data.focus) is None:
             return Found(schedule(data.imitation, law, settings.regions, settings, context))
         if not law.actions.discrete:
@@ -99,10 +103,11 @@ class Safe(Goal[PlantTask]):
 
     def find(self, task: PlantTask, data: Data) -> Found:
         """Where no law is safe, it tries more memory, and then looks for what is in the way."""
-        plant, settings, unrecorded = task.source, self.settings, replace(self.context, points=[])
+        plant, settings = task.source, self.settings
+        unrecorded = replace(self.context, points=[], kernel_steps=0)
         options = memories(task, data, settings, self.context.rng)
         found = self._with(task, simplest := next(options))
-        loop, unrecorded.kernel_steps = ClosedLoop(plant, found.law.numpy(), settings.margin), 0
+        loop = ClosedLoop(plant, found.law.numpy(), settings.margin)
         for more in options if found.safety == "unsafe" else ():
             seems_safe = brief_search(
                 more.imitation, settings, unrecorded, loop.under(more.start.numpy())
@@ -113,10 +118,7 @@ class Safe(Goal[PlantTask]):
         if isinstance(found.verdict, Refuted):
             start = replace(self, context=unrecorded).imitate(simplest)
             search = partial(brief_search, simplest.imitation, settings, unrecorded)
-            hidden = [f"that the law cannot see {', '.join(simplest.unseen)}"] * bool(
-                simplest.unseen
-            )
-            found = found._replace(obstacles=hidden + obstacles(loop.under(start.numpy()), search))
+            found = found._replace(obstacles=obstacles(loop.under(start.numpy()), search))
         self.context.kernel_steps += unrecorded.kernel_steps
         warn_of_caveats(loop.under(found.law.numpy()), safe=found.safety != "unsafe")
         return found

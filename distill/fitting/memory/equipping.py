@@ -42,7 +42,7 @@ def memories(
     if settings.memory != "none" and plant.sensors:
         rig.check_none_hidden()
     for kind, why in _kinds(rig, settings.memory):
-        own = replace(data, reasons=why, unseen=rig.unseen({"none": 0, "rates": 1}.get(kind, 64)))
+        own = replace(data, reasons=why)
         estimator = rig.estimator(kind, data.interface)
         if len(estimator.names) + plant.interface.actions.size > MAX_MEMORY:
             raise DistillError(
@@ -58,14 +58,16 @@ def memories(
                 yield own
                 continue
             filters = Filters.of(data.interface, estimator, integrated)
-            more = replace(data, reasons=why + reasons, unseen=own.unseen)
+            more = replace(data, reasons=why + reasons)
             yield _with_filters(task, more, filters, integrated, settings, rng)
 
 
 def _kinds(rig: LinearRig, asked: str | None) -> Iterator[tuple[str, list[str]]]:
     """Of estimator, each with the reason for it."""
     if asked:
-        yield asked, []
+        lacking = ", ".join([] if asked == "observer" else rig.unseen(asked == "rates"))
+        why = f"With memory {asked} it cannot see {lacking}, which the teacher sees."
+        yield asked, [why] * bool(lacking)
         return
     if lacking := ", ".join(rig.unseen(1)):
         why = f"the sensors and their rates do not give {lacking}, which the teacher sees"

@@ -79,7 +79,7 @@ def _choose(vectors: np.ndarray, lengths: np.ndarray, order: int) -> tuple[np.nd
     batch, ranked = np.arange(len(vectors))[:, None], np.argsort(-lengths, axis=1)
     units = (vectors / lengths[..., None])[batch, ranked].astype(np.float32)
     cosines = np.abs(units @ units[:, :_RIVALS].swapaxes(1, 2))
-    longer = np.tri(*cosines.shape[1:], k=-1, dtype=np.float32)
+    longer = np.tri(cosines.shape[1], cosines.shape[2], k=-1, dtype=np.float32)
     left = lengths[batch, ranked] * np.sqrt((1 - (cosines * longer).max(2) ** 2).clip(min=1e-6))
     small, large = np.split(np.argpartition(left, -order, axis=1), [-order], axis=1)
     large.sort(1)

@@ -10,6 +10,7 @@ import torch
 
 import distill
 from distill import DistillError
+from distill.evaluation.formulas import control_law
 from distill.fitting.memory.estimators import Rates
 from distill.fitting.memory.filters import Filters, Integrated
 from distill.laws.controller import law_of
@@ -121,6 +122,17 @@ class TestTheChoice:
         law = distill.fit(plant, lambda x: -x, goal="safe", margin=0, **QUICK)
         assert (names(law), law.safety) == (("a_integral",), "proved")
 
+    def test_the_actuators_gain_counts_as_a_range(self):
+        plant = write("speed.toml", """
+            horizon = 60
+            states.w = {dynamics = "0.8 * w + 0.2 * u", initial = [9, 11]}
+            actions.u.limits = [0, 20]
+            sensors.tacho = "w"
+            requirements = [{holds = "abs(w - 10) <= 0.01", during = [50, inf]}]
+        """)  # fmt: skip
+        law = distill.fit(plant, lambda w: 20 - w, goal="safe", **QUICK)
+        assert (names(law), law.safety) == (("tacho_integral",), "proved")
+
     def test_more_memory_is_tried_where_the_simplest_is_not_safe(self):
         """Two samples late, no gain alone holds a plant that grows this fast."""
         plant = write("late.toml", """
@@ -210,7 +222,52 @@ class TestGoals:
         assert (ran.student.safe_rate, ran.teacher.safe_rate) == (1, 0)
 
 
+class TestAwayFromZero:
+    HEATER = """
+        horizon = 80
+        parameters.load = {load}
+        states.T = {{dynamics = "0.9*T + 29.815 + 0.01*(u + load)", initial = [298.1, 298.2]{safe}}}
+        states.lag = {{dynamics = "0.5 * lag + 0.5 * T", initial = [298.15, 298.15]}}
+        actions.u.limits = [-1, 1]
+        sensors.kelvin = "lag"
+        {more}
+    """
+
+    def fit(self, load=0, safe="", more="", **options):
+        plant = write("heater.toml", self.HEATER.format(load=load, safe=safe, more=more))
+        return distill.fit(plant, lambda x: -12 * (x[..., :1] - 298.15), **QUICK, **options)
+
+    @pytest.mark.parametrize("memory", ["rates", "observer"])
+    def test_a_large_offset_costs_no_accuracy(self, memory):
+        assert self.fit(memory=memory).metrics["r_squared"] > 0.5
+
+    def test_the_printed_law_has_digits_enough_for_it(self):
+        law = self.fit(memory="none")
+        printed = eval(control_law(law)[0].split("=")[1], {"clip": np.clip, "kelvin": 298.17})
+        assert printed == pytest.approx(law([298.17])[0], abs=2e-3)
+
+    def test_it_gets_its_integral_and_its_proof(self):
+        more = 'requirements = [{holds = "abs(T - 298.16) <= 0.002", during = [60, inf]}]'
+        law = self.fit([-0.2, 0.2], more=more, goal="safe", margin=0)
+        assert law.safety == "proved" and "integral(kelvin - 298.16)" in " ".join(control_law(law))
+
+    @pytest.mark.parametrize("goal", ["match", "return"])
+    @pytest.mark.parametrize("safe", ["", ", safe = [290, 299]"])
+    def test_an_integral_that_is_asked_for_holds_the_teachers_setpoint(self, safe, goal):
+        options = {"goal": goal, "integrate": ["kelvin"], "iterations": 5}
+        metrics = self.fit([-0.2, 0.2], safe, **options).metrics
+        assert metrics["equilibrium"][0] == pytest.approx(298.15, abs=0.002)
+        assert goal == "return" or metrics["spectral_radius"] < 1
+
+
 class TestRefusals:
+    def test_a_hidden_state_that_settles_however_slowly_is_no_error(self):
+        slow = 'states.warmth = {dynamics = "0.999999 * warmth", initial = [0, 1], safe = [-2, 2]}'
+        plant = write("slow.toml", LAGS + slow)
+        law = distill.fit(plant, lambda x: -0.3 * x[..., :1], **QUICK)
+        assert law.metrics["r_squared"] > 0.9
+        assert law.weights[0, 1 + names(law).index("warmth_estimate")] == 0
+
     def test_a_state_that_no_sensor_shows_is_named(self):
         with pytest.raises(DistillError, match="never show x, which does not come to rest"):
             distill.fit(mass('speed = "v"'), lqr, goal="safe", **QUICK)
@@ -248,7 +305,9 @@ class TestRefusals:
 @pytest.mark.parametrize("regions", [1, 3])
 def test_a_law_and_its_gains_give_each_other(regions):
     interface = resolve_env(mass(TestTheChoice.BOTH)).interface
-    filters = Filters.of(interface, Rates.of(interface, [1]), (Integrated(0, 0.5, np.ones(1)),))
+    filters = Filters.of(
+        interface, Rates.of(interface, [1]), (Integrated(0, 0.5, np.ones(1), np.ones(1)),)
+    )
     rows = 1 if regions == 1 else 2 * regions
     vectors = -torch.rand(4, rows * filters.width + 1, dtype=torch.float64)
     laws = filters.laws(vectors)

@@ -9,6 +9,7 @@ import numpy as np
 from distill.core.wording import number
 from distill.evaluation.summaries import printable
 from distill.laws.controller import Controller, column_names, for_reading, law_of
+from distill.laws.law import Law
 from distill.laws.memory import Lag, filters_in
 
 _MOST_TERMS = 160  # coefficients that are worth reading as a formula
@@ -22,6 +23,7 @@ def control_law(controller: Controller) -> list[str]:
         size = f"{actions.size} × {law.matrix.shape[1]}"
         return [f"{laws} of {size} coefficients; `distill export` prints them."]
     terms, legend = _terms(controller)
+    terms = terms._replace(digits=_digits(law))
     lines = ["The region with the highest gate is in force."] * law.switches
     lines += ["The action is the choice with the highest score:"] * (
         actions.discrete and actions.size != 2
@@ -35,11 +37,19 @@ def control_law(controller: Controller) -> list[str]:
     return lines + legend
 
 
+def _digits(law: Law) -> int:
+    """A bias far beyond the limits cancels other terms, so four digits of each would not do."""
+    biases = np.abs([piece.bias for piece in law.pieces]).max(0)
+    widths = np.inf if law.actions.discrete else np.ptp(law.actions.limits, axis=0)
+    return 4 + int(np.log10(np.clip(np.max(biases / (widths + 1e-300)), 1, 1e7)) + 0.5)
+
+
 class _Terms(NamedTuple):
     """What a row [W | b] is written in. Its product with `change` gives their coefficients."""
 
     names: list[str]
     change: np.ndarray
+    digits: int = 4
 
     @classmethod
     def plain(cls, names: Sequence[str]) -> "_Terms":
@@ -47,7 +57,9 @@ class _Terms(NamedTuple):
 
     def sum(self, row: np.ndarray) -> str:
         pairs = zip(row @ self.change, [*(f"*{name}" for name in self.names), ""], strict=True)
-        text = " ".join(f"{'-' if k < 0 else '+'}\0{number(abs(k))}{x}" for k, x in pairs if k)
+        text = " ".join(
+            f"{'-' if k < 0 else '+'}\0{number(abs(k), self.digits)}{x}" for k, x in pairs if k
+        )
         text = text.removeprefix("+\0") or "0"
         return "-" + text[2:] if text.startswith("-\0") else text
 
@@ -62,7 +74,7 @@ def _terms(controller: Controller) -> tuple[_Terms, list[str]]:
     if memory is None:
         return terms, []
     n, dt, unit = len(controller.state_names), controller.dt or 1, "s" if controller.dt else "steps"
-    filters = list(filters_in(memory, None if law.switches else law.matrix))
+    filters = list(filters_in(memory, law.local(0).matrix))
     legend = []
     for each in filters:
         column, reading = n + each.entry, terms.names[each.reading]
@@ -74,21 +86,26 @@ def _terms(controller: Controller) -> tuple[_Terms, list[str]]:
                 f"{name} is {lag if each.share < 1 else 'the difference of two samples'}."
             )
         else:
-            target = f" {'-+'[each.target < 0]} {number(abs(each.target))}" if each.target else ""
+            target = (
+                f" {'-+'[each.target < 0]} {number(abs(each.target), 7)}" if each.target else ""
+            )
             name = f"integral({reading}{target})"
             terms.change[column, column] = each.step / dt
             limits = "is held back" if each.held_back else "goes on, and can wind up,"
             legend.append(f"{name} {limits} while an action is at its limit.")
+            if each.held_back and law.switches:
+                legend.append("Outside region 0 it also moves that region's law toward the action.")
         terms.names[column] = name
     if len(filters) == len(memory.names):
         return terms, legend
     if memory.update.size > _MOST_TERMS:
         return terms, [*legend, "`distill export` prints how the rest of its memory changes."]
     known = _Terms.plain(column_names(controller) + controller.action_names)
+    known = known._replace(digits=_digits(law))
     for entry in sorted(set(range(len(memory.names))) - {each.entry for each in filters}):
         first = _Terms.plain(controller.state_names).sum(memory.start[entry])
         name = known.names[n + entry]
-        legend += _wrapped(f"next {name} = {known.sum(memory.update[entry])}, from {first}")
+        legend += _wrapped(f"next {name} = {known.sum(memory.update[entry])}, at first {first}")
     return terms, legend
 
 

@@ -30,7 +30,9 @@ def measure(task: Task, goal: Goal[Any], found: Found, data: Data) -> tuple[Cont
         names = titled(data.interface.state_names, data.interface.titles)
         imitation.anchor.warn_of_fragile(found.law.beside(spread), spread, names)
     evaluation, (teacher_run, _) = run_both(task, found.law, _fresh_seeds(task, goal.settings))
-    baseline = Baseline(distance_along(data.plain.least_squares(data.plain.zero()), teacher_run))
+    plain = data.plain.least_squares(data.plain.zero())
+    # A law with memory is measured on other episodes, so that figure would be no scale for it.
+    baseline = None if found.law.memory else Baseline(distance_along(plain, teacher_run))
     figures = replace(Figures.of(evaluation), baseline=baseline, work=work)
     return _completed(task, goal, found, data, figures)
 

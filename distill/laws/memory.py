@@ -46,14 +46,11 @@ class Integral(NamedTuple):
     held_back: bool  # by what the limits take off the actions, so that it does not wind up
 
 
-def filters_in(memory: Memory, matrix: np.ndarray | None) -> Iterator[Lag | Integral]:
-    """Those of its entries that are one, under the law [W | b] if it has only one."""
-    (k, width), n = memory.update.shape, memory.start.shape[1] - 1
+def filters_in(memory: Memory, law: np.ndarray) -> Iterator[Lag | Integral]:
+    """Those of its entries that are one, under the law [W | b]."""
+    k, n = len(memory.names), memory.start.shape[1] - 1
     for entry, (row, start) in enumerate(zip(memory.update, memory.start, strict=True)):
         by_actions = row[n + k : -1]
-        if by_actions.any() and matrix is None:
-            continue
-        law = np.zeros((width - n - k - 1, n + k + 1)) if matrix is None else matrix
         direct = np.append(row[: n + k], row[-1])
         closed, sizes = direct + by_actions @ law, np.abs(direct) + np.abs(by_actions) @ np.abs(law)
         closed[np.abs(closed) <= _NEGLIGIBLE * sizes] = 0

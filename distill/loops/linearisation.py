@@ -237,7 +237,9 @@ def _equilibria(
         residual = np.where(resting, local.following - states, 0) / scale
         slope = (np.eye(loop.size) - local.M) * scale / scale[:, None] * resting[:, None]
         sound = np.isfinite(residual).all(1) & np.isfinite(slope).all((1, 2))
-        found = sound & (np.abs(residual) <= _AT_REST * (1 + np.abs(states) / scale)).all(1)
+        terms = (np.abs(local.A) + np.abs(local.B) @ np.abs(local.K)) @ np.abs(states)[..., None]
+        rounding = _AT_REST * (1 + np.maximum(np.abs(states), terms[..., 0] / 10) / scale)
+        found = sound & (np.abs(residual) <= rounding).all(1)
         sizes.append(np.abs(residual).max(1))
         earlier = np.min(sizes[:-_NEWTON_PATIENCE], 0, initial=np.inf)
         stalled = np.min(sizes[-_NEWTON_PATIENCE:], 0) > earlier / 2

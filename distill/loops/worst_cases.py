@@ -41,8 +41,9 @@ class LinearMargins(NamedTuple):
     @classmethod
     @np.errstate(all="ignore")
     def at(cls, loop: ClosedLoop, local: Linearisation) -> "LinearMargins":
-        plant, size, parts = loop.plant, loop.size, []
-        width = size + len(local.inputs)
+        plant, size, m = loop.plant, loop.size, len(local.inputs)
+        width, none = size + m, np.zeros(0)
+        parts = [(none, np.zeros((0, size)), np.zeros((0, m)), np.zeros((0, 2)), none > 0)]
         state, inputs = seeded(local.state[None], width), seeded(local.inputs[None], width, size)
         calm = seeded(loop.calm(local.state[None]), width, width)
         x, held = loop.split(state, NUMPY_DUALS)[0], loop.held(state, inputs, calm, NUMPY_DUALS)

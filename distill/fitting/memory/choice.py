@@ -1,5 +1,6 @@
 """Which estimator a law needs on a rig, from the rig linearised where its teacher settles."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,13 +11,14 @@ from distill.core.duals import NUMPY_DUALS, jacobian, seeded
 from distill.core.errors import DistillError
 from distill.core.spaces import Interface
 from distill.fitting.memory.estimators import Estimator, Observer, Rates
+from distill.loops.linearisation import MARGINAL
 from distill.loops.open_loop import OpenLoop
 from distill.plants.plant import Plant
 from distill.sim.episodes import Episodes
 
 _SHOWN = 1e-6  # of a direction's size, below which what is left of it counts as nothing
 _NOTICED = 1e-3  # of a direction, from which on a state has a part in it
-_STANDS_STILL = 1e-5  # a modulus this near 1. Rounding splits a double eigenvalue by about 1e-8.
+_GROWS = 1 + 1e-5  # a modulus. Rounding splits a double eigenvalue of 1 by about 1e-8.
 _DRIFTS = np.geomspace(1e-10, 1, 11)  # variances of a step's error, for a Kalman filter
 
 
@@ -52,6 +54,8 @@ class LinearRig(NamedTuple):
         steps, C, seen = (np.nan_to_num(jacobian(v, width)[0]) for v in (after, read, observed))
         A, B, C = steps[:n, :n], steps[:n, size:], C[:, :n] * used[:, None]
         c, d = after.value[0, :n] - A @ state[:n] - B @ action, read.value[0] - C @ state[:n]
+        c *= np.abs(c) > 1e-12 * (np.abs(A) @ np.abs(state[:n]) + np.abs(B) @ np.abs(action))
+        d *= np.abs(d) > 1e-12 * np.abs(C) @ np.abs(state[:n])
         sizes = np.where(visited.std(0) > 0, visited.std(0), 1)
         return cls(plant, A, B, c, C, d, seen[:, :n], sizes, bool(seen[:, n:size].any()))
 
@@ -77,9 +81,22 @@ class LinearRig(NamedTuple):
                 break
         return hidden
 
+    def _hidden_modes(self) -> Iterator[tuple[float, np.ndarray]]:
+        """The modulus and the shape [n] of each that no reading ever shows."""
+        A, hidden = self._scaled()[0], self._hidden(self.plant.states)
+        values, vectors = np.linalg.eig(hidden.T @ A @ hidden)
+        return zip(np.abs(values), (hidden @ vectors).T, strict=True)
+
+    def _beyond_memory(self) -> np.ndarray:
+        """The states [n] of hidden modes that outlast an episode. An estimate of one would pass
+        for a bias, and then drift."""
+        lasting = 0.5 ** (1 / self.plant.interface.horizon)
+        parts = [np.abs(mode) > _NOTICED for value, mode in self._hidden_modes() if value > lasting]
+        return np.asarray(np.any([np.zeros(self.plant.states, bool), *parts], axis=0))
+
     def unseen(self, derivatives: int) -> list[str]:
         """The states that the teacher sees, and that the readings and so many rates lack."""
-        hidden, seen = self._hidden(derivatives), self._scaled()[2]
+        hidden, seen = self._hidden(derivatives), self._scaled()[2] * ~self._beyond_memory()
         sizes = np.abs(seen).max(1, keepdims=True).clip(min=1e-300)
         if np.abs(seen @ hidden / sizes).max(initial=0) <= _NOTICED:
             return []
@@ -91,15 +108,14 @@ class LinearRig(NamedTuple):
 
         One that only stands still is let pass where the teacher does without it too.
         """
-        plant, (A, _, seen), hidden = self.plant, self._scaled(), self._hidden(self.plant.states)
+        plant, seen = self.plant, self._scaled()[2]
         nodes = ((each, node) for each in plant.requirements for node in each.clauses)
         named = {index for each, node in nodes for index in each.definitions.reads(node)}
         bounded = plant.safe.bounded | np.isin(np.arange(plant.states), list(named))
-        values, vectors = np.linalg.eig(hidden.T @ A @ hidden)
-        for value, mode in zip(np.abs(values), (hidden @ vectors).T, strict=True):
+        for value, mode in self._hidden_modes():
             is_seen = np.abs(seen @ mode).max() > _NOTICED * np.abs(seen).max()
             parts = np.abs(mode) * bounded
-            if value > 1 + (-1 if is_seen else 1) * _STANDS_STILL and parts.max() > _NOTICED:
+            if value > (1 - MARGINAL if is_seen else _GROWS) and parts.max() > _NOTICED:
                 raise DistillError(
                     f"The sensors of {plant.name} never show {plant.state_names[parts.argmax()]}, "
                     "which does not come to rest by itself, so no law can hold it. Give the law a "
@@ -140,4 +156,6 @@ class LinearRig(NamedTuple):
         names = [f"{name}_estimate" for name in plant.state_names]
         names += [name.replace(" due in ", "_due_in_") for name in loop.memory]
         scale = usual * sizes[:, None] / swings * used
-        return Observer(tuple(names), self.A, self.B, self.c, self.C, self.d, start, tunings, scale)
+        useful = np.append(~self._beyond_memory(), np.ones(len(loop.memory), bool))
+        model = self.A, self.B, self.c, self.C, self.d
+        return Observer(tuple(names), *model, start, tunings, useful, scale)

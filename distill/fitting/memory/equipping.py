@@ -24,7 +24,7 @@ from distill.task.task import Task
 
 _MOST_NUMBERS, _FEWEST_EPISODES, _MOST_EPISODES = 2e7, 4, 64  # in the episodes of one model
 _BUDGET_SHARE = 0.25  # of what is left, for each descent
-_INTEGRAL_TIME = 0.25  # of the horizon, to begin with
+_INTEGRAL_TIME, _LONGEST_TIME = 0.25, 4  # horizons: to begin with, and at most
 _TELLING = 0.05  # of a band: an offset beyond this may be why no law is safe
 
 
@@ -52,8 +52,9 @@ def memories(
         if estimator.names:
             own = _with_filters(task, own, Filters.of(data.interface, estimator), (), settings, rng)
         law = own.start if estimator.names else own.imitation.least_squares(own.start)
-        loop = ClosedLoop(replace(plant, interface=data.interface), law.numpy())
-        for integrated, reasons in _integrals(loop, rig, settings, used):
+        margin = settings.margin if settings.goal == "safe" else 0.0
+        loop = ClosedLoop(replace(plant, interface=data.interface), law.numpy(), margin)
+        for integrated, reasons in _integrals(loop, rig, settings, data):
             if not integrated:
                 yield own
                 continue
@@ -82,20 +83,22 @@ def _kinds(rig: LinearRig, asked: str | None) -> Iterator[tuple[str, list[str]]]
 
 
 def _integrals(
-    loop: ClosedLoop, rig: LinearRig, settings: FitSettings, used: np.ndarray
+    loop: ClosedLoop, rig: LinearRig, settings: FitSettings, data: Data
 ) -> Iterator[tuple[tuple[Integrated, ...], list[str]]]:
     """A teacher that is not told of the ranges has an offset too, which goal `match` copies."""
     asked, interface = settings.integrate, loop.plant.interface
+    used, spread = (
+        each.cpu().numpy() for each in (data.plain.free[:-1], data.plain.moments.spread)
+    )
     if asked and (asked != ["none"] or "none" in interface.state_names):
-        yield Offsets.of(loop).named(asked), []
+        yield Offsets.of(loop, spread).named(asked), []
     elif asked or not loop.constants or (settings.goal == "match" and not rig.teacher_is_told):
         yield (), []
     else:
-        offsets = Offsets.of(loop)
-        needed, helpful = offsets.needed(used), offsets.needed(used, _TELLING)
-        yield tuple(needed.values()), list(needed)
-        if len(helpful) > len(needed):
-            yield tuple(helpful.values()), list(helpful)
+        offsets = Offsets.of(loop, spread)
+        yield (needed := offsets.needed(used, 1))
+        if len((helpful := offsets.needed(used, _TELLING))[0]) > len(needed[0]):
+            yield helpful
 
 
 def _with_filters(
@@ -108,17 +111,25 @@ def _with_filters(
 ) -> Data:
     """It starts from least squares along the teacher's episodes, at the best of the tunings."""
     like, n, m = data.imitation.moments.mean, task.interface.states, task.interface.actions.size
-    free = np.insert(data.imitation.free.cpu().numpy(), [n] * len(filters.tracking), True)
+    useful = np.append(filters.estimator.useful, np.ones(len(integrated), bool))
+    free = np.insert(data.imitation.free.cpu().numpy(), [n] * len(useful), useful)
     size = m * filters.width + filters.estimator.tunings.shape[1]
     count = _affordable(task, size, len(data.episodes.seeds))
     recording = Recording.of(data.episodes, count)
     copied, integrals = free.copy(), np.zeros((m, filters.width))
+    floors, duration = np.zeros((len(filters.tracking), m)), task.horizon * (task.interface.dt or 1)
     for column, each in enumerate(integrated, filters.width - 1 - len(integrated)):
-        copied[column], integrals[:, column] = False, each.stiffness / (task.interface.dt or 1)
+        copied[column], integrals[:, column] = False, each.gains / (_INTEGRAL_TIME * duration)
+        floors[column - n] = -each.response * _LONGEST_TIME * duration
     tunings = like.new_tensor(filters.estimator.tunings)
+    if settings.bias:  # or else a reading far from zero could hardly be told from the bias
+        idle = filters.laws(pad(tunings[-1:], (m * filters.width, 0))).numpy()
+        filters = replace(filters, centre=recording.inputs(idle)[0].mean(0) * copied[:-1])
     fits = (_least_squares(filters, tuning, recording, copied) for tuning in tunings)
     vector, _ = min(fits, key=lambda fit: fit[1])
-    filters.split(vector)[0].add_(like.new_tensor(integrals / (_INTEGRAL_TIME * task.horizon)))
+    filters.split(vector)[0].add_(like.new_tensor(integrals))
+    if settings.goal != "safe":  # which sees to stability itself
+        filters = replace(filters, floors=floors)
     law = filters.laws(vector[None])[0]
     inputs, targets = recording.inputs(law.numpy()[None])[0], recording.actions[recording.running]
     samples = Samples(like.new_tensor(inputs), like.new_tensor(targets))
@@ -163,6 +174,8 @@ def around(
     trace = task.run_student(law, usual, record=True).trace
     own = local.keeping(law, Runs.of(task, usual), 1 - weight)
     samples, free = Samples(trace.law_inputs, trace.outputs), np.insert(free, [-1] * k, True)
+    if free[-1]:
+        filters = replace(filters, centre=samples.states.mean(0).cpu().numpy())
     return FilteredImitation(filters, focus.given, samples, free, own, own, regions=focus.regions)
 
 

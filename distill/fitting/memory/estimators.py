@@ -27,6 +27,7 @@ class Estimator(ABC):
     d: np.ndarray
     start: np.ndarray
     tunings: np.ndarray  # [Q, q], for a search to start from the best of
+    useful: np.ndarray  # [k], the entries that a law may have gains on
     highest: ClassVar[float] = np.inf  # that an entry of a tuning can be
 
     @abstractmethod
@@ -55,6 +56,7 @@ class Rates(Estimator):
             tuple(f"{interface.state_names[index]}_filtered" for index in readings),
             A=np.eye(k), B=np.zeros((k, m)), c=np.zeros(k), C=start[:, :n].T, d=np.zeros(n),
             start=start, tunings=np.outer(np.linspace(-4, 0, 9 if k else 1), np.ones(k)),
+            useful=np.ones(k, bool),
         )  # fmt: skip
 
     def gain(self, tuning: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ _TRACKING = 0.1  # of what the limits take off the actions, that the integrals g
 class Integrated(NamedTuple):
     reading: int
     target: float
-    stiffness: np.ndarray  # [m], how the law without it answers a steady change in that reading
+    gains: np.ndarray  # [m], with which a slow loop would close a gap in one unit of time
+    response: np.ndarray  # [m], of its settled reading to the actions; zero if that is not known
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Filters:
     memory: Memory  # as it is where the estimator's gain is zero and no action is clipped
     estimator: Estimator  # of its first entries
     tracking: np.ndarray  # [k], as `_TRACKING`; zero for an entry that is no integral
+    centre: np.ndarray | float = 0.0  # [n + k], the [y; m] from which the features are measured
+    floors: np.ndarray | None = None  # [k, m]; each row's product with its entry's gains is ≥ 1
 
     @classmethod
     def of(
@@ -48,7 +51,7 @@ class Filters:
         update = np.zeros((k, n + k + interface.actions.size + 1))
         update[:first, n : n + first] = estimator.A
         update[:first, n + k :] = np.column_stack([estimator.B, estimator.c])
-        for entry, (reading, target, _) in enumerate(integrated, first):
+        for entry, (reading, target, *_) in enumerate(integrated, first):
             update[entry, [reading, n + entry, -1]] = dt, 1, -dt * target
         start = np.pad(estimator.start, ((0, len(integrated)), (0, 0)))
         tracking = (np.arange(k) >= first) * _TRACKING / max(len(integrated), 1)
@@ -83,6 +86,7 @@ class Filters:
         n, k = self.interface.states, len(self.estimator.names)
         rows = like(tuning, np.eye(self.width)).repeat(len(tuning), 1, 1)
         rows[:, n : n + k, : n + k] = self.estimator.features(self.estimator.gain(tuning))
+        rows[:, :-1, -1] = -rows[:, :-1, :-1] @ like(tuning, self.centre + np.zeros(self.width - 1))
         return rows
 
     def laws(self, vectors: Tensor) -> Law:
@@ -93,7 +97,7 @@ class Filters:
         """
         estimator, n, m = self.estimator, self.interface.states, self.interface.actions.size
         (gains, tuning), k = self.split(vectors), len(estimator.names)
-        matrix = gains @ self.features(tuning)
+        matrix = self._above_the_floors(gains) @ self.features(tuning)
         update = like(vectors, self.memory.update).repeat(len(vectors), 1, 1)
         unread = np.zeros((n, self.width - n - k - 1 + m))
         innovation = np.column_stack([np.eye(n), -estimator.C, unread, -estimator.d])
@@ -111,13 +115,22 @@ class Filters:
         regions = max(matrix.shape[1] // (1 + m), 1)
         return Law(parameters, self.interface.actions, regions, memory_names=self.memory.names)
 
+    def _above_the_floors(self, gains: Tensor) -> Tensor:
+        """An integral whose gain changed its sign would drive the loop away, however slowly."""
+        if self.floors is None:
+            return gains
+        floors, n, m = like(gains, self.floors), self.interface.states, self.interface.actions.size
+        gains = gains.clone()
+        first = gains[:, : 1 + m][:, -m:, n:-1]
+        lacking = (1 - (first * floors.T).sum(1, keepdim=True)).clamp(min=0)
+        first += lacking * floors.T / (floors.square().sum(1) + 1e-300)
+        return gains
+
     def vectors(self, laws: Law) -> Tensor:
         """The inverse of `laws`."""
         assert laws.memory is not None
         update = cast(Tensor, laws.memory.update)
         gain = update[:, : len(self.estimator.names), : self.interface.states]
         tuning = self.estimator.tuning_of(gain)
-        gains = torch.linalg.solve_triangular(
-            self.features(tuning), laws.matrix, upper=False, left=False
-        )
+        gains = torch.linalg.solve(self.features(tuning), laws.matrix, left=False)
         return torch.cat([gains.flatten(1), tuning], 1)

@@ -404,6 +404,14 @@ class Synthesis:
         """To coefficients that an export in float32 keeps, if that is as close."""
         imitation, rounded = self._imitation, self._imitation.rounded(law).beside(law.parameters)
         near = imitation.loss(rounded) <= 1.001 * imitation.loss(law) + 1e-12 * imitation.unit**2
+        if (
+            near and law.memory and self._scenarios
+        ):  # the distance does not see its filters' rounding
+            standing = self._constraints(law).standing
+            before, after = (
+                standing(each[None])[1].clamp(max=self._slack) for each in (law, rounded)
+            )
+            near = bool((after >= before - self._slack / 4).all())
         return rounded if near else law
 
     def verified(self, law: Law) -> Verdict:

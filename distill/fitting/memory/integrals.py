@@ -26,6 +26,7 @@ class Offsets(NamedTuple):
     loop: ClosedLoop
     stable: bool
     moves: np.ndarray  # [Q, n], of the readings from their mean
+    inputs: np.ndarray  # [Q, m], likewise
     rooms: np.ndarray  # [n], the width of the band in which each must stay for good
     targets: np.ndarray  # [n]
     responses: np.ndarray  # [n, m], of the settled readings to the law's bias
@@ -39,7 +40,11 @@ class Offsets(NamedTuple):
         read = loop.read(seeded(state, n), seeded(loop.calm(state), n, n), NUMPY_DUALS)
         usual, slopes = read.value[0], np.nan_to_num(jacobian(read, n)[0])
         points = at_constants(loop, point, extreme_constants(loop))
-        rests = np.array([each.local.state for each in points if each.at_rest] or state)
+        resting = [each.local for each in points if each.at_rest] or [point.local]
+        rests, inputs = (
+            np.array([each.state for each in resting]),
+            np.array([each.inputs for each in resting]),
+        )
         by_bias = _settled_by_bias(loop, point)[:n]
         shifts = (rests - state)[:, :n].T, by_bias * loop.law.actions.half_range
         (low, high), required = _bands(loop, point, usual, slopes, shifts)
@@ -54,7 +59,8 @@ class Offsets(NamedTuple):
         readings = loop.read(rests, loop.calm(rests), {**NUMPY, "round": lambda v, *_: v})
         stable = point.at_rest and point.spectral_radius() < 1
         responses = slopes @ by_bias
-        return cls(loop, stable, readings - readings.mean(0), high - low, targets, responses)
+        moves, inputs = (each - each.mean(0) for each in (readings, inputs))
+        return cls(loop, stable, moves, inputs, high - low, targets, responses)
 
     def named(self, names: list[str]) -> tuple[Integrated, ...]:
         known = self.loop.plant.interface.state_names
@@ -89,12 +95,13 @@ class Offsets(NamedTuple):
         return self._integrated(list(reasons)), list(reasons.values())
 
     def _integrated(self, readings: Sequence[int]) -> tuple[Integrated, ...]:
-        responses = self.responses[list(readings)]
+        """They push the actions mainly as the ranges need them pushed."""
+        responses, pushes = self.responses[list(readings)], self.inputs.T @ self.inputs
+        mix = pushes / (np.trace(pushes) + 1e-300) + _NUDGE**2 * np.eye(len(pushes))
+        gains = -mix @ responses.T @ np.linalg.pinv(responses @ mix @ responses.T)
         return tuple(
-            Integrated(index, float(f"{self.targets[index]:.12g}"), gains, response * self.stable)
-            for index, gains, response in zip(
-                readings, -np.linalg.pinv(responses).T, responses, strict=True
-            )
+            Integrated(index, float(f"{self.targets[index]:.12g}"), own, response * self.stable)
+            for index, own, response in zip(readings, gains.T, responses, strict=True)
         )
 
 

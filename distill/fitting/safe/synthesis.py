@@ -21,6 +21,7 @@ from distill.fitting.memory.distance import SHARES, FilteredImitation
 from distill.fitting.plans import plant_work
 from distill.fitting.safe.closed_form import MAX_STATES, ClosedForm
 from distill.fitting.safe.constraints import Constraints
+from distill.fitting.safe.lqr import lqr_corrections
 from distill.fitting.safe.own_episodes import WEIGHTS, OwnEpisodes
 from distill.fitting.safe.program import LARGE, NEGLIGIBLE, Program
 from distill.laws.law import Law
@@ -53,6 +54,7 @@ _PROOF_IS_WORTH = 1.3  # a law with no proof must be this much closer to be pref
 _ANOTHER_IS_WORTH = 3  # the same, where the only proof is at another local optimum
 _BRIEF_WORK = 1e10  # operations in a search that is only asked whether there is a law
 _SETTLED = 0.1  # of the least distance: a law that is within this needs no more of its episodes
+_NEARLY = 2.0  # a shortfall in a margin
 _BLENDS = 8  # of a law and one with more slack
 
 
@@ -141,8 +143,7 @@ class Synthesis:
         feasible = self._survives(closest)
         if not feasible:
             if isinstance(imitation := self._imitation, FilteredImitation):
-                start, _ = self._solve(start)  # the episodes of a law that fails tell little
-                self._aim_at(imitation.near(start))
+                self._aim_at(imitation.near(start := self._nearly_safe(start)))
             closest, feasible = self._survivor(start)
         if feasible and isinstance(self._imitation, FilteredImitation):
             closest, feasible = self._by_gauss_newton(self._imitation, closest)
@@ -181,6 +182,16 @@ class Synthesis:
                 break
             law = self._rounded(self._solve(law)[0])
         return (law, True) if law is given or self._survives(law) else self._survivor(law)
+
+    def _nearly_safe(self, law: Law) -> Law:
+        """The gentlest correction that is: the episodes of a law that fails badly tell little.
+        A search on the teacher's is the last resort: it strays in gains that those leave free."""
+        imitation, standing = self._imitation, self._constraints(law).standing
+        firmer = lqr_corrections(self._loop.plant, law.numpy()) if imitation.free.all() else ()
+        for other in map(imitation.consistent, firmer):
+            if (standing(other[None])[1] >= -_NEARLY).all():
+                return other
+        return self._solve(law)[0]
 
     def _by_gauss_newton(self, imitation: FilteredImitation, law: Law) -> tuple[Law, bool]:
         """The same for a law with memory. Each step keeps to the scenarios so far."""
@@ -221,6 +232,8 @@ class Synthesis:
             law = self._toward(law, wider, limit)
             self._slack = reached if too_dear else self._slack  # it may suit the next limit
             verdict = self._attempt(law, 1 if law is wider else share)
+        if law.memory and safety_of(verdict) == "sampled":
+            return law, verdict  # a verdict on the closest would take as long again
         if isinstance(verdict, Unknown) and self._price(law) > (1 + _OF_THE_DISTANCE) * least:
             law = law if verdict.sampled and _is_untold(self.verified(closest)) else closest
         return law, verdict if isinstance(verdict, Proved | Refuted) else self.verified(law)

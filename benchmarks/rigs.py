@@ -1,6 +1,6 @@
 """Fitting and proving the rigs, against the time to import torch; and their rollouts against JAX.
 
-`python -m benchmarks.rigs 83 101` runs the fits with other seeds.
+`python -m benchmarks.rigs 83 113` runs the fits with other seeds.
 """
 
 import json

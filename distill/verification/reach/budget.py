@@ -17,7 +17,7 @@ def usual_budget(loop: ClosedLoop) -> int:
     cost = (plant.step_size + 40) * (width + 10) + width**3 / 2
     if not plant.continuous:  # there is no tube to find and no series to sum
         cost = 1400 + cost / 8
-    cost /= 2 if loop.law.memory else 1  # its filters have slow modes, which take many more steps
+    cost /= 3 if loop.law.memory else 1  # its filters have slow modes, which take many more steps
     return int(float(f"{_USUAL_WORK / cost:.1e}"))
 
 

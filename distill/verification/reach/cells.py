@@ -37,7 +37,9 @@ _MOST_ERROR, _MOST_SECOND_ORDER = 0.3, 0.12
 _BANDS, _LEAST_ROOM = 0.6, 0.1  # what a band's share counts for; and of a band, the least room
 _AS_ENCLOSED = 1.1  # times what the signals do
 _CROWDED = 0.4  # of a band: where the signals fill more, their generators need a higher order
-_TO_CLOSE = 6  # time constants that each cell is followed for, in all, where it cannot leap
+# The time constants that each cell is followed for, where it cannot leap: about a third to find its
+# invariant set, and the rest to bring its pieces there.
+_TO_CLOSE = 12
 _OF_THE_VARIATION = 0.1  # times the square of the share that it fills
 
 

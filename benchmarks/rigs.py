@@ -1,6 +1,6 @@
 """Fitting and proving the rigs, against the time to import torch; and their rollouts against JAX.
 
-`python -m benchmarks.rigs 83 113` runs the fits with other seeds.
+`python -m benchmarks.rigs 71 83` runs the fits with other seeds.
 """
 
 import json
@@ -20,7 +20,7 @@ from benchmarks.common import DATA
 from benchmarks.requirements import compile_kernel
 from benchmarks.rollouts import compare
 
-SEED = 71
+SEED = 127
 # Edits to cart's file, for the cost of a proof by the number of its ranges.
 RANGES = {
     1: {"[0.05, 0.15]": "0.1", "[0.45, 0.55]": "0.5"},

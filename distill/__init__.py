@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from distill.fitting.refine import refine
     from distill.laws.controller import LinearController, ScheduledController, load
     from distill.reporting.report import report
+    from distill.shielding.shield import shield
+    from distill.sim.gym.shield_wrapper import ShieldWrapper
     from distill.task.opening import load_teacher
     from distill.training.train import train
     from distill.verification.certify import certify, closed_loop_system
@@ -32,6 +34,7 @@ __all__ = [
     "DistillWarning",
     "LinearController",
     "ScheduledController",
+    "ShieldWrapper",
     "certify",
     "closed_loop_system",
     "compare",
@@ -43,12 +46,14 @@ __all__ = [
     "load_teacher",
     "refine",
     "report",
+    "shield",
     "train",
 ]
 
 _HOMES = {
     "LinearController": "laws.controller",
     "ScheduledController": "laws.controller",
+    "ShieldWrapper": "sim.gym.shield_wrapper",
     "certify": "verification.certify",
     "closed_loop_system": "verification.certify",
     "compare": "evaluation.comparing",
@@ -60,6 +65,7 @@ _HOMES = {
     "load_teacher": "task.opening",
     "refine": "fitting.refine",
     "report": "reporting.report",
+    "shield": "shielding.shield",
     "train": "training.train",
 }
 

@@ -15,6 +15,7 @@ from distill.core.seeds import search_seeds
 from distill.core.settings import FalsifySettings
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
+from distill.laws.controller import Controller
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.linearisation import natural_scale, operating_point
@@ -24,10 +25,11 @@ from distill.loops.worst_cases import worst_cases
 from distill.plants.courses import Course
 from distill.plants.plant import Plant
 from distill.sim.episodes import Episodes, Perturbations
+from distill.task.controllers import is_controller, open_controller
 from distill.task.guesses import check_on_episodes
-from distill.task.opening import config_for, open_task
+from distill.task.opening import config_for, open_task, reopen_task
 from distill.task.setup import split_setup
-from distill.task.sources import EnvLike, need_plant, resolve_env
+from distill.task.sources import EnvLike, need_plant, resolve_env, source_for
 from distill.task.task import Task
 from distill.verification.falsifier import rollouts_for
 from distill.verification.minimiser import Minimiser
@@ -54,23 +56,36 @@ class Falsification:
     seconds: float
     device: str
     teacher_name: str
+    shielded: bool = False  # whether the network ran behind a shield
 
 
 @lists_options
-def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
+def falsify(env: EnvLike | Controller, teacher: Any = None, **options: Any) -> Falsification:
     """Search the starts, the parameters and the disturbances until `violations` are found, or
     `rollouts` of the network are spent.
 
-    Finding nothing proves nothing.
+    `env` may be a shielded controller or its file. The network then runs behind that shield, on its
+    plant. Finding nothing proves nothing.
     """
     began = time.perf_counter()
     setup, rest = split_setup(options, "falsify")
     chosen = validate(FalsifySettings, rest, "falsify")
-    source = resolve_env(env, setup.env_kwargs)
+    guard = open_controller(env) if is_controller(env) else None
+    if guard and not guard.shield:
+        raise DistillError(
+            "falsify runs a network, on a plant or behind a shield, and this controller has no "
+            "shield. `distill certify` looks for a start from which a law fails."
+        )
+    source = (
+        source_for(guard, None, None, trust=True) if guard else resolve_env(env, setup.env_kwargs)
+    )
     plant = need_plant(source, "falsify")
     if not plant.constrained:
         raise DistillError(f"{plant.name} has no safe bounds or requirements to break.")
-    task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
+    if guard:
+        task = reopen_task(guard, None, teacher, setup, chosen.horizon)
+    else:
+        task = open_task(source, teacher, setup, config_for(source, setup), chosen.horizon)
     check_on_episodes(task, chosen.budget)
     most = (
         min(chosen.rollouts, (chosen.budget - task.env.steps_taken) // task.horizon)
@@ -79,7 +94,7 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
     )
     if most < 2:
         raise DistillError("falsify needs at least two rollouts: one to find, and one to confirm.")
-    hunt = _Hunt(task, plant, np.random.default_rng(chosen.seed), most, chosen.violations)
+    hunt = _Hunt(task, plant, np.random.default_rng(chosen.seed), most, chosen.violations, guard)
     hunt.run()
     counts = hunt.teacher_rollouts, hunt.proxy_rollouts
     seconds = time.perf_counter() - began
@@ -91,6 +106,7 @@ def falsify(env: EnvLike, teacher: Any = None, **options: Any) -> Falsification:
         seconds,
         str(task.device),
         task.need_teacher().name,
+        guard is not None,
     )
 
 
@@ -116,9 +132,15 @@ class _Case:
 
 class _Hunt:
     def __init__(
-        self, task: Task, plant: Plant, rng: np.random.Generator, most: int, wanted: int
+        self,
+        task: Task,
+        plant: Plant,
+        rng: np.random.Generator,
+        most: int,
+        wanted: int,
+        guard: Controller | None,
     ) -> None:
-        self._task, self._plant, self._rng = task, plant, rng
+        self._task, self._plant, self._rng, self._guard = task, plant, rng, guard
         # A proxy, like the network, sees the observations.
         seen = plant.interface.for_teacher
         self._loop = ClosedLoop(
@@ -244,7 +266,10 @@ class _Hunt:
                 shares[:, index, : len(self._loop.signals)] = case.course(steps)
         self.teacher_rollouts += len(cases)
         seeds, chosen = np.array([case.seed for case in cases]), (Course(steps, shares),)
-        return self._task.run_teacher(seeds, starts, Perturbations(courses=chosen), record)
+        options = seeds, starts, Perturbations(courses=chosen), record
+        if self._guard:
+            return self._task.run_guarded(self._guard, *options)[0]
+        return self._task.run_teacher(*options)
 
     def _try(self, cases: list[_Case]) -> list[tuple[np.ndarray, Samples]]:
         """Run the network. Give each episode's least margin to each clause, and its samples."""

@@ -26,7 +26,7 @@ from distill.verification.verdicts import at_values, when
 if TYPE_CHECKING:  # it imports torch
     from distill.falsification import Falsification
 
-_COURSES = "disturbance", "sensor_error"
+_COURSES = "disturbance", "sensor_error", "proposals"
 _LONGEST_FLAG = 1000  # characters; a longer course goes through a pipe
 
 
@@ -66,8 +66,10 @@ def evaluate(subject: str, as_json: bool, **flags: Any) -> None:
     lines = summaries.overview(Figures.of(result)) + summaries.switching(result.switching)
     if result.student is None:
         document = {key: document[key] for key in ("teacher", "teacher_name", "device")}
-    if (run := result.student or result.teacher) and result.episodes > 1:
-        who = "controller" if result.student else "teacher"
+    if (run := result.shielded or result.student or result.teacher) and result.episodes > 1:
+        who = (
+            "shielded teacher" if result.shielded else "controller" if result.student else "teacher"
+        )
         rows = [
             [
                 f"--reset-seed {e['reset_seed']}",
@@ -116,7 +118,7 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
     ]
     if failure := result.failure:
         replay = f"distill evaluate {shlex.quote(controller)}{console.repeated_flags(flags, 'env')}"
-        piped = {key: "-" for key in _COURSES if len(failure[key] or "") > _LONGEST_FLAG}
+        piped = {key: "-" for key in _COURSES if len(failure.get(key) or "") > _LONGEST_FLAG}
         replay += f" {console.state_flag(failure['state'])} --horizon {failure['horizon']}"
         if named := ",".join(f"{k}={v!r}" for k, v in (failure["parameters"] or {}).items()):
             replay += " " + shlex.quote(f"--parameters={named}")
@@ -131,7 +133,7 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
 
 
 @click.command(cls=o.Command)
-@click.argument("env")
+@click.argument("env", metavar="ENV|SHIELDED")
 @click.option(
     "-o",
     "--output",
@@ -144,7 +146,8 @@ def certify(controller: str, as_json: bool, **flags: Any) -> None:
 def falsify(output: Path | None, as_json: bool, **flags: Any) -> None:
     """Find starts from which the network fails.
 
-    It fails by leaving the safe box or breaking a requirement. Exits with 1 where it finds one.
+    It fails by leaving the safe box or breaking a requirement. Given a shielded controller, the
+    network runs behind that shield. Exits with 1 where it finds one.
     """
     with writing(output):
         result = distill.falsify(**o.keywords(flags))
@@ -152,7 +155,7 @@ def falsify(output: Path | None, as_json: bool, **flags: Any) -> None:
     effort = f"{result.teacher_rollouts:,} of the network, {result.proxy_rollouts:,} of proxies"
     lines = [
         f"{len(found) or 'No'} violation{'s' * (len(found) != 1)} within {result.horizon:,} steps.",
-        summaries.teacher(result.teacher_name),
+        summaries.teacher(result.teacher_name) + (", behind the shield" if result.shielded else ""),
         f"Rollouts: {effort}.",
         "",
     ]

@@ -1,4 +1,4 @@
-"""`distill fit` and `distill refine`."""
+"""`distill fit`, `distill refine` and `distill shield`, which each save a controller."""
 
 import sys
 import textwrap
@@ -68,6 +68,20 @@ def refine(controller: Path, output: Path | None, as_json: bool, **flags: Any) -
     sys.exit(int(refined.safety == "unsafe"))
 
 
+@click.command(cls=o.Command)
+@click.argument("controller", type=o.FILE)
+@o.as_json
+@o.quiet
+def shield(controller: Path, output: Path | None, as_json: bool, **flags: Any) -> None:
+    """Give a proved law a shield, so that it can guard the network.
+
+    The network acts for as long as the law is sure to recover, and the law steps in otherwise.
+    """
+    output = output or controller.parent / f"{controller.stem}.shielded.json"
+    _check_controller_path(output)
+    _summarise(distill.shield(controller, output=output, **o.keywords(flags)), output, as_json)
+
+
 def _default_output(env: str | None, env_kwargs: dict[str, Any] | None, log: Path | None) -> Path:
     """It replaces only an earlier fit for the same environment, or without one to the same log."""
     path = Path("controller.json")
@@ -100,7 +114,8 @@ def _summarise(controller: Controller, output: Path, as_json: bool) -> None:
     figures = Figures.from_metrics(controller.metrics)
     plant = plant_for(controller)
     reasons = (summaries.printable(each) for each in figures.memory_reasons or ())
-    lines = [*control_law(controller), *(textwrap.fill(each, 96) for each in reasons), ""]
+    lines = [*control_law(controller), *(textwrap.fill(each, 96) for each in reasons)]
+    lines += [*summaries.shield(controller), ""]
     lines += summaries.overview(figures)
     if figures.refinement:
         lines += summaries.before_and_after(figures.refinement)
@@ -121,12 +136,13 @@ def _summarise(controller: Controller, output: Path, as_json: bool) -> None:
     if controller.safety == "unsafe":
         remarks += advice.in_the_way(figures.obstacles)
     work = figures.work
-    assert work is not None
-    steps = f"{work.env_steps:,} environment steps, " if work.env_steps else ""
-    remarks.append(f"Saved {output} ({steps}{figures.seconds:.1f} s on {work.device}).")
+    steps = f"{work.env_steps:,} environment steps, " if work and work.env_steps else ""
+    device = f" on {work.device}" if work else ""
+    remarks.append(f"Saved {output} ({steps}{figures.seconds:.1f} s{device}).")
     keys = "gate", "gate_bias", "weights", "bias", "safety"
     law = {key: getattr(controller, key) for key in keys if hasattr(controller, key)}
     law |= {"memory": vars(controller.memory)} if controller.memory else {}
+    law |= {"shield": vars(controller.shield)} if controller.shield else {}
     console.show(
         as_json,
         controller.metrics | law | {"output": str(output)},

@@ -19,7 +19,7 @@ class _InOrder(click.Group):
     cls=_InOrder,
     commands=[
         *(fitting.fit, fitting.refine, checking.evaluate, comparing.compare),
-        *(checking.certify, checking.falsify, outputs.export, outputs.report),
+        *(checking.certify, fitting.shield, checking.falsify, outputs.export, outputs.report),
         *(plants.train, plants.envs),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -85,6 +85,12 @@ class CompareArguments(Schema):
     teacher: _OtherTeacher = None
 
 
+class ShieldArguments(Schema):
+    output: Annotated[Path | None, _output("Where to save it.", "NAME.shielded.json")] = None
+    env: _OtherEnv = None
+    teacher: _OtherTeacher = None
+
+
 class CertifyArguments(Schema):
     env: _OtherEnv = None
 
@@ -129,6 +135,7 @@ SCHEMAS: dict[str, tuple[type[Schema], ...]] = {
     "evaluate": (settings.EvaluateSettings, EvaluateArguments, *_OPENING),
     "compare": (CompareArguments, settings.RunSettings, *_OPENING),
     "certify": (settings.CertifySettings, CertifyArguments),
+    "shield": (ShieldArguments, settings.ShieldSettings, settings.TeacherOptions),
     "falsify": (
         FalsifyArguments,
         settings.FalsifySettings,

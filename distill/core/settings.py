@@ -220,6 +220,22 @@ class EvaluateSettings(RunSettings):
         str | Finite | list[Finite] | None,
         Option("The same, in place of the random noise of a plant's sensors.", HARDWARE, "VALUES"),
     ] = None
+    proposals: Annotated[
+        str | float | list[float] | None,
+        Option("The same, in place of what the teacher proposes to a shield.", HARDWARE, "VALUES"),
+    ] = None
+
+
+class ShieldSettings(Schema):
+    margin: Annotated[
+        GainTolerance | None,
+        Option(
+            "Prove it with the applied action scaled by anything within 1 ± X.",
+            default="the margin that it was fitted with",
+        ),
+    ] = None
+    episodes: Annotated[EpisodeCount, Option("Fresh episodes to report on.", RUN)] = 200
+    seed: SeedOption = 0
 
 
 class CertifySettings(Schema):

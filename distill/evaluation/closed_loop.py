@@ -1,15 +1,16 @@
 """A law and its teacher in closed loop, on the same episodes."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distill.core.progress import progress
 from distill.evaluation.distance import along_its_own, measure_distance
-from distill.evaluation.figures import Equilibrium, Evaluation, Performance, Switching
+from distill.evaluation.figures import Equilibrium, Evaluation, Performance, Shielded, Switching
 from distill.evaluation.statistics import interquartile_mean, standard_error
 from distill.evaluation.switching import Switches
+from distill.laws.controller import Controller
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.plants.plant import Plant
@@ -95,6 +96,24 @@ def run_both(
             )
         runs.append(run)
     return result, runs
+
+
+class ShieldedRun(NamedTuple):
+    figures: Shielded
+    episodes: Episodes
+    stepped_in: list[np.ndarray]  # for each step, the episodes in which the shield did
+
+
+def run_shielded(
+    task: Task, controller: Controller, seeds: np.ndarray, *args: Any, **options: Any
+) -> ShieldedRun:
+    """`Task.run_guarded`, with its figures."""
+    progress("evaluating the shield")
+    run, stepped_in = task.run_guarded(controller, seeds, *args, **options)
+    share = sum(map(len, stepped_in)) / int(run.lengths.sum())
+    return ShieldedRun(
+        Shielded(**vars(performance(task, run)), interventions=share), run, stepped_in
+    )
 
 
 def run_counting(

@@ -17,9 +17,16 @@ from distill.core.schema import validate
 from distill.core.seeds import report_seeds
 from distill.core.settings import FitSettings, RunSettings
 from distill.evaluation import statistics, tables
-from distill.evaluation.closed_loop import performance
+from distill.evaluation.closed_loop import performance, run_shielded
 from distill.evaluation.distance import along_its_own, distance_along
-from distill.evaluation.figures import Comparison, Contender, Figures, Gap, Pooled
+from distill.evaluation.figures import (
+    Comparison,
+    Contender,
+    Figures,
+    Gap,
+    Pooled,
+    ShieldedContender,
+)
 from distill.laws.controller import Controller, kept_settings, law_of
 from distill.sim.episodes import Episodes
 from distill.task.controllers import open_controller
@@ -133,12 +140,18 @@ def _run(
             distance = along_its_own(task, law, run).policy_distance
         elif theirs:
             distance = distance_along(law, theirs)
+        shielded = None
+        if theirs and controller.shield:
+            figures, guarded, _ = run_shielded(task, controller, seeds)
+            gap = _gap(guarded.returns[None], theirs, chosen.seed)
+            shielded = ShieldedContender(**vars(figures), **vars(gap))
         rows.append(
             Contender(
                 name=name,
                 student=performance(task, run, theirs),
                 policy_distance=distance,
                 coefficients=int(np.count_nonzero(law.parameters)),
+                shielded=shielded,
                 **vars(_gap(run.returns[None], theirs, chosen.seed)),
             )
         )

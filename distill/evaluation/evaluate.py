@@ -1,28 +1,27 @@
 """`evaluate`: a controller and its teacher in closed loop, on the same fresh episodes."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from distill.core.errors import DistillError
-from distill.core.files import PathLike, read_text, refuse_to_replace, writing
+from distill.core.files import PathLike, refuse_to_replace, writing
 from distill.core.options import lists_options
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds
 from distill.core.settings import EvaluateSettings
-from distill.evaluation.closed_loop import run_both
+from distill.evaluation.closed_loop import run_both, run_shielded
 from distill.evaluation.figures import Evaluation
 from distill.evaluation.trajectories import write_trajectories
 from distill.laws.controller import Controller, law_of
 from distill.loops.open_loop import OpenLoop
-from distill.plants.courses import Course, parse_course
-from distill.readers.matrices import SUFFIXES
+from distill.plants.courses import Course, parse_changes, parse_course
 from distill.readers.states import parse_named, parse_numbers, reset_seeds_in
 from distill.sim.episodes import Perturbations
-from distill.task.controllers import open_controller
+from distill.task.controllers import is_controller, open_controller
 from distill.task.guesses import check_on_episodes
 from distill.task.opening import config_for, open_task, reopen_task
 from distill.task.setup import split_setup
@@ -47,13 +46,14 @@ def evaluate(
     `state` is one or more starting states; their episodes take the reset seeds `seed`, `seed + 1`,
     and so on. `noise` is the standard deviation of sensor noise, for all states or for each.
     `parameters` fixes some of a plant's that have a range. `trajectories` names a CSV file
-    to write.
+    to write. A controller with a shield is also run as a guard of its teacher, and that run is the
+    one that is written.
     """
     setup, rest = split_setup(options, "evaluate")
     chosen = validate(EvaluateSettings, rest, "evaluate")
     with writing(trajectories):
         controller = None
-        if isinstance(subject, Controller) or env is not None or _is_controller_file(subject):
+        if env is not None or is_controller(subject):
             controller = open_controller(subject, env, setup.env_kwargs)
             task = reopen_task(controller, env, teacher, setup, chosen.horizon)
         else:
@@ -78,23 +78,20 @@ def evaluate(
         seeds = kept
     if parameters is not None:
         states = _with_parameters(task, states, len(seeds), parameters)
-    perturbations = _perturbations(task, chosen, noise)
+    perturbations, proposals = _perturbations(task, chosen, noise), _proposals(controller, chosen)
     with task:
         check_on_episodes(task)
-        law = None if controller is None else law_of(controller)
-        result, runs = run_both(task, law, seeds, states, perturbations, trajectories is not None)
+        law, record = None if controller is None else law_of(controller), trajectories is not None
+        result, runs = run_both(task, law, seeds, states, perturbations, record)
+        if controller and controller.shield and (task.teacher or proposals):
+            shielded, run, _ = run_shielded(
+                task, controller, seeds, states, perturbations, record, proposals
+            )
+            result, runs = replace(result, shielded=shielded), [run]
     if trajectories is not None:
         interface = task.interface.renamed(names.state_names)
         write_trajectories(Path(trajectories), interface, runs[-1], task.plant)
     return result
-
-
-def _is_controller_file(subject: Any) -> bool:
-    if not isinstance(subject, str | os.PathLike):
-        return False
-    if Path(subject).suffix.lower() in (".json", *SUFFIXES):
-        return True
-    return os.path.isfile(subject) and read_text(Path(subject)).lstrip().startswith("{")  # noqa: PTH113
 
 
 def _with_parameters(task: Task, states: np.ndarray | None, count: int, given: Any) -> np.ndarray:
@@ -121,8 +118,23 @@ def _courses(task: Task, chosen: EvaluateSettings) -> Iterator[Course]:
         loop = OpenLoop(need_plant(task.source, flag))
         if not len(group := loop.signal_groups[keyword]):
             raise DistillError(f"{flag}: {loop.plant.name} has no {lacking}.")
-        text = given if isinstance(given, str) else ",".join(map(str, np.ravel(given)))
-        yield parse_course(text, loop.signals, group, flag)
+        yield parse_course(_as_text(given), loop.signals, group, flag)
+
+
+def _as_text(course: Any) -> str:
+    return course if isinstance(course, str) else ",".join(map(str, np.ravel(course)))
+
+
+def _proposals(controller: Controller | None, chosen: EvaluateSettings) -> Course | None:
+    if chosen.proposals is None:
+        return None
+    if not (controller and controller.shield):
+        raise DistillError(
+            "--proposals go to a shield, and there is none. `distill shield` makes one."
+        )
+    return parse_changes(
+        _as_text(chosen.proposals), controller.action_names, "--proposals", finite=False
+    )
 
 
 def _perturbations(task: Task, chosen: EvaluateSettings, noise: Any) -> Perturbations:

@@ -42,6 +42,13 @@ class Performance:
     returns: list[float] = field(default_factory=list, repr=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Shielded(Performance):
+    """A teacher behind a shield, which stepped in at that share of its steps."""
+
+    interventions: float
+
+
 @dataclass(frozen=True)
 class Switching:
     """How a controller used its regions. The rows of a log give only the shares.
@@ -74,6 +81,7 @@ class Evaluation:
     switching: Switching | None = None
     difference_stderr: float | None = None
     own_distance: float | None = None
+    shielded: Shielded | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +97,18 @@ class Gap:
     difference_interval: list[float] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShieldedContender(Shielded, Gap):
+    pass
+
+
 @dataclass(frozen=True)
 class Contender(Gap):
     name: str
     student: Performance
     policy_distance: float | None
     coefficients: int  # that are not zero
+    shielded: ShieldedContender | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from distill.evaluation.figures import (
     Figures,
     Performance,
     Refinement,
+    Shielded,
     Switching,
 )
 from distill.laws.controller import Controller, law_of
@@ -60,7 +61,8 @@ def overview(figures: Figures) -> list[str]:
         if log.fitted_distance is not None:  # a wide gap shows that the log is too short
             lines[-1] += f" On the rows that were fitted it is {number(log.fitted_distance)}."
     if run := figures.evaluation:
-        lines += ["", *performances(run.episodes, teacher=run.teacher, controller=run.student)]
+        policies = {"teacher": run.teacher, "controller": run.student, "shielded": run.shielded}
+        lines += ["", *performances(run.episodes, **policies)]
     return lines
 
 
@@ -80,6 +82,16 @@ def switching(counted: Switching | None) -> list[str]:
     elif per_step is not None:
         lines.append("It never switched within an episode.")
     return ["", *(line.replace("\0", " ") for line in lines)]
+
+
+def shield(controller: Controller) -> list[str]:
+    if controller.shield is None:
+        return []
+    rows, leeway = len(controller.shield.rows), controller.shield.leeway(law_of(controller))
+    if leeway is None:
+        return [f"Its shield has {rows:,} rows, on the readings and the proposed action."]
+    band = assignments(controller.action_names, np.abs(leeway).max(0).tolist()).replace("=", " ±")
+    return textwrap.wrap(f"Its shield passes what is near the law's output: {band}.", 96)
 
 
 def descent(found: Descent | None) -> str:
@@ -115,7 +127,10 @@ def performances(episodes: int, **policies: Performance | None) -> list[str]:
     count = f"{episodes:,} episode{'s' * (episodes > 1)}"
     cells = {who: _performance(run) for who, run in policies.items() if run}
     titles = list(dict.fromkeys(title for own in cells.values() for title in own))
-    rows = [[who, *(own.get(title, "n/a") for title in titles)] for who, own in cells.items()]
+    rows = [
+        [who, *(own.get(title, "" if title == "interventions" else "n/a") for title in titles)]
+        for who, own in cells.items()
+    ]
     met = _requirements({who: run.requirements for who, run in policies.items() if run})
     return table([[count, *titles], *rows]) + met
 
@@ -159,7 +174,15 @@ def _performance(run: Performance) -> dict[str, str]:
         "length": number(run.length_mean),
     }
     rates = given(safe=run.safe_rate, success=run.success_rate)
-    return cells | {title: share(rate) for title, rate in rates.items()}
+    cells |= {title: share(rate) for title, rate in rates.items()}
+    return cells | (
+        {"interventions": small_share(run.interventions)} if isinstance(run, Shielded) else {}
+    )
+
+
+def small_share(value: float) -> str:
+    """Never rounded down to 0%."""
+    return f"{number(100 * value, 3)}%"
 
 
 def before_and_after(refinement: Refinement) -> list[str]:
@@ -188,7 +211,8 @@ def safety(controller: Controller, statement: Statement) -> str:
     claim = statement.claim
     if statement.verdict == "proved":
         span = claim.span(claim.until)
-        return f"Safety: proved {span} from the whole initial box{claim.at_constants}."
+        shield = " So is its shield, whatever is proposed." if claim.shield else ""
+        return f"Safety: proved {span} from the whole initial box{claim.at_constants}.{shield}"
     if controller.safety == "sampled":
         advice = (
             " One law is easier to prove: try without --regions."

@@ -29,16 +29,21 @@ _LATEX = str.maketrans(
 
 
 def _records(comparison: Comparison) -> list[dict[str, Any]]:
-    """The teacher, each controller, and then each pool."""
+    """The teacher, each controller and the teacher behind its shield, and then each pool."""
     rows = [vars(comparison.teacher) | {"name": "teacher"}] if comparison.teacher else []
-    rows += [vars(row) | vars(row.student) for row in comparison.controllers]
+    for each in comparison.controllers:
+        rows.append(vars(each) | vars(each.student))
+        if each.shielded:
+            rows.append(vars(each.shielded) | {"name": f"teacher behind {each.name}"})
     for pool in comparison.pooled:
         rows.append(vars(pool) | {"name": f"{len(pool.names)} seeds, {pool.names[0]} ..."})
     for row in rows:
         for key in ("share", "difference"):
             ends = row.get(f"{key}_interval") or [None, None]
             row |= {f"{key}_low": ends[0], f"{key}_high": ends[1]}
-    return [{key: row.get(key) for key in _COLUMNS} for row in rows]
+    shields = any(each.shielded for each in comparison.controllers)
+    columns = (*_COLUMNS, "interventions") if shields else _COLUMNS
+    return [{key: row.get(key) for key in columns} for row in rows]
 
 
 def _cells(comparison: Comparison) -> list[list[str]]:
@@ -56,6 +61,7 @@ def _cells(comparison: Comparison) -> list[list[str]]:
         "interval": (f"{CONFIDENCE:.0%} interval", lambda ends: " to ".join(map(percent, ends))),
         "safe_rate": ("safe", summaries.share),
         "success_rate": ("success", summaries.share),
+        "interventions": ("interventions", summaries.small_share),
         "policy_distance": ("distance", number),
         "coefficients": ("coefficients", str),
     }
@@ -64,7 +70,7 @@ def _cells(comparison: Comparison) -> list[list[str]]:
             None if row["share_low"] is None else (row["share_low"], row["share_high"])
         )
     columns = [
-        [title, *("" if row[key] is None else write(row[key]) for row in records)]
+        [title, *("" if row.get(key) is None else write(row[key]) for row in records)]
         for key, (title, write) in shown.items()
     ]
     return [list(row) for row in zip(*(own for own in columns if any(own[1:])), strict=True)]
@@ -85,10 +91,10 @@ def to_lines(comparison: Comparison) -> list[str]:
 
 
 def _to_csv(comparison: Comparison) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
+    text, records = io.StringIO(), _records(comparison)
+    writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(row | {"name": spreadsheet_text(row["name"])} for row in _records(comparison))
+    writer.writerows(row | {"name": spreadsheet_text(row["name"])} for row in records)
     return text.getvalue()
 
 

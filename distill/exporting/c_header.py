@@ -34,7 +34,7 @@ static const {name}_real {name}_b{regions}[{NAME}_ACTIONS] = {bias};
 {use}
     }}
 {tail}}}
-{memory}
+{memory}{guard}
 #endif
 """
 _GATE = """\
@@ -59,7 +59,7 @@ _CONTINUOUS = """\
 /* Writes the actions for the state x into u, which must not overlap x. */
 static inline void {name}_act(const {name}_real *x, {name}_real *u) {{"""
 _WITH_MEMORY = """\
-/* For {name}_step alone: x holds the readings, and then the memory. */
+/* For the functions below alone: x holds the readings, and then the memory. */
 static inline void {name}_law(const {name}_real *x, {name}_real *u) {{"""
 _MEMORY_SIZES = """\
 #define {NAME}_MEMORY {k}
@@ -83,19 +83,83 @@ static inline void {name}_reset({name}_memory *m, const {name}_real *x) {{
     }}
 }}
 
-/* Call it once in every sample period. It writes the actions for the readings x into u. */
-static inline void {name}_step({name}_memory *m, const {name}_real *x, {name}_real *u) {{
-    {name}_real known[{NAME}_INPUTS + {NAME}_ACTIONS];
+/* Takes in the readings and the memory x, and the actions u that are applied. */
+static inline void {name}_remember({name}_memory *m, const {name}_real *x, const {name}_real *u) {{
     int i, j;
-    for (j = 0; j < {NAME}_STATES; ++j) known[j] = x[j];
-    for (j = 0; j < {NAME}_MEMORY; ++j) known[{NAME}_STATES + j] = m->value[j];
-    {name}_law(known, known + {NAME}_INPUTS);
     for (i = 0; i < {NAME}_MEMORY; ++i) {{
         {name}_real sum = {name}_update[i][{NAME}_INPUTS + {NAME}_ACTIONS];
-        for (j = 0; j < {NAME}_INPUTS + {NAME}_ACTIONS; ++j) sum += {name}_update[i][j] * known[j];
+        for (j = 0; j < {NAME}_INPUTS; ++j) sum += {name}_update[i][j] * x[j];
+        for (j = 0; j < {NAME}_ACTIONS; ++j) sum += {name}_update[i][{NAME}_INPUTS + j] * u[j];
         m->value[i] = sum;
     }}
-    for (j = 0; j < {NAME}_ACTIONS; ++j) u[j] = known[{NAME}_INPUTS + j];
+}}
+
+/* Call it once in every sample period. It writes the actions for the readings x into u. */
+static inline void {name}_step({name}_memory *m, const {name}_real *x, {name}_real *u) {{
+{join}
+    {name}_law(known, u);
+    {name}_remember(m, known, u);
+}}
+"""
+_JOIN = """\
+    {name}_real known[{NAME}_INPUTS];
+    int j;
+    for (j = 0; j < {NAME}_STATES; ++j) known[j] = x[j];
+    for (j = 0; j < {NAME}_MEMORY; ++j) known[{NAME}_STATES + j] = m->value[j];"""
+_GUARD = """
+#define {NAME}_SHIELD_ROWS {count}
+static const {name}_real {name}_shield[{NAME}_SHIELD_ROWS][{columns} + {NAME}_ACTIONS + 1] =
+{rows};
+
+{head}
+    {name}_real fallback[{NAME}_ACTIONS], wanted[{NAME}_ACTIONS], share = 1;
+    int i, j, finite = 1, passes = 1, fallback_passes = 1;
+    {law}(x, fallback);
+    for (j = 0; j < {NAME}_ACTIONS; ++j) {{
+        wanted[j] = proposed[j];
+        if (!(wanted[j] >= -{largest} && wanted[j] <= {largest})) finite = 0;
+    }}
+{clip_wanted}    for (i = 0; finite && i < {NAME}_SHIELD_ROWS; ++i) {{
+        const {name}_real *row = {name}_shield[i];
+        {name}_real at_fallback = row[{columns} + {NAME}_ACTIONS], at_wanted;
+        for (j = 0; j < {columns}; ++j) at_fallback += row[j] * x[j];
+        at_wanted = at_fallback;
+        for (j = 0; j < {NAME}_ACTIONS; ++j) {{
+            at_fallback += row[{columns} + j] * fallback[j];
+            at_wanted += row[{columns} + j] * wanted[j];
+        }}
+        if (!(at_fallback >= 0)) fallback_passes = 0;
+        if (!(at_wanted >= 0)) {{
+            {name}_real allowed = at_fallback / (at_fallback - at_wanted);
+            passes = 0;
+            if (!(allowed >= share)) share = allowed > 0 ? allowed : 0;
+        }}
+    }}
+    for (j = 0; j < {NAME}_ACTIONS; ++j) {{
+        if (finite && passes) u[j] = wanted[j];
+        else if (!(finite && fallback_passes && share > 0)) u[j] = fallback[j];
+        else u[j] = fallback[j] + share * (wanted[j] - fallback[j]);
+    }}
+{clip}    return !(finite && passes);
+}}
+{with_memory}"""
+_GUARD_PLAIN = """\
+/* Writes the actions to apply into u, and returns whether it stepped in. A proposal that passes is
+   applied. Otherwise, if the law's action passes, the action goes from that toward the proposal as
+   far as it passes. Otherwise it is the law's. Do not use -ffast-math, which hides a NaN. */
+static inline int {name}_{verb}(
+    const {name}_real *x, const {name}_real *proposed, {name}_real *u
+) {{"""
+_GUARD_WITH_MEMORY = """
+/* Call it once in every sample period, in place of {name}_step. Returns whether it stepped in. */
+static inline int {name}_guard(
+    {name}_memory *m, const {name}_real *x, const {name}_real *proposed, {name}_real *u
+) {{
+    int stepped_in;
+{join}
+    stepped_in = {name}_choose(known, proposed, u);
+    {name}_remember(m, known, u);
+    return stepped_in;
 }}
 """
 _DISCRETE = """\
@@ -119,12 +183,22 @@ def to_c_header(checked: Checked, stem: str, real: str) -> str:
             return _braces(map(number, values))
         return "{\n" + textwrap.indent(",\n".join(map(array, values)), "    ") + "\n}"
 
+    def clip(vector: str) -> str:
+        return "".join(
+            f"    if ({vector}[{i}] {sign} {number(limit)}) {vector}[{i}] = {number(limit)};\n"
+            for i, limits in enumerate(actions.limits.T)
+            for sign, limit in zip("<>", limits, strict=True)
+            if abs(limit) <= largest
+        )
+
+    largest = float(np.finfo("float32" if real == "float" else "float64").max)
     words = {"name": name, "NAME": name.upper()}
     words["columns"] = f"{name.upper()}_{'INPUTS' if controller.memory else 'STATES'}"
     gate, sizes, stepping, head = "", "", "", _DISCRETE if actions.discrete else _CONTINUOUS
     if memory := controller.memory:
         names, head = _braces(map(_string, memory.names)), _WITH_MEMORY
         sizes = _MEMORY_SIZES.format(**words, k=len(memory.names), names=names)
+        words["join"] = _JOIN.format(**words)
         stepping = _MEMORY.format(**words, update=array(memory.update), start=array(memory.start))
     if isinstance(controller, ScheduledController):
         own = {"gate": array(controller.gate), "gate_bias": array(controller.gate_bias)}
@@ -133,15 +207,25 @@ def to_c_header(checked: Checked, stem: str, real: str) -> str:
         use = "        if (i == 0 || sum > highest) { highest = sum; best = i; }"
         tail = f"    return best + ({actions.start});\n"
     else:
-        use, tail = "        u[i] = sum;", ""
-        for i, limits in enumerate(zip(actions.low, actions.high, strict=True)):
-            for sign, limit in zip("<>", limits, strict=True):
-                if abs(limit) <= np.finfo("float32" if real == "float" else "float64").max:
-                    tail += f"    if (u[{i}] {sign} {number(limit)}) u[{i}] = {number(limit)};\n"
+        use, tail = "        u[i] = sum;", clip("u")
+    guard = ""
+    if controller.shield:
+        guard = _GUARD.format(
+            **words,
+            count=len(controller.shield.rows),
+            rows=array(controller.shield.rows),
+            head=_GUARD_PLAIN.format(name=name, verb="choose" if memory else "guard"),
+            law=f"{name}_{'law' if memory else 'act'}",
+            largest=number(largest),
+            clip_wanted=clip("wanted"),
+            clip=clip("u"),
+            with_memory=_GUARD_WITH_MEMORY.format(**words) if memory else "",
+        )
     return _TEMPLATE.format(
         **words,
         memory_sizes=sizes,
         memory=stepping,
+        guard=guard,
         comment=comment(checked, " *"),
         n=len(controller.state_names),
         m=actions.size,

@@ -1,4 +1,4 @@
-"""The coefficient matrix as bare numbers, after comment lines."""
+"""The coefficient matrix as bare numbers, after comment lines, which hold any shield's rows."""
 
 from distill.exporting.describing import comment
 from distill.laws.controller import law_of
@@ -20,4 +20,6 @@ def to_csv(checked: Checked) -> str:
         layout = "# for each region its gate's row and then one row per action: "
         layout += f"the region's number and then {_COLUMNS}\n"
     numbers = "".join(",".join(map(repr, row)) + "\n" for row in rows)
-    return layout + comment(checked, "#") + numbers
+    shield = checked.controller.shield.rows.tolist() if checked.controller.shield else []
+    guard = "".join(f"# shield row: {' '.join(map(repr, row))}\n" for row in shield)
+    return layout + comment(checked, "#") + guard + numbers

@@ -7,6 +7,8 @@ from distill.laws.controller import Controller, law_of
 from distill.laws.file import convention
 from distill.verification.stored import Checked
 
+SHIELD_IN_WORDS = "an action u passes where every row times stack(x u 1) is at least 0"
+
 
 def quoted(text: str, also: str = "") -> str:
     """A JSON string with every character escaped that a compiler or a spreadsheet acts on, but
@@ -33,6 +35,7 @@ def facts(checked: Checked) -> dict[str, str]:
         **({"memory": " ".join(map(quoted, controller.memory.names))} if controller.memory else {}),
         "actions": " ".join(map(quoted, controller.action_names)),
         **{key: " ".join(map(repr, values.tolist())) for key, values in limits.items()},
+        **({"shield": SHIELD_IN_WORDS} if controller.shield else {}),
         "dt": "unknown" if controller.dt is None else repr(controller.dt),
         "safety": controller.safety,
         **claim_facts(checked, lambda text: quoted(text, also="<>=+*/^")),

@@ -50,7 +50,7 @@ def export(
     float32 = suffix == ".onnx" or precision == "float"
     with writing(path):
         checked = check_stored(open_controller(controller, env), env, float32)
-    if suffix == ".npy" and checked.controller.memory:
+    if suffix == ".npy" and (checked.controller.memory or checked.controller.shield):
         _require_the_plants_limits(checked.controller, env)
     if suffix == ".json":
         # This file keeps its own plant, so its claim must hold for that one too.
@@ -62,12 +62,12 @@ def export(
 
 
 def _require_the_plants_limits(controller: Controller, env: EnvLike | None) -> None:
-    """The memory is fed the clipped actions, so that other limits make another law of it."""
+    """A memory and a shield go by the clipped actions, so other limits would change them."""
     source = plant_for(controller) if env is None else resolve_env(env)
     theirs = source and interface_of(source)
     if theirs and not np.array_equal(theirs.actions.limits, controller.action.limits):
         raise DistillError(
-            f"This law's memory depends on its action limits, which are not those of "
+            f"This law's memory or shield depends on its action limits, which are not those of "
             f"{theirs.name}, and an NPY file cannot hold them. Export it to .csv or .mat."
         )
 

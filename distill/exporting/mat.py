@@ -37,5 +37,7 @@ def to_mat(checked: Checked) -> bytes:
         systems = [memory.state_space(law.local(region).matrix) for region in range(law.regions)]
         for name, pages in zip("ABCD", zip(*systems, strict=True), strict=True):
             variables[name] = np.dstack(pages) if law.switches else pages[0]
+    if controller.shield:
+        variables["shield"] = controller.shield.rows
     savemat(buffer, variables, oned_as="column")
     return buffer.getvalue()

@@ -1,4 +1,7 @@
-"""The controller's `matrix` as a float64 array. The format has room for nothing else."""
+"""The controller's `matrix` as a float64 array. The format has room for one array alone.
+
+With a memory or a shield it is the law's `whole_matrix`. A row of NaN then leads any shield's rows.
+"""
 
 import io
 
@@ -9,9 +12,13 @@ from distill.verification.stored import Checked
 
 
 def to_npy(checked: Checked) -> bytes:
-    buffer = io.BytesIO()
-    law = law_of(checked.controller)
-    np.save(
-        buffer, law.whole_matrix if law.memory else checked.controller.matrix, allow_pickle=False
+    buffer, controller = io.BytesIO(), checked.controller
+    array = (
+        law_of(controller).whole_matrix
+        if controller.memory or controller.shield
+        else controller.matrix
     )
+    if controller.shield:
+        array = np.vstack([array, np.full(array.shape[1], np.nan), controller.shield.rows])
+    np.save(buffer, array, allow_pickle=False)
     return buffer.getvalue()

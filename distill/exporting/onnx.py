@@ -59,6 +59,8 @@ def to_onnx(checked: Checked) -> bytes:
         inputs.append(make.make_tensor_value_info("memory", kinds.FLOAT, shape))
         outputs.append(make.make_tensor_value_info("next_memory", kinds.FLOAT, shape))
         metadata["memory start"] = json.dumps(memory.start.astype("f4").tolist())
+    if controller.shield:
+        metadata["shield rows"] = json.dumps(controller.shield.rows.astype("f4").tolist())
     tensors = [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()]
     graph = make.make_graph(nodes, "linear_controller", inputs, outputs, tensors)
     # Old version numbers, so that old runtimes and verifiers read it.

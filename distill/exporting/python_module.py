@@ -38,6 +38,47 @@ def step(y, memory=None):
     u = {result}
     return u, np.concatenate([x, u], axis=-1) @ UPDATE[:, :-1].T + UPDATE[:, -1]
 '''
+_GUARD = '''
+
+def _margins(x, u):
+    return np.concatenate([x, u], axis=-1) @ SHIELD[:, :-1].T + SHIELD[:, -1]
+
+
+def guard({arguments}):
+    """{purpose}
+
+    A proposal that passes is applied. Otherwise, if the law's action passes, the action goes from
+    that toward the proposal as far as it passes. Otherwise it is the law's.
+    """
+    {fallback}
+    proposed = np.asarray(proposed, dtype=float).reshape(fallback.shape)
+    finite = np.isfinite(proposed).all(axis=-1, keepdims=True)
+    wanted = np.where(finite, np.clip(proposed, U_MIN, U_MAX), fallback)
+    with np.errstate(all="ignore"):
+        at_fallback, at_wanted = _margins(x, fallback), _margins(x, wanted)
+        shares = np.where(at_wanted >= 0, 1, at_fallback / (at_fallback - at_wanted))
+        share = shares.min(axis=-1, keepdims=True)
+        between = np.clip(fallback + share * (wanted - fallback), U_MIN, U_MAX)
+    partly = (at_fallback >= 0).all(axis=-1, keepdims=True) & (share > 0)
+    passes = (at_wanted >= 0).all(axis=-1, keepdims=True)
+    u = np.where(passes, wanted, np.where(partly, between, fallback))
+    return {result}
+'''
+_GUARD_PLAIN = {
+    "arguments": "x, proposed",
+    "purpose": "The actions to apply, for readings [..., n] and proposed actions [..., m].",
+    "fallback": "x = np.asarray(x, dtype=float)\n    fallback = act(x)",
+    "result": "u",
+}
+_GUARD_WITH_MEMORY = {
+    "arguments": "y, proposed, memory=None",
+    "purpose": "In place of `step`: the actions to apply, and the memory for the next call.",
+    "fallback": """y = np.asarray(y, dtype=float)
+    if memory is None:
+        memory = y @ START[:, :-1].T + START[:, -1]
+    x, fallback = np.concatenate([y, memory], axis=-1), step(y, memory)[0]""",
+    "result": "u, np.concatenate([x, u], axis=-1) @ UPDATE[:, :-1].T + UPDATE[:, -1]",
+}
 _OUTPUTS = "outputs = np.asarray(x, dtype=float) @ W.T + b"
 _REGION = '''
 
@@ -63,6 +104,9 @@ def to_python(checked: Checked) -> str:
         outputs=_OUTPUTS_BY_REGION if "GATE" in arrays else _OUTPUTS,
         result=choice if actions.discrete else "np.clip(outputs, U_MIN, U_MAX)",
     )
+    if controller.shield:
+        arrays["SHIELD"] = controller.shield.rows
+        function += _GUARD.format(**(_GUARD_WITH_MEMORY if memory else _GUARD_PLAIN))
     return _TEMPLATE.format(
         function=function,
         memory_names=f"MEMORY_NAMES = {memory.names!a}\n" if memory else "",

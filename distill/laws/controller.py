@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from distill.core.spaces import Actions, Interface, titled
 from distill.laws.file import Safety, read_controller, write_controller
 from distill.laws.law import Law, Piece
 from distill.laws.memory import Memory
+from distill.laws.shield import Shield
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class Controller:
     metrics: dict[str, Any] = field(default_factory=dict, repr=False)
     history: list[Any] = field(default_factory=list, repr=False)
     memory: Memory | None = None
+    shield: Shield | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         n, m = len(self.state_names), self.action.size
@@ -50,6 +52,8 @@ class Controller:
             shapes = np.shape(memory.update), np.shape(memory.start)
             if shapes != (needed := ((k, n + k + m + 1), (k, n + 1))):
                 raise DistillError(f"update and start need the shapes {needed}; got {shapes}.")
+        if self.shield and (self.action.discrete or self.shield.rows.shape[1:] != (n + k + m + 1,)):
+            raise DistillError(f"A shield needs continuous actions, and rows of {n + k + m + 1}.")
 
     @property
     def matrix(self) -> np.ndarray:
@@ -67,17 +71,34 @@ class Controller:
 
         Give None at the first sample. Any law can be run this way.
         """
-        law, y = law_of(self), self._checked(np.asarray(observation), self.state_names)
+        law, seen = law_of(self), self._seen(observation, memory)
+        actions = law(seen)
+        return actions, law.next_memory(seen, actions) if self.memory else seen[..., :0]
+
+    def guard(self, observation: Any, proposed: Any, memory: Any = None) -> Any:
+        """The actions to apply, for readings [..., n] and the actions [..., m] that are proposed.
+
+        A law with memory takes that as `step` does, and gives the actions and the next memory.
+        """
+        result = guarded(self, observation, proposed, memory)
+        return (result.actions, result.next_memory) if self.memory else result.actions
+
+    def passes(self, observation: Any, proposed: Any, memory: Any = None) -> np.ndarray:
+        """Where [...] `guard` would apply the proposal, clipped to the limits."""
+        return np.asarray(~guarded(self, observation, proposed, memory).stepped_in)
+
+    def _seen(self, observation: Any, memory: Any) -> np.ndarray:
+        """The readings, followed by any memory."""
+        y: np.ndarray = self._checked(np.asarray(observation), self.state_names)
         if not self.memory:
-            return law(y), y[..., :0]
-        if memory is None:
-            return law.step(y, law.first_memory(y))
-        if (memory := np.asarray(memory, float)).shape != (*y.shape[:-1], len(self.memory.names)):
+            return y
+        memory = law_of(self).first_memory(y) if memory is None else np.asarray(memory, float)
+        if memory.shape != (*y.shape[:-1], len(self.memory.names)):
             raise DistillError(
                 f"The memory should be None, or what the last step gave for as many readings: "
                 f"{len(self.memory.names)} numbers for each. Got shape {memory.shape}."
             )
-        return law.step(y, memory)
+        return np.concatenate([y, memory], -1)
 
     def state_space(self) -> Any:
         """One law without its limits and its bias, as a python-control `StateSpace`."""
@@ -194,7 +215,7 @@ class ScheduledController(Controller):
     def laws(self) -> list[LinearController]:
         """Each region's law on its own. Figures and proofs of the whole are not passed on."""
         own = _fields_of(self, Controller)
-        own.update(safety="unchecked", metrics={}, history=[])
+        own.update(safety="unchecked", metrics={}, history=[], shield=None)
         own["settings"] = self.settings | {"regions": 1}
         return [
             LinearController(**own | piece._asdict())
@@ -218,6 +239,32 @@ def law_of(controller: Controller) -> Law:
     else:
         law = Law.of_piece(Piece(controller.weights, controller.bias), controller.action)
     return law.with_memory(controller.memory) if controller.memory else law
+
+
+class Guarded(NamedTuple):
+    actions: np.ndarray  # [..., m], to apply
+    stepped_in: np.ndarray  # [...]
+    memory: np.ndarray  # [..., k], that they came from
+    next_memory: np.ndarray
+
+
+def guarded(controller: Controller, observation: Any, proposed: Any, memory: Any) -> Guarded:
+    """One sample of a controller's guard."""
+    if controller.shield is None:
+        raise DistillError("This controller has no shield. `distill shield` gives it one.")
+    law, seen = law_of(controller), controller._seen(observation, memory)
+    shape, given = (*seen.shape[:-1], law.actions.size), np.asarray(proposed, float)
+    given = given[..., None] if (*given.shape, 1) == shape else given
+    if given.shape != shape:
+        raise DistillError(
+            f"Those readings need a proposal of shape {shape}, for "
+            f"{', '.join(controller.action_names)}; got {given.shape}."
+        )
+    actions, stepped_in = controller.shield.guard(law, seen, given)
+    used = seen[..., len(controller.state_names) :]
+    return Guarded(
+        actions, stepped_in, used, law.next_memory(seen, actions) if law.memory else used
+    )
 
 
 def column_names(controller: Controller) -> tuple[str, ...]:

@@ -22,8 +22,9 @@ from distill.core.schema import (
 )
 from distill.core.spaces import Actions, numbered
 from distill.laws.memory import MAX_MEMORY, Memory
+from distill.laws.shield import MAX_ROWS, Shield
 
-FORMAT = 3  # for a law with memory. Without that, several laws are format 2, and one is format 1.
+FORMAT = 3  # with a memory or a shield. Without, several laws are format 2, and one is format 1.
 Safety = Literal["proved", "sampled", "unsafe", "unchecked"]
 _OF_A_REGION = "gate", "gate_bias", "weights", "bias"
 
@@ -46,6 +47,7 @@ def read_controller(path: Path) -> dict[str, Any]:
     fields |= {
         "action": file.action.actions(m),
         "memory": file.memory and file.memory.as_arrays(),
+        "shield": file.shield and Shield(np.array(file.shield.rows)),
         "state_names": tuple(file.state_names or numbered("x", n)),
         "action_names": tuple(file.action_names or numbered("u", m)),
     }
@@ -55,8 +57,9 @@ def read_controller(path: Path) -> dict[str, Any]:
 def write_controller(path: Path, fields: dict[str, Any]) -> None:
     fields, actions, several = dict(fields), fields["action"], "gate" in fields
     law = {key: fields.pop(key) for key in _OF_A_REGION if key in fields}
-    memory = fields.pop("memory")
-    arrays = *law.values(), *((memory.update, memory.start) if memory else ())
+    memory, shield = fields.pop("memory"), fields.pop("shield")
+    arrays = [*law.values(), *((memory.update, memory.start) if memory else ())]
+    arrays += [shield.rows] if shield else []
     if law["weights"].ndim != 2 + several or not all(np.isfinite(a).all() for a in arrays):
         raise DistillError("Only a single controller with finite coefficients can be saved.")
     if several:
@@ -64,10 +67,11 @@ def write_controller(path: Path, fields: dict[str, Any]) -> None:
         several = len(regions) > 1
         law = {"regions": regions} if several else {k: regions[0][k] for k in ("weights", "bias")}
     document: dict[str, Any] = {
-        "format": 3 if memory else 2 if several else 1,
+        "format": 3 if memory or shield else 2 if several else 1,
         "convention": convention(actions, several, bool(memory)),
     }
     document |= law | ({"memory": vars(memory)} if memory else {})
+    document |= {"shield": vars(shield)} if shield else {}
     document |= _move_paths(fields, lambda name: _relative(name, path.resolve().parent))
     if actions.discrete:
         document["action"] = {"kind": "discrete", "n": actions.size, "start": actions.start}
@@ -159,6 +163,10 @@ class _Memory(Schema):
                 )
 
 
+class _Shield(Schema):
+    rows: list[list[Finite]] = Field(min_length=1, max_length=MAX_ROWS)
+
+
 class _File(Schema):
     format: int = FORMAT
     convention: str = ""
@@ -173,6 +181,7 @@ class _File(Schema):
     metrics: dict[str, Any] = Field(default_factory=dict)
     history: list[Any] = Field(default_factory=list)
     memory: _Memory | None = None
+    shield: _Shield | None = None
 
     @property
     def remembered(self) -> int:
@@ -205,6 +214,11 @@ class _File(Schema):
                     f"followed by its own {self.remembered}."
                 )
             self.memory.check_sizes(n - self.remembered, m)
+        if self.shield and (actions.discrete or {len(r) for r in self.shield.rows} != {n + m + 1}):
+            raise ValueError(
+                f"shield.rows: it needs continuous actions, and {n + m + 1} numbers in each row: "
+                f"for the readings, {'the memory, ' if self.memory else ''}the actions and 1."
+            )
         sized["state_names"] = self.state_names, n - self.remembered
         for key, (values, size) in sized.items():
             if values is not None and len(values) != size:

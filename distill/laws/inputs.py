@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distill.core import bundled
-from distill.core.files import protect, sha256
+from distill.core.files import PathLike, protect, sha256
 from distill.laws.controller import Controller
 
 
@@ -22,6 +22,15 @@ def inputs_of(controller: Controller) -> list[dict[str, Any]]:
 def protect_inputs(controller: Controller) -> None:
     for each in inputs_of(controller):
         protect(Path(each["path"]), each.get("sha256"))
+
+
+def unless_replaced(given: Controller | PathLike, output: PathLike | None) -> list[Path]:
+    """The file of a controller that another is made from. The `output` may be that very file."""
+    if isinstance(given, Controller) or (
+        output and Path(given).resolve() == Path(output).resolve()
+    ):
+        return []
+    return [Path(given)]
 
 
 def with_inputs(controller: Controller, paths: Iterable[Path]) -> Controller:

@@ -89,11 +89,11 @@ class Law:
 
     @property
     def whole_matrix(self) -> np.ndarray:
-        """Of a single law with memory: its matrix, update and start, as rows on [y; m; u; 1]."""
-        matrix, update, start = self._parts
+        """Of a single law: its matrix, and any update and start, as rows on [y; m; u; 1]."""
+        width = self.matrix.shape[1] + self.actions.size
         padded = (
-            np.insert(rows, [-1] * (update.shape[1] - rows.shape[1]), 0, axis=1)
-            for rows in (matrix, update, start)
+            np.insert(rows, [-1] * (width - rows.shape[1]), 0, axis=1)
+            for rows in (self._parts if self.memory_names else [self.matrix])
         )
         return np.vstack(list(padded))
 
@@ -166,8 +166,11 @@ class Law:
         """The actions, and the next memory."""
         seen = operations["join"](readings, memory)
         actions = self.actions.clip(self.outputs(seen, operations), operations)
-        known = operations["join"](seen, actions)
-        return actions, self._affine(self._memory_maps[0], known, operations)
+        return actions, self.next_memory(seen, actions, operations)
+
+    def next_memory(self, seen: Any, actions: Any, operations: Operations = NUMPY) -> Any:
+        """From the readings followed by the memory, and the actions that are applied."""
+        return self._affine(self._memory_maps[0], operations["join"](seen, actions), operations)
 
     @cached_property
     def _memory_maps(self) -> tuple[Piece, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from distill.core.operations import NUMPY, Operations
 from distill.laws.law import Law
+from distill.laws.shield import Shield
 from distill.loops.open_loop import OpenLoop, Sample
 from distill.plants.courses import Course, course_text
 from distill.plants.ranges import Range
@@ -20,10 +21,14 @@ GAIN = "actuator gain"
 
 @dataclass(frozen=True, eq=False)
 class ClosedLoop(OpenLoop):
-    """`law` may be a batch. The gain is the last constant, within 1 ± `gain_tolerance`."""
+    """`law` may be a batch. The gain is the last constant, within 1 ± `gain_tolerance`.
+
+    A `shield` changes no step, since nothing is proposed to it here. A verdict covers it too.
+    """
 
     law: Law
     gain_tolerance: float = 0.0
+    shield: Shield | None = None
 
     @property
     def memory(self) -> tuple[str, ...]:
@@ -54,16 +59,32 @@ class ClosedLoop(OpenLoop):
         gain = (Range(GAIN, 1 - tolerance, 1 + tolerance),) if tolerance else ()
         return super().constants + gain
 
+    def seen(self, state: Any, signals: Any, operations: Operations = NUMPY) -> Any:
+        """What the law's weights are on: the readings, and then its memory."""
+        readings, count = self.read(state, signals, operations), len(self.law.memory_names)
+        if not count:
+            return readings
+        memory = operations["part"](state, self.moving - count, self.moving)
+        return operations["join"](readings, memory)
+
+    def outputs(self, seen: Any, signals: Any, operations: Operations = NUMPY) -> Any:
+        """The actions, before they are clipped."""
+        return self.law.outputs(seen, operations)
+
     def sample(self, state: Any, signals: Any, operations: Operations = NUMPY) -> Sample:
+        seen = self.seen(state, signals, operations)
+        return self.apply(state, seen, self.outputs(seen, signals, operations), operations)
+
+    def apply(self, state: Any, seen: Any, outputs: Any, operations: Operations = NUMPY) -> Sample:
+        """The sample at which those outputs are chosen, by the law or in its place."""
         law, limits = self.law, self.plant.interface.actions
-        readings = self.read(state, signals, operations)
         if law.memory_names:
-            memory = operations["part"](state, self.moving - len(law.memory_names), self.moving)
-            action, memory = law.step(readings, memory, operations)
+            action = law.actions.clip(outputs, operations)
+            memory = law.next_memory(seen, action, operations)
             if not np.array_equal(limits.limits, law.actions.limits):
                 action = limits.clip(action, operations)
         else:
-            action = limits.clip(law.outputs(readings, operations), operations)
+            action = limits.clip(outputs, operations)
         if self.gain_tolerance:
             gain = operations["entries"](self.split(state, operations)[2])[-1]
             action = operations["scale"](gain, action)

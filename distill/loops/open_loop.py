@@ -90,7 +90,8 @@ class OpenLoop:
         """What a law sees."""
         if (sensors := self.plant.sensors) is None:
             return self.observe(state, signals, operations)
-        shares = operations["part"](signals, self.disturbances, len(self.signals))
+        first = self.disturbances
+        shares = operations["part"](signals, first, first + len(sensors.inexact))
         return sensors.read(self._visible(state, signals, operations), shares, operations)
 
     def send(self, state: Any, action: Any, operations: Operations = NUMPY) -> Sample:

@@ -34,16 +34,20 @@ class Course:
 def course_text(course: Course, signals: Sequence[Range], chosen: np.ndarray) -> str:
     """`w₁,w₂;STEP:w₁,w₂;…` for the `chosen` ones of the signals, in their own units."""
     values = within(box_of(signals)[:, chosen], course.shares[:, chosen])
-    changes = Course.of(values)
-    rows = [",".join(map(repr, row)) for row in changes.shares.tolist()]
-    later = zip(course.steps[changes.steps[1:]], rows[1:], strict=True)
-    return ";".join([rows[0], *(f"{step}:{row}" for step, row in later)])
+    return changes_text(Course(course.steps, values))
 
 
-def parse_course(text: str, signals: Sequence[Range], chosen: np.ndarray, flag: str) -> Course:
-    """The inverse of `course_text`. The shares of the other signals are NaN."""
+def changes_text(course: Course) -> str:
+    """The same, of a course that holds values in place of shares."""
+    rows = [",".join(map(repr, row)) for row in course.shares.tolist()]
+    later = zip(course.steps[1:], rows[1:], rows, strict=False)
+    return ";".join([rows[0], *(f"{step}:{row}" for step, row, last in later if row != last)])
+
+
+def parse_changes(text: str, names: Sequence[str], flag: str, finite: bool = True) -> Course:
+    """The inverse of `changes_text`."""
     form = (
-        f"{flag} takes one value for each signal ({', '.join(signals[i].name for i in chosen)}), "
+        f"{flag} takes one value for each of {', '.join(names)}, "
         'and then any changes with their whole steps rising, as in "0.5;20:-0.5"'
     )
     rows = [row.rpartition(":") for row in text.replace("−", "-").strip("; ").split(";")]
@@ -53,8 +57,15 @@ def parse_course(text: str, signals: Sequence[Range], chosen: np.ndarray, flag: 
     except (ValueError, OverflowError):
         raise DistillError(f"{form}.") from None
     in_order = steps[0] == 0 and (np.diff(steps) > 0).all()
-    if not (in_order and values.shape[1] == len(chosen) and np.isfinite(values).all()):
+    if not in_order or values.shape[1] != len(names) or (finite and not np.isfinite(values).all()):
         raise DistillError(f"{form}.")
-    (low, high), shares = box_of(signals)[:, chosen], np.full((len(steps), len(signals)), np.nan)
+    return Course(steps, values)
+
+
+def parse_course(text: str, signals: Sequence[Range], chosen: np.ndarray, flag: str) -> Course:
+    """The inverse of `course_text`. The shares of the other signals are NaN."""
+    changes = parse_changes(text, [signals[index].name for index in chosen], flag)
+    (low, high), values = box_of(signals)[:, chosen], changes.shares
+    shares = np.full((len(values), len(signals)), np.nan)
     shares[:, chosen] = ((values - low) - (high - values)) / (high - low)
-    return Course(steps, shares)
+    return Course(changes.steps, shares)

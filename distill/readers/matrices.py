@@ -11,6 +11,7 @@ from distill.core.files import MIB, read_text, require_file
 from distill.core.schema import MAX_REGIONS, MAX_STATES, check_state_count
 from distill.core.spaces import Actions, Interface, numbered
 from distill.laws.memory import MAX_MEMORY, Memory
+from distill.laws.shield import MAX_ROWS, Shield
 from distill.readers.tables import Table, map_npy, read_table, real_array
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".npy", ".mat")
@@ -18,6 +19,7 @@ MAX_BYTES = 64 * MIB
 _BIAS = ("bias", "offset", "intercept", "const", "constant", "b")
 _MAT_LIMITS = ("u_min", "u_max")
 _CSV_LIMITS = re.compile(r'^"?# (low|high): ([^,;"\n]*)', re.MULTILINE)
+_CSV_SHIELD = re.compile(r'^"?# shield row: ([^,;"\n]*)', re.MULTILINE)
 _OF_A_LAW = ("W", "b", "gate", "gate_bias")
 
 
@@ -25,10 +27,53 @@ class Matrix(NamedTuple):
     values: np.ndarray  # [W | b]; or for several laws, their blocks [K, 1 + m, n + 1]
     may_be_a_gain: bool = False  # it had no bias column, and so may be K, with u = -K x
     memory: Memory | None = None
+    shield: Shield | None = None
 
 
 def read_matrix(path: Path, interface: Interface) -> Matrix:
+    """With any memory and shield that an export holds."""
     require_file(path, MAX_BYTES)
+    suffix, rows = path.suffix.lower(), None
+    if suffix == ".npy" and (parts := _split_at_nan(map_npy(path), path)):
+        law, rows = _from_whole_matrix(parts[0], interface, path, fewest=0), parts[1]
+        if law is None:
+            raise DistillError(
+                f"{path}: the rows above the row of NaN are no law for {interface.name}."
+            )
+    else:
+        law = _read_law(path, interface)
+    if suffix == ".mat":
+        rows = _mat_variables(path, "shield").get("shield")
+    elif suffix != ".npy" and (lines := _CSV_SHIELD.findall(read_text(path, MAX_BYTES))):
+        with blame(f"{path}: the shield's rows should hold numbers, and as many in each"):
+            rows = np.array([line.split() for line in lines], float)
+    if rows is None:
+        return law
+    if len(rows := real_array(rows, f"{path}: the shield")) > MAX_ROWS:
+        raise DistillError(f"{path}: a shield may have up to {MAX_ROWS:,} rows.")
+    return law._replace(shield=Shield(rows))
+
+
+def _split_at_nan(array: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray] | None:
+    """The rows above and below one that is all NaN."""
+    if array.ndim != 2 or array.dtype != float:
+        return None
+    marks = np.flatnonzero(np.isnan(array).all(1))
+    if len(marks) != 1 or marks[0] in (0, len(array) - 1):
+        return None
+    return real_array(array[: marks[0]], path), array[marks[0] + 1 :]
+
+
+def _mat_variables(path: Path, *names: str) -> dict[str, Any]:
+    """Those of them that it has."""
+    from scipy.io import loadmat
+
+    with blame(f"{path} is not a readable MAT file"):
+        content = loadmat(path, variable_names=names)
+    return {name: content[name] for name in names if name in content}
+
+
+def _read_law(path: Path, interface: Interface) -> Matrix:
     m, n, suffix = interface.actions.size, interface.states, path.suffix.lower()
     if suffix == ".mat":
         matrix = _read_mat(path)
@@ -56,19 +101,22 @@ def read_matrix(path: Path, interface: Interface) -> Matrix:
     return _from_whole_matrix(matrix, interface, path) or one_law(matrix, interface, path)
 
 
-def _from_whole_matrix(whole: np.ndarray, interface: Interface, path: Path) -> Matrix | None:
-    """None unless it has the shape and the zeros of a law with memory: see `Law.whole_matrix`."""
+def _from_whole_matrix(
+    whole: np.ndarray, interface: Interface, path: Path, fewest: int = 1
+) -> Matrix | None:
+    """None unless it has the shape and the zeros of a `Law.whole_matrix`, with at least the
+    `fewest` entries of memory."""
     m, n = interface.actions.size, interface.states
     k = whole.shape[1] - n - m - 1
     rows = len(whole) - 2 * k
-    if k < 1 or not (rows == m or (rows > 1 + m and rows % (1 + m) == 0)):
+    if k < fewest or not (rows == m or (rows > 1 + m and rows % (1 + m) == 0)):
         return None
     law, update, start = np.split(whole, [rows, rows + k])
     if law[:, n + k : -1].any() or start[:, n:-1].any():
         return None
     law, start = np.delete(law, np.s_[n + k : -1], 1), np.delete(start, np.s_[n:-1], 1)
     blocks = law if rows == m else law.reshape(-1, 1 + m, law.shape[1])
-    return _with_memory(blocks, update, start, interface, path)
+    return _with_memory(blocks, update, start, interface, path) if k else Matrix(blocks)
 
 
 def _with_memory(
@@ -90,10 +138,7 @@ def _with_memory(
 
 
 def _mat_memory(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
-    from scipy.io import loadmat
-
-    with blame(f"{path} is not a readable MAT file"):
-        content = loadmat(path, variable_names=("update", "start"))
+    content = _mat_variables(path, "update", "start")
     if "update" not in content:
         return None
     if "start" not in content:
@@ -106,11 +151,7 @@ def read_limits(path: Path, actions: Actions) -> Actions:
     """Those that an export states, which are part of its law. Any other file gets `actions`."""
     stated: list[Any] = []
     if path.suffix.lower() == ".mat":
-        from scipy.io import loadmat
-
-        with blame(f"{path} is not a readable MAT file"):
-            content = loadmat(path, variable_names=_MAT_LIMITS)
-        stated = [content[key].ravel() for key in _MAT_LIMITS if key in content]
+        stated = [each.ravel() for each in _mat_variables(path, *_MAT_LIMITS).values()]
     elif path.suffix.lower() != ".npy":
         found = dict(_CSV_LIMITS.findall(read_text(path, MAX_BYTES)))
         stated = [found[key].split() for key in ("low", "high") if key in found]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 TEACHER, STUDENT, UNSAFE, GUIDE = "#e69f00", "#0072b2", "#f6d5d5", "#555555"
-COLOURS = {"teacher": TEACHER, "controller": STUDENT}
+COLOURS = {"teacher": TEACHER, "controller": STUDENT, "shielded teacher": "#009e73"}
 MOST_STATES, MOST_ACTIONS = 24, 12
 
 

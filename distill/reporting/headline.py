@@ -5,7 +5,14 @@ from typing import Literal, NamedTuple
 
 from distill.core.wording import number
 from distill.evaluation import advice, summaries
-from distill.evaluation.figures import Distance, Equilibrium, Evaluation, Figures, Performance
+from distill.evaluation.figures import (
+    Distance,
+    Equilibrium,
+    Evaluation,
+    Figures,
+    Performance,
+    Shielded,
+)
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller, law_of
 from distill.plants.plant import Plant
@@ -48,6 +55,7 @@ def headline(
             reason = f"The linearised loop is unstable{where}."
             findings.append(_Finding("caution", "Unstable within its ranges", reason))
         findings.append(_return(run))
+        findings += _shield(run.shielded)
         if fewer := advice.fewer_successes(run):
             findings.append(_Finding("caution", "Succeeds less often", fewer))
     else:
@@ -60,7 +68,7 @@ def headline(
         " ".join(f"{finding.brief}." for finding in findings if finding.brief),
         [finding.reason for finding in findings],
         _cards(run, figures.distance),
-        control_law(controller),
+        [*control_law(controller), *summaries.shield(controller)],
         [*summaries.overview(figures), *summaries.switching(figures.switching)],
         _claim(figures.statement),
         summaries.review_table(review, plant.interface.dt) if review and plant else [],
@@ -114,6 +122,17 @@ def _stability(
     return [_Finding("caution", "Unstable at rest", reason)]
 
 
+def _shield(run: Shielded | None) -> list[_Finding]:
+    if run is None:
+        return []
+    overruled = summaries.small_share(run.interventions)
+    reason = f"Behind the shield, the teacher is overruled at {overruled} of its steps"
+    if run.safe_rate is None or run.safe_rate == 1:
+        return [_Finding("good", "", f"{reason}.")]
+    reason += f", and {summaries.share(run.safe_rate)} of its episodes meet all that is required."
+    return [_Finding("caution", "The shielded teacher can fail", reason)]
+
+
 def _return(run: Evaluation) -> _Finding:
     ours, theirs, episodes = run.student, run.teacher, run.episodes
     if not (ours and theirs):
@@ -139,6 +158,9 @@ def _cards(run: Evaluation | None, distance: Distance | None) -> dict[str, str]:
             cards["teacher's return"] = summaries.mean_return(run.teacher)
         rates = {"safe episodes": ours.safe_rate, "successful episodes": ours.success_rate}
         cards |= {name: summaries.share(rate) for name, rate in rates.items() if rate is not None}
+    if run and run.shielded:
+        cards["shielded teacher's return"] = summaries.mean_return(run.shielded)
+        cards["interventions"] = summaries.small_share(run.shielded.interventions)
     if distance:
         cards["policy distance"] = number(distance.policy_distance)
         if distance.r_squared is not None and distance.r_squared > 0:

@@ -12,7 +12,7 @@ from distill.core.files import PathLike, check_output, format_of, write_atomical
 from distill.core.options import lists_options
 from distill.core.schema import validate
 from distill.core.seeds import report_seeds
-from distill.evaluation.closed_loop import equilibrium, run_both
+from distill.evaluation.closed_loop import ShieldedRun, equilibrium, run_both, run_shielded
 from distill.evaluation.figures import Figures
 from distill.laws.controller import Controller, for_reading, law_of
 from distill.loops.closed_loop import ClosedLoop
@@ -23,6 +23,7 @@ from distill.reporting.headline import headline
 from distill.reporting.law import actions, bode, coefficients, eigenvalues
 from distill.reporting.returns import distribution
 from distill.reporting.search import convergence
+from distill.reporting.shield import interventions
 from distill.reporting.trajectories import Course, commands, requirements, trajectories
 from distill.sim.episodes import Episodes
 from distill.sim.flow import at_substeps
@@ -85,6 +86,10 @@ def report(
             check_on_episodes(task)
             seeds = report_seeds(chosen.seed, chosen.episodes or task.sizes.evaluating)
             evaluation, runs = run_both(task, law_of(opened), seeds, record=True)
+            guarded = None
+            if opened.shield and task.teacher:
+                guarded = run_shielded(task, opened, seeds, record=True)
+                evaluation = replace(evaluation, shielded=guarded.figures)
         outline = _outline(opened, env, task.horizon) if opened.safety == "proved" else None
         opened = for_reading(opened, task.interface.renamed(opened.state_names).titles)
         name = task.interface.name
@@ -95,7 +100,7 @@ def report(
             loop = ClosedLoop(within_limits_of(opened, task.plant), law_of(opened))
             envelope = envelope_of(loop, task.horizon)
             reviewed = review(loop, envelope)
-        shown = _closed_loop(task, opened, runs, outline, envelope)
+        shown = _closed_loop(task, opened, runs, outline, envelope, guarded)
     if search := convergence(opened, stored, figures):
         shown.insert(int(task is not None), search)
     head = headline(opened, name, figures, task.plant if task else None, reviewed)
@@ -117,10 +122,14 @@ def _closed_loop(
     runs: list[Episodes],
     outline: Outline | None,
     envelope: np.ndarray | None,
+    guarded: ShieldedRun | None,
 ) -> list[Panel]:
     plant, dt, visited = task.plant, task.interface.dt, runs[-1 if controller.memory else 0].trace
     named = dict(zip(("teacher", "controller")[-len(runs) :], runs, strict=True))
     drawn = list(filter(None, [distribution(named)]))
+    if guarded:
+        drawn.append(interventions(controller, guarded.episodes, guarded.stepped_in, dt))
+        named["shielded teacher"] = guarded.episodes
     # The controller's worst episode is always among those drawn.
     picks = {int(runs[-1].returns.argmin()), *range(min(task.sizes.plotting, len(runs[0].seeds)))}
     episodes = {who: [_course(task, run, i) for i in sorted(picks)] for who, run in named.items()}

@@ -26,6 +26,7 @@ class Moment(NamedTuple):
     frames: Tensor  # [B, depth, n]: the latest observations or readings, newest last
     step: Tensor  # [B]: steps since the reset; frames from before the reset hold no meaning
     episode: Tensor  # [B]: the index of each episode among those asked for
+    readings: Tensor  # [B, s]: what a law sees now, whatever the frames hold
 
 
 class Driver(NamedTuple):
@@ -161,11 +162,12 @@ def _run(
         in_flight = [state.new_zeros(len(state), env.interface.actions.size)] * perturbations.delay
         for time in range(horizon):
             inner, sensed = _unseen(env, state)
-            seen = sensed if driver.reads_sensors and sensed.numel() else state
-            seen = sense(seen, episode, time)[:, None]
+            readings = sense(sensed if sensed.numel() else state, episode, time)
+            observes = sensed.numel() and not driver.reads_sensors
+            seen = (sense(state, episode, time) if observes else readings)[:, None]
             frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
             clock = torch.full_like(episode, time)
-            in_flight.append(driver.outputs(now := Moment(frames, clock, episode)))
+            in_flight.append(driver.outputs(now := Moment(frames, clock, episode, readings)))
             step = env.step(outputs := in_flight.pop(0), perturbations.gain)
             if record:
                 memory = driver.memory(now) if driver.memory else state[:, :0]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from distill.core.errors import DistillError
-from distill.core.files import require_file
+from distill.core.files import read_text, require_file
 from distill.core.spaces import Actions, Interface
 from distill.laws.controller import Controller, controller_of, load
 from distill.laws.inputs import protect_inputs, with_inputs
@@ -27,6 +27,15 @@ from distill.task.sources import (
     resolve_env,
     source_for,
 )
+
+
+def is_controller(subject: Any) -> bool:
+    """For a command that takes a controller or else an environment."""
+    if not isinstance(subject, str | os.PathLike):
+        return isinstance(subject, Controller)
+    if Path(subject).suffix.lower() in (".json", *SUFFIXES):
+        return True
+    return os.path.isfile(subject) and read_text(Path(subject)).lstrip().startswith("{")  # noqa: PTH113
 
 
 def open_controller(
@@ -75,7 +84,7 @@ def _bare(matrix: Matrix, source: Source, interface: Interface) -> Controller:
                 f"The matrix has no bias column, and looks like a gain K: {source.name} is "
                 "unstable under u = W x, and stable under u = -W x. Give W = -K, or add the bias."
             )
-    return controller_of(law, interface, env=env_record(source))
+    return controller_of(law, interface, env=env_record(source), shield=matrix.shield)
 
 
 def controlled_plant(given: Any, env: EnvLike | None, purpose: str) -> tuple[Controller, Plant]:

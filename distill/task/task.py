@@ -11,9 +11,11 @@ from torch import Tensor
 
 from distill.core.errors import DistillError, warn
 from distill.core.spaces import Interface
+from distill.laws.controller import Controller, guarded
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.linearisation import OperatingPoint, observations_by_readings, operating_point
+from distill.plants.courses import Course
 from distill.plants.plant import Plant, trial_points
 from distill.readers.states import parse_states
 from distill.sim.environment import Environment, PlantEnvironment
@@ -167,6 +169,46 @@ class Task(ABC):
             perturbations=perturbations,
             record=record,
         )
+
+    def run_guarded(
+        self,
+        controller: Controller,
+        seeds: np.ndarray,
+        states: np.ndarray | None = None,
+        perturbations: Perturbations | None = None,
+        record: bool = False,
+        proposals: Course | None = None,
+    ) -> tuple[Episodes, list[np.ndarray]]:
+        """The teacher's episodes behind a controller's shield, or those of other `proposals`.
+
+        With them go, for each step, the indices of the episodes in which the shield stepped in.
+        """
+        teacher = None if proposals else self.need_teacher()
+        k = len(controller.memory.names) if controller.memory else 0
+        used, coming = np.zeros((2, len(seeds), k))
+        stepped_in: list[np.ndarray] = []
+
+        def act(now: Moment) -> Tensor:
+            episode, step, readings = now.episode.numpy(), int(now.step[0]), now.readings.numpy()
+            if teacher:
+                proposed = teachers.outputs(teacher, now.frames, now.step).numpy()
+            else:
+                assert proposals is not None
+                proposed = np.tile(proposals(np.array(step)), (len(episode), 1))
+            result = guarded(controller, readings, proposed, coming[episode] if step else None)
+            used[episode], coming[episode] = result.memory, result.next_memory
+            stepped_in.extend([episode[:0]] * (step + 1 - len(stepped_in)))
+            stepped_in[step] = np.append(stepped_in[step], episode[result.stepped_in])
+            return now.readings.new_tensor(result.actions)
+
+        driver = Driver(
+            act,
+            teachers.depth(teacher) if teacher else 1,
+            memory=lambda now: now.readings.new_tensor(used[now.episode.numpy()]),
+        )
+        options: dict[str, Any] = {"perturbations": perturbations, "record": record}
+        run = run_episodes(self.env, driver, seeds, self.horizon, states=states, **options)
+        return run, stepped_in
 
     def label(self, states: Tensor, step: Tensor) -> Tensor:
         """The teacher's outputs [N, m] along episodes that stand in order of time."""

@@ -137,7 +137,7 @@ def _read(path: Path, env: Interface | None, options: TeacherOptions) -> Stored:
         raise DistillError("it is a linear controller. Give it as CONTROLLER, not with --teacher.")
     refuse_kinds(path, LOGS)
     if env is not None and path.suffix.lower() in SUFFIXES:
-        matrix, may_be_a_gain, memory = read_matrix(path, env)
+        matrix, may_be_a_gain, memory, _ = read_matrix(path, env)
         if memory:
             raise DistillError("it is a law with memory, which cannot be a teacher.")
         network = Network([linear(matrix[:, :-1], matrix[:, -1])])

@@ -27,7 +27,8 @@ class Certificate(Statement, Review):
     """The verdict, its `Review`, and the loop linearised at the middle of its ranges.
 
     `counterexample` is a starting state, and `failure` says how it fails: `bound`, `step`, `time`,
-    `reset_seed`, `gain`, `parameters`, `disturbance`, `sensor_error` and `horizon`. Eigenvalues are
+    `reset_seed`, `gain`, `parameters`, `disturbance`, `sensor_error`, `horizon` and, where it is a
+    shield that fails, `proposals`. Eigenvalues are
     [real, imaginary], largest first.
     """
 
@@ -56,7 +57,7 @@ def certify(
     validate(CertifySettings, {"margin": margin, "seed": seed, "budget": budget}, "certify")
     check_device(str(device))
     opened, plant = controlled_plant(controller, env, "certify")
-    loop = ClosedLoop(plant, law_of(opened), margin)
+    loop = ClosedLoop(plant, law_of(opened), margin, opened.shield)
     verdict, point = verify(loop, budget, seed, str(device)), operating_point(loop)
     warn_of_caveats(loop, safe=safety_of(verdict) != "unsafe")
     if point.on_boundary:

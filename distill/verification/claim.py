@@ -6,11 +6,37 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from distill.loops.closed_loop import GAIN, ClosedLoop
+from distill.loops.shielded import can_be_kept
 from distill.plants.plant import Plant
 from distill.plants.ranges import Range
 from distill.plants.requirements import Condition
 
 TimeModel = Literal["continuous", "euler", "discrete"]
+
+
+@dataclass(frozen=True)
+class ShieldClaim:
+    """Whatever is proposed to the guard, it `keeps` some of a claim, and `cannot_keep` the rest.
+
+    That is so in every episode from the claim's start. Where it holds from `every_passing_pair`, it
+    is so from any reading and action that pass, too.
+    """
+
+    keeps: list[str]
+    cannot_keep: list[str]
+    every_passing_pair: bool
+
+    def facts(self, quote: Callable[[str], str]) -> dict[str, str]:
+        covers = "any proposals: in every episode from the start"
+        if self.every_passing_pair:
+            covers += " and from every reading and action that pass"
+        found = {
+            "shield covers": covers,
+            "shield keeps": " and ".join(map(quote, self.keeps)) or "nothing",
+        }
+        if self.cannot_keep:
+            found["shield cannot keep"] = " and ".join(map(quote, self.cannot_keep))
+        return found
 
 
 @dataclass(frozen=True)
@@ -28,6 +54,7 @@ class Claim:
     arithmetic: Literal["real", "float32"]  # of the law
     resolutions: dict[str, float] = field(default_factory=dict)  # of the sensors that round
     delays: dict[str, int] = field(default_factory=dict)  # of the actions that are late, in samples
+    shield: ShieldClaim | None = None
 
     @classmethod
     def of(cls, loop: ClosedLoop) -> "Claim":
@@ -36,6 +63,14 @@ class Claim:
         holds = [text for text in (_bounded(*each) for each in box) if text]
         steps = plant.sensors.resolution.tolist() if plant.sensors else []
         delays = zip(plant.interface.action_names, plant.delays, strict=True)
+        shield = None
+        if loop.shield:
+            timed = [(_with_window(each, plant), can_be_kept(each)) for each in plant.requirements]
+            shield = ShieldClaim(
+                holds + [text for text, kept in timed if kept],
+                [text for text, kept in timed if not kept],
+                every_passing_pair=loop.shield.leeway(loop.law) is None,
+            )
         return cls(
             holds + [_with_window(each, plant) for each in plant.requirements],
             "continuous" if plant.continuous else "euler" if dt else "discrete",
@@ -51,6 +86,7 @@ class Claim:
                 if step
             },
             {name: delay for name, delay in delays if delay},
+            shield,
         )
 
     @property
@@ -95,6 +131,8 @@ class Claim:
             "real": "real numbers: the rounding of deployed code is not covered",
             "float32": "float32: with the rounding of the law's inputs and sums",
         }
+        if self.shield:
+            arithmetics["float32"] += " but not with that of the guard's"
         rounded = (f"{quote(name)} in steps of {k:.15g}" for name, k in self.resolutions.items())
         late = (f"{quote(name)} by {k} sample{'s' * (k > 1)}" for name, k in self.delays.items())
         hardware = {"readings": " and ".join(rounded), "delay": " and ".join(late)}
@@ -106,6 +144,7 @@ class Claim:
             "ranges": listed(self.ranges),
             "signals": listed(self.signals),
             **{key: text for key, text in hardware.items() if text},
+            **(self.shield.facts(quote) if self.shield else {}),
             "arithmetic": arithmetics[self.arithmetic],
         }
 

@@ -11,6 +11,7 @@ import numpy as np
 from distill.core.errors import DistillError, warn
 from distill.core.settings import DEFAULT_GAIN_TOLERANCE
 from distill.laws.controller import Controller, kept_settings, law_of, with_law
+from distill.laws.shield import Shield
 from distill.loops.closed_loop import ClosedLoop
 from distill.task.controllers import controlled_plant
 from distill.task.sources import EnvLike, names_a_plant
@@ -45,9 +46,8 @@ def stored_loop(controller: Controller, env: EnvLike | None) -> ClosedLoop:
         controlled_plant(controller, env, "A claim of safety")[1],
         kept_settings(controller).margin,
     )
-    return ClosedLoop(
-        plant, law_of(controller), DEFAULT_GAIN_TOLERANCE if margin is None else margin
-    )
+    tolerance = DEFAULT_GAIN_TOLERANCE if margin is None else margin
+    return ClosedLoop(plant, law_of(controller), tolerance, controller.shield)
 
 
 def check_stored(controller: Controller, env: EnvLike | None, float32: bool = False) -> Checked:
@@ -100,9 +100,11 @@ def _quickly_proved(controller: Controller, env: EnvLike | None, float32: bool) 
 
 
 def _rounded(controller: Controller) -> Controller:
-    law = law_of(controller).rounded()
-    if not np.isfinite(law.parameters).all():
-        raise DistillError("A coefficient is too large for float32.")
+    law, shield = law_of(controller).rounded(), controller.shield
     with np.errstate(over="ignore"):
         low, high = law.actions.limits.astype(np.float32).astype(float)
-    return with_law(controller, replace(law, actions=replace(law.actions, low=low, high=high)))
+        shield = shield and Shield(shield.rows.astype(np.float32).astype(float))
+    if not np.isfinite(np.append(law.parameters, shield.rows if shield else 0)).all():
+        raise DistillError("A coefficient is too large for float32.")
+    law = replace(law, actions=replace(law.actions, low=low, high=high))
+    return with_law(controller, law, shield=shield)

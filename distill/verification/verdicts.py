@@ -87,7 +87,8 @@ class Statement:
         model = claim.in_time_model
         if isinstance(verdict, Refuted):
             found, start = verdict.violation, verdict.scenario.start
-            reason = f"one start breaks {found.bound} {when(found.step, found.time)}, {model}"
+            cause = "what its shield lets pass" if "proposals" in verdict.replay else "one start"
+            reason = f"{cause} breaks {found.bound} {when(found.step, found.time)}, {model}"
             constants = zip(claim.ranges, start[len(start) - len(claim.ranges) :], strict=True)
             reason += at_values({each.name: value for each, value in constants}, ", at ")
             return cls("refuted", reason, claim, 0.0, claim.gains, 0)
@@ -105,6 +106,8 @@ class Statement:
         signals = ", under every signal within its bound" if claim.signals else ""
         scope = f"{claim.span(claim.until)}{signals}, {model}{claim.at_constants}"
         reason = f"every start in the initial box is safe {scope}"
+        if claim.shield:
+            reason += "; and its shield holds, whatever is proposed"
         return cls("proved", reason, claim, claim.until, claim.gains, verdict.pieces)
 
 

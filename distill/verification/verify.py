@@ -14,6 +14,7 @@ from distill.verification.reach.budget import usual_budget
 from distill.verification.reach.cover import Suspects
 from distill.verification.reach.proof import Proof
 from distill.verification.replay import is_quick, refute
+from distill.verification.shields import verify_rows
 from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
 
 Search = Callable[[Scenarios | None], Refuted | Unknown]  # from the starts that a proof suspects
@@ -23,11 +24,33 @@ _MOST_REPLAYS = 8
 def verify(
     loop: ClosedLoop, budget: int | None = None, seed: int = 0, device: str = "auto"
 ) -> Verdict:
-    """The same loop and seed give the same verdict. A larger `budget` only lets a proof go on."""
+    """The same loop and seed give the same verdict. A larger `budget` only lets a proof go on.
+
+    With a shield, the law is proved first and then the rows, and each may take the `budget`.
+    """
     if not loop.plant.constrained:
         return Unknown("no state has a safe bound, so there is nothing to prove")
     budget = usual_budget(loop) if budget is None else budget
-    return _predicted_failure(loop) or attempt(loop, budget, partial(_search, loop, seed, device))
+    verdict = _predicted_failure(loop) or attempt(
+        loop, budget, partial(_search, loop, seed, device)
+    )
+    if loop.shield is None or not isinstance(verdict, Proved):
+        return verdict
+    of_the_rows = verify_shield(loop, budget)
+    if isinstance(of_the_rows, Unknown):
+        return Unknown(f"its law is proved, and its shield is not: {of_the_rows.reason}")
+    return (
+        of_the_rows
+        if isinstance(of_the_rows, Refuted)
+        else Proved(verdict.pieces + of_the_rows.pieces)
+    )
+
+
+def verify_shield(loop: ClosedLoop, budget: int) -> Verdict:
+    """The second half of `verify`, for a loop whose law is known to be proved."""
+    return verify_rows(
+        loop, budget, lambda other, work: _predicted_failure(other) or attempt(other, work)
+    )
 
 
 def attempt(

@@ -55,6 +55,11 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         start = self._loop.placed(np.array(state, float).reshape(1, -1))
         self._run = SeededRun(self._loop, self._seed, start)
 
+    @property
+    def readings(self) -> np.ndarray:
+        """What a law sees now."""
+        return self._run.reading[0]
+
     def _get_obs(self) -> np.ndarray:
         return (self._run.reading if self._shows_sensors else self._run.observation)[0].copy()
 

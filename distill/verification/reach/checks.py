@@ -63,8 +63,8 @@ class Check:
     def at(self, sets: Zonotopes) -> Bound:
         margins = self.margins(sets.region)
         low = margins.range[0]
-        if sets.variation and (low < 0).any():
-            low = np.maximum(low, _least(margins, sets))
+        if (sets.variation or sets.cuts) and (low < 0).any():
+            low = np.maximum(low, least(margins, sets, np.where(low < 0, 0, -np.inf)))
         return self.decided(low, margins)
 
     def between(
@@ -82,7 +82,9 @@ class Check:
         low = margins.bounds[0].copy()
         if (bound := self.decided(low, margins, bend)).low.min() >= 0 and start.variation:
             return bound  # closer bounds on such sets cost much
-        first, last = (_least(margins, sets) for sets in (start, end))
+        first, last = (
+            least(margins, sets, np.where(low < 0, bend, -np.inf)) for sets in (start, end)
+        )
         chord = np.minimum(*((1 - share) * first + share * last for share in shares))
         low = np.maximum(chord - bend - EPS * (np.abs(first) + np.abs(last)), low)
         bound = self.decided(low, margins, bend)
@@ -149,14 +151,16 @@ def _stacked(forms: list[Form], beside: Form) -> Form:
     return stack([beside[:0], *forms])
 
 
-def _least(margins: Form, sets: Zonotopes) -> np.ndarray:
-    """Of the margins' linear lower bounds, over some sets within their region."""
+def least(margins: Form, sets: Zonotopes, wanted: np.ndarray) -> np.ndarray:
+    """Of the margins' linear lower bounds [P, k], over some sets within their region. No work goes
+    into raising one above what is `wanted` [P, k]."""
     assert margins.region is not None
     gap = (sets.centre - margins.region.centre)[..., None]
-    spread = sets.most(-margins.slopes)
-    terms = margins.size + (np.abs(margins.slopes) @ np.abs(gap))[..., 0] + spread
+    terms = margins.size + (np.abs(margins.slopes) @ np.abs(gap))[..., 0]
     middle = margins.middle + (margins.slopes @ gap)[..., 0]
-    return np.asarray(middle - spread - margins.error - of_sum(gap.shape[1]) * terms)
+    spread = sets.most(-margins.slopes, middle - margins.error - wanted - 1e-9 * terms)
+    rounding = of_sum(gap.shape[1]) * (terms + np.abs(spread))
+    return np.asarray(middle - spread - margins.error - rounding)
 
 
 def _from_start(form: Form, start: Region, step: StepEnclosure) -> Form:

@@ -1,4 +1,4 @@
-"""Covering the initial box with pieces whose flowpipes all meet what is required."""
+"""Covering a set of starts with pieces whose flowpipes all meet what is required."""
 
 import math
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from distill.core.progress import progress
 from distill.plants.stepping import MAX_SUBSTEPS
 from distill.verification.reach.budget import OutOfBudget
 from distill.verification.reach.flowpipe import Flowpipe, Segment
-from distill.verification.reach.invariants import Invariants
 from distill.verification.reach.obligations import Obligations
+from distill.verification.reach.origins import Origin
 from distill.verification.reach.problem import MOST_GENERATORS, Problem, Resolution
-from distill.verification.reach.zonotopes import LEAP, ORDER, SETTINGS, SUBSTEP, Zonotopes
+from distill.verification.reach.zonotopes import LEAP, ORDER, SETTINGS, SUBSTEP
 
 _NUMBERS_PER_BATCH = 1 << 16  # pieces times the square of their rows
 _SMALLEST_BATCH, _NUMBERS_FOR_FREE = 32, 1 << 12  # fewer pieces take about as long
@@ -25,16 +25,17 @@ _STALLED_ROUNDS, _STALLED_PIECES = 3, 128  # after which, and with which, it giv
 _FROM_FIRST_TO_LAST = 3  # times the work up to the first piece that closes
 _SMALLEST = 1e-12  # of the initial box, and of a leap's tolerance
 _MOST_BRANCHES = 8  # of one piece, from which on a switch is enclosed and no longer followed
+_MOST_PARTS = 48  # the same, for a piece that has cuts
 _SHORT = 0.25  # of the longest run so far. Pieces that fail by then are refined on short trials.
 _LONG = 100  # steps, from which on leaps repay the attempts that fail
 
 
 class Pieces(NamedTuple):
-    """Boxes of the loop's starting states."""
+    """Boxes in the coordinates of an `Origin`."""
 
-    low: np.ndarray  # [P, N]
-    high: np.ndarray  # [P, N]
-    cell: np.ndarray  # [P], that of the invariant sets in which its constants lie
+    low: np.ndarray  # [P, D]
+    high: np.ndarray  # [P, D]
+    cell: np.ndarray  # [P], the origin's in which it lies
     covered: np.ndarray  # [P], the steps up to which it is known to be safe
     hurdle: np.ndarray  # [P], the steps of a short trial that it should pass first, or 0
 
@@ -54,7 +55,7 @@ class Pieces(NamedTuple):
 
 @dataclass(frozen=True)
 class Suspects:
-    """Starts [S, N] that may fail within so many steps."""
+    """Starts [S, D] that may fail within so many steps."""
 
     starts: np.ndarray
     steps: int
@@ -86,25 +87,23 @@ class Outline:
 
 
 class Cover:
-    """Every piece is followed for `steps`, or until it is within one of the `invariants`.
+    """Every piece is followed for `steps`, or until its `origin` says that it is finished.
 
-    If it `must_settle`, a piece that has not come into one by then stays open.
+    If it `must_settle`, a piece that is not finished by then stays open.
     """
 
     def __init__(
         self,
         problem: Problem,
+        origin: Origin,
         steps: int,
-        invariants: Invariants | None = None,
         must_settle: bool = False,
         outline: Outline | None = None,
     ) -> None:
-        self._problem, self._steps, self._invariants = problem, steps, invariants
+        self._problem, self._origin, self._steps = problem, origin, steps
         self._must_settle, self._outline = must_settle, outline
-        self._resolution = invariants.resolution if invariants else problem.resolution
-        self._whole = np.ptp(problem.loop.initial, axis=0)
-        constant = np.arange(problem.loop.size) >= problem.loop.moving
-        self._axes = np.flatnonzero((self._whole > 0) | constant)  # each has a lead
+        self._resolution, self._axes = origin.resolution, origin.axes
+        self._whole = origin.cells[1].max(0) - origin.cells[0].min(0)
         self._leaps = steps >= (10 * _LONG if outline else _LONG)  # a leap's tube is wide to draw
         self._longest = 0  # steps that a batch was followed for
         self.closed = self.open = 0  # pieces
@@ -161,15 +160,12 @@ class Cover:
         self.stop = None
 
     def _first_pieces(self) -> Pieces:
-        loop = self._problem.loop
-        cells = (
-            self._invariants.basis.cells
-            if self._invariants
-            else loop.initial[None, :, loop.moving :]
-        )
-        boxes = np.tile(loop.initial, (len(cells), 1, 1))
-        boxes[..., loop.moving :] = cells
-        return Pieces(boxes[:, 0], boxes[:, 1], np.arange(len(cells)), *np.zeros((2, len(cells))))
+        low, high = self._origin.cells
+        return self._narrowed(Pieces(low, high, np.arange(len(low)), *np.zeros((2, len(low)))))
+
+    def _narrowed(self, pieces: Pieces) -> Pieces:
+        low, high = self._origin.narrowed(np.array([pieces.low, pieces.high]))
+        return pieces._replace(low=low, high=high).pick(~(low > high).any(1))
 
     def _possible(self, pieces: Pieces, gains: np.ndarray) -> np.ndarray:
         """Without the gains of what cannot be made any finer."""
@@ -207,7 +203,7 @@ class Cover:
             best, due = gains.argmax(1), due - 1
             gains[np.arange(len(gains)), best] /= 2.5
             pieces, gains = pieces.halved(self._axes[best]), np.tile(gains, (2, 1))
-        return pieces
+        return self._narrowed(pieces)
 
     def _follow_all(self, pieces: Pieces, trial: int) -> Obligations:
         count, loop = len(pieces.cell), self._problem.loop
@@ -228,18 +224,20 @@ class Cover:
         `live` holds the piece behind each set. One that forks closes once all its sets have.
         """
         problem, live = self._problem, np.arange(len(pieces.cell))
-        pipe = Flowpipe(
-            problem, Zonotopes.boxes(pieces.low, pieces.high, self._axes), self._resolution
-        )
+        starts = self._origin.sets(np.array([pieces.low, pieces.high]))
+        pipe = Flowpipe(problem, starts, self._resolution)
         found, drawn = Obligations.none(len(live), len(self._axes)), []
         finish = np.full(len(live), trial or (np.inf if self._must_settle else self._steps))
         while len(live):
-            if self._invariants and not pipe.yet_to_begin:
-                finish = np.minimum(
-                    finish, self._invariants.finish(problem, pipe, pieces.cell[live])
-                )
-            if problem.loop.law.switches:
-                rows = pipe.fork(np.bincount(live)[live] < _MOST_BRANCHES)
+            finish = np.minimum(finish, self._origin.finish(pipe, pieces.cell[live]))
+            if not (on := pipe.steps < finish).all():
+                live, finish = live[on], finish[on]
+                pipe.keep(on)
+                if not len(live):
+                    break
+            if problem.loop.law.switches or starts.cuts:
+                most = _MOST_PARTS if starts.cuts else _MOST_BRANCHES
+                rows = pipe.fork(np.bincount(live)[live] < most)
                 live, finish = live[rows], finish[rows]
             detail = f"{self.closed:,} pieces closed, {among:,} open"
             progress("proving", problem.budget.spent, problem.budget.total, detail)

@@ -17,6 +17,7 @@ from distill.verification.reach.period_maps import PeriodMap, with_shadow
 from distill.verification.reach.periods import Period, enclose_period, joined_hull, sampled
 from distill.verification.reach.problem import Problem, Resolution
 from distill.verification.reach.rounding import TINY, length
+from distill.verification.reach.saturation import cut_at_limits
 from distill.verification.reach.tubes import Tube
 from distill.verification.reach.zonotopes import SETTINGS, SUBSTEP, Zonotopes
 
@@ -81,10 +82,21 @@ class Flowpipe:
         self._coarsening = self._coarsening[rows]
 
     def fork(self, may: np.ndarray) -> np.ndarray:
-        """Copy each set that `may` [P] and lies across a jump, once for each region it may be in.
+        """Give each set that `may` [P] one copy for each side of a jump or a limit that it lies
+        across. Gives the row that each came from."""
+        loop, rows = self._problem.loop, np.arange(len(self.sets))
+        if self.sets.centre.shape[1] > loop.size:  # they hold their action, so no law acts
+            return rows
+        for _ in range(loop.law.actions.size if self.sets.cuts else 0):
+            parents, parts = cut_at_limits(loop, self.sets, may[rows])
+            if len(parents) == len(rows):
+                break
+            self.keep(parents)
+            self.sets, rows = parts, rows[parents]
+        return rows[self._fork_at_jumps(may[rows])] if loop.law.switches else rows
 
-        For one period, each copy follows its own region's law. Gives the row that each came from.
-        """
+    def _fork_at_jumps(self, may: np.ndarray) -> np.ndarray:
+        """For one period, each copy follows its own region's law."""
         opened, guards = sampled(self._problem, self.sets, self._allowed, self.yet_to_begin)
         assert guards is not None
         forked = may & guards.straddling
@@ -101,7 +113,7 @@ class Flowpipe:
         """One period, and then a leap if one holds that ends by that step."""
         steps = (
             self._leap_length(until)
-            if self.steps >= self._next_leap and not self.sets.variation
+            if self.steps >= self._next_leap and not (self.sets.variation or self.sets.cuts)
             else 0
         )
         before = with_shadow(self.sets) if steps else self.sets

@@ -14,6 +14,7 @@ import numpy as np
 
 from distill.core.operations import Extra, Operations
 from distill.verification.reach.curves import CURVES, Curve, power
+from distill.verification.reach.cuts import Cuts
 from distill.verification.reach.rounding import (
     EPS,
     TINY,
@@ -56,6 +57,7 @@ class Region:
     bounds: np.ndarray  # [2, P, N]
     constants: Constants | None = None
     round_leads: int = 0  # so many of the first entries of ξ lie within the unit ball
+    cuts: Cuts | None = None  # on the first entries of ξ, of which none is round
 
     @cached_property
     def _factors(self) -> np.ndarray:
@@ -131,9 +133,19 @@ class Region:
     def __getitem__(self, rows: np.ndarray) -> "Region":
         parts = self.centre, self.lead, self.rest, self.ball, self.box
         constants = self.constants and self.constants.pick(rows)
-        return Region(
-            *(part[rows] for part in parts), self.bounds[:, rows], constants, self.round_leads
-        )  # type: ignore[call-arg]
+        rest = self.bounds[:, rows], constants, self.round_leads, self.cuts and self.cuts[rows]
+        return Region(*(part[rows] for part in parts), *rest)  # type: ignore[call-arg]
+
+    def cut_off(self, slopes: np.ndarray, needed: np.ndarray) -> np.ndarray:
+        """How much [P, k] less than its `spread` the most of slopes · (z − centre) is, within the
+        cuts. That is sought only as far as it is `needed` [P, k]."""
+        if self.cuts is None or not (needed > 0).any():
+            return np.zeros(needed.shape)
+        size, leads = self.centre.shape[1], self.cuts.rows.shape[2]
+        linear = slopes[..., :size]
+        rounding = 2 * of_sum(size) * (np.abs(linear) @ self.radius[..., None])[..., 0]
+        needed = np.where(needed > 0, needed + 2 * rounding, 0)
+        return (self.cuts.gains(linear @ self.lead[..., :leads], needed) - rounding).clip(min=0)
 
 
 _NONE = np.zeros((1, 1, 1))
@@ -174,6 +186,30 @@ class Form:
     def range(self) -> np.ndarray:
         """The tightest bounds [2, P, k] known."""
         return self._reach[0]
+
+    def range_beside(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Its `range`: within those limits, or else as narrow as its region's cuts make it."""
+        if self.region is None or self.region.cuts is None:
+            return self.range
+        ends = self.range_toward(low, high)
+        if not (beyond := (ends[0] < low) | (ends[1] > high)).any():
+            return ends
+        wanted = np.where(beyond, np.inf, -np.inf)
+        return np.where(beyond, self.range_toward(wanted, -wanted), ends)
+
+    def range_toward(self, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
+        """Its `range`, which its region's cuts narrow where that is not within those limits."""
+        ends, region = self.range, self.region
+        if region is None or region.cuts is None:
+            return ends
+        radius = up(region.spread(self.slopes)[0] + self.error + EPS * self.size)
+        least, most = self.middle - radius, self.middle + radius
+        needed = np.hstack(
+            [np.where(ends[0] < low, low - least, 0), np.where(ends[1] > high, most - high, 0)]
+        )
+        slopes = np.concatenate([-self.slopes, self.slopes], 1)
+        below, above = np.split(region.cut_off(slopes, needed) * (1 - EPS), 2, axis=1)
+        return np.array([np.maximum(ends[0], least + below), np.minimum(ends[1], most - above)])
 
     @property
     def shares(self) -> np.ndarray:
@@ -430,9 +466,10 @@ def _affine_in_float32(weights: np.ndarray, bias: np.ndarray, v: Form) -> Form:
 
 def _clip(v: Form, low: np.ndarray, high: np.ndarray) -> Form:
     """Between two lines that are parallel to its chord. Deep in both limits they are level."""
-    ends = v.range
+    ends = v.range_beside(low, high)
     if ((ends[0] >= low) & (ends[1] <= high)).all():
-        return v
+        return v if ends is v.range else replace(v, bounds=ends)
+    ends = np.sort(ends, 0)  # they cross where the cuts leave nothing
     image, width = ends.clip(low, high), ends[1] - ends[0]
     slope = np.where(width > 0, (image[1] - image[0]) / width, 0)
     slope[(ends[0] < low) & (ends[1] > high) & (slope < _DEEP)] = 0

@@ -47,7 +47,8 @@ class Obligations:
     def of_bound(cls, time: float, check: Check, bound: Bound, sets: Zonotopes) -> "Obligations":
         slopes = bound.slopes[:, None]
         along = (slopes @ sets.generators)[:, 0]
-        gains = _gains(sets, np.abs(along), length(slopes @ sets.ball)[:, 0], _DIRECT)
+        direct = 0 if sets.cuts else _DIRECT  # cuts take away much of that width already
+        gains = _gains(sets, np.abs(along), length(slopes @ sets.ball)[:, 0], direct)
         gains += bound.sensitivity
         gains = np.where(np.isfinite(gains).all(1)[:, None], gains, cls.of_sets(time, sets).gains)
         names = np.array([check.name(case) for case in bound.case], object)

@@ -39,6 +39,23 @@ class Period(NamedTuple):
     last_substep: StepEnclosure | None
 
 
+def with_switches(
+    sets: Zonotopes, allowed: np.ndarray | None = None, forms: Operations = FORMS
+) -> tuple[Operations, list[GuardIntersection]]:
+    """Those `forms`, with a switch between laws over the sets; and a list that collects each.
+
+    Only the laws that are `allowed` [P, K] may be in force, where that is given.
+    """
+    guards: list[GuardIntersection] = []
+
+    def switch(rows: Form, count: int) -> Form:
+        among = np.ones((len(sets), count), bool) if allowed is None else allowed
+        guards.append(GuardIntersection.of(rows, among))
+        return guards[-1].enclosure(sets.causes(guards[-1].across))
+
+    return {**forms, "switch": switch}, guards
+
+
 def sampled(
     problem: Problem,
     sets: Zonotopes,
@@ -48,26 +65,25 @@ def sampled(
 ) -> tuple[Zonotopes, GuardIntersection | None]:
     """The sets just after a sample, with rows for the inputs and then the signals.
 
-    Of several laws only those that are `allowed` [P, K] may be in force, where that is given.
-    At the loop's `first` sample, the sets are its starts.
+    At the loop's `first` sample, the sets are its starts. Where they come with rows for actions,
+    those are applied in place of the law's.
     """
-    loop, guards = problem.loop, []
+    loop = problem.loop
     size, m = loop.size, loop.plant.interface.actions.size
-
-    def switch(rows: Form, count: int) -> Form:
-        among = np.ones((len(sets), count), bool) if allowed is None else allowed
-        guards.append(GuardIntersection.of(rows, among))
-        return guards[0].enclosure(sets.causes(guards[0].across))
-
-    sets = sets.extended(m, len(loop.signals))
-    table: Operations = {**forms, "switch": switch}
+    overruled = sets.centre.shape[1] > size
+    sets = sets.extended(0 if overruled else m, len(loop.signals))
+    table, guards = with_switches(sets, allowed, forms)
     z = sets.for_maps(sets.region).variables()
     state, signals = z[:size], z[size + m :]
-    inputs, memory = loop.sample(
-        loop.begin(state, signals, table) if first else state, signals, table
-    )
+    state = loop.begin(state, signals, table) if first else state
+    if overruled:
+        sample = loop.apply(state, loop.seen(state, signals, table), z[size : size + m], table)
+    else:
+        sample = loop.sample(state, signals, table)
     rows = np.r_[loop.plant.states : loop.moving, size : size + m]
-    return sets.with_rows(rows, stack([memory, inputs])), guards[0] if guards else None
+    return sets.with_rows(rows, stack([sample.memory, sample.inputs])), guards[
+        0
+    ] if guards else None
 
 
 def enclose_period(
@@ -83,7 +99,7 @@ def enclose_period(
 ) -> Period:
     """From that `step` to the next. Each check goes by its entry of `schedules`, if it has one.
 
-    The sample is enclosed with those `forms`, and `first` is as for `sampled`.
+    `allowed`, `forms` and `first` are for `sampled`.
     """
     loop, checks, count = problem.loop, problem.checks, resolution.substeps_at(step)
     problem.budget.spend(

@@ -11,10 +11,11 @@ from distill.verification.reach.budget import Budget, OutOfBudget, usual_budget
 from distill.verification.reach.cover import Cover, Outline, Stop, Suspects
 from distill.verification.reach.invariants import Invariants, InvariantSearch
 from distill.verification.reach.level_sets import NoInvariant
+from distill.verification.reach.origins import InitialBox
 from distill.verification.reach.problem import Problem
 from distill.verification.verdicts import when
 
-_TIME_CONSTANTS = 30  # of the slowest mode, within which a piece must reach an invariant set
+TIME_CONSTANTS = 30  # of the slowest mode, within which a piece must finish
 _LONG = 500  # steps, from which on requirements that all end may gain by an invariant set too
 # Shares of the usual budget.
 _PATIENCE = 0.15  # after which a proof is in doubt
@@ -24,7 +25,10 @@ _SIDE_SHARE = 0.1  # for a set that is not needed, or for one horizon where all 
 
 
 class Proof:
-    """Run through its `stages`. It has then closed, or else `obstacle` says why not."""
+    """Of the loop from its initial box.
+
+    Run through its `stages`. It has then closed, or else `obstacle` says why not.
+    """
 
     def __init__(self, loop: ClosedLoop, budget: int) -> None:
         self._loop, self.budget = loop, Budget(budget)
@@ -53,7 +57,7 @@ class Proof:
             found = yield from self._invariants(problem, most, starts)
             if isinstance(found, Invariants):
                 invariants, settling = found, found.basis.settling.max()
-                steps += 2 * plant.interface.horizon + int(_TIME_CONSTANTS * settling)
+                steps += 2 * plant.interface.horizon + int(TIME_CONSTANTS * settling)
             else:
                 self.starved = found is None
                 fault = found or NoInvariant(f"looking for an invariant set {budget.used_up}")
@@ -67,14 +71,16 @@ class Proof:
             yield Suspects(starts, steps)
             budget.spent, budget.total = 0, int(_SIDE_SHARE * budget.total)
 
-        cover = Cover(problem, steps, invariants, must_settle=plant.endless and not self.doomed)
+        must_settle = plant.endless and not self.doomed
+        cover = Cover(problem, InitialBox(problem, invariants), steps, must_settle)
         rounds = cover.rounds()
         while suspects := np.errstate(all="ignore")(next)(rounds, None):
             self._closing = cover.closed > cover.open
             yield suspects
         self.covered, self.pieces = cover.stop.covered if cover.stop else steps, cover.closed
         if not self.doomed:
-            self.obstacle = self._in_words(cover.stop, steps) if cover.stop else None
+            late = "the enclosure had not come to the equilibrium by then"
+            self.obstacle = in_words(cover.stop, problem, steps, late) if cover.stop else None
 
     def _invariants(
         self, problem: Problem, work: float, starts: np.ndarray
@@ -95,20 +101,22 @@ class Proof:
         except OutOfBudget:
             return None
 
-    def _in_words(self, stop: Stop, steps: int) -> str:
-        plant = self._loop.plant
-        dt = plant.interface.dt
-        at = when(math.ceil(stop.time), stop.time * dt if dt else None)
-        obligation = f"{stop.what} could not be shown {at}"
-        if stop.what is None:
-            obligation = f"the enclosure was lost {at}"
-            if plant.endless and stop.time >= steps:
-                obligation = "the enclosure had not come to the equilibrium by then"
-        if not stop.out_of_budget:
-            return f"{obligation}, and splitting would not help"
-        if stop.time:
-            return f"{obligation}, and splitting {self.budget.used_up}"
-        return f"the proof {self.budget.used_up}"
+
+def in_words(stop: Stop, problem: Problem, steps: int, late: str) -> str:
+    """Why a cover of so many `steps` stopped. `late` is for a piece that had to finish by then."""
+    plant, budget = problem.loop.plant, problem.budget
+    dt = plant.interface.dt
+    at = when(math.ceil(stop.time), stop.time * dt if dt else None)
+    obligation = f"{stop.what} could not be shown {at}"
+    if stop.what is None:
+        obligation = (
+            late if plant.endless and stop.time >= steps else f"the enclosure was lost {at}"
+        )
+    if not stop.out_of_budget:
+        return f"{obligation}, and splitting would not help"
+    if stop.time:
+        return f"{obligation}, and splitting {budget.used_up}"
+    return f"the proof {budget.used_up}"
 
 
 @np.errstate(all="ignore")
@@ -117,7 +125,7 @@ def outline_of(loop: ClosedLoop, steps: int, budget: int) -> Outline | None:
     problem = Problem.of(loop, Budget(budget))
     hull = np.tile(np.array([np.inf, -np.inf])[:, None], (steps, 1, loop.plant.states))
     outline = Outline(hull, np.full((steps, len(problem.checks)), np.inf))
-    cover = Cover(problem, steps, outline=outline)
+    cover = Cover(problem, InitialBox(problem), steps, outline=outline)
     for _ in cover.rounds():
         pass
     return None if cover.stop else outline

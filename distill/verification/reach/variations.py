@@ -6,12 +6,15 @@ order. The sets are then polynomial zonotopes of a simple kind; see Kochdumper a
 polynomial zonotopes" (2021).
 """
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distill.verification.reach.forms import Constants
 from distill.verification.reach.rounding import TINY, length, summed, up
+
+_MOST_CORNERED = 4  # constants, of which each doubles the linear programs to solve
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +96,24 @@ class Variation:
         linear = along[..., own] + (chord[:, None] * varied).sum(3).swapaxes(1, 2)
         total = np.maximum(np.abs(others), reach).sum(2) + np.abs(linear).sum(2)
         return np.asarray(total + of_round + length(slopes[:, None] @ self.ball).sum(1))
+
+    def at_corners(
+        self, slopes: np.ndarray, along: np.ndarray, leads: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What `most` bounds, for one of the `slopes` [P, N] each, and with no round leads.
+
+        But for rounding, it is at most objective · ξ + rest at some corner of the first few η.
+        Gives the objectives [P, C, leads] and the rests [P, C], which hold each term with two η.
+        """
+        first, few = leads - len(self), min(len(self), _MOST_CORNERED)
+        corners = np.array(list(itertools.product([-1.0, 1.0], repeat=few)))
+        varied = (slopes[:, None, None] @ self.generators)[:, :, 0]
+        objectives = np.zeros((len(slopes), len(corners), leads))
+        objectives[..., :first] = along[:, None, :first] + corners @ varied[:, :few, :first]
+        varied[:, :few, :first] = 0
+        rest = np.abs(varied).sum((1, 2)) + np.abs(along[:, first + few :]).sum(1)
+        rest += length((slopes[:, None, None] @ self.ball)[:, :, 0]).sum(1)
+        return objectives, rest[:, None] + along[:, first : first + few] @ corners.T
 
     def with_blocks(self, generators: np.ndarray, ball: np.ndarray) -> "Variation":
         return replace(self, generators=generators, ball=ball)

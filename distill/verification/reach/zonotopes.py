@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from distill.verification.reach.cuts import Cuts
 from distill.verification.reach.forms import Form, Region
 from distill.verification.reach.reduction import reduce_order
-from distill.verification.reach.rounding import HUGE, TINY, length, of_sum, up
+from distill.verification.reach.rounding import EPS, HUGE, TINY, length, of_sum, up
 from distill.verification.reach.variations import Variation
 
 # The last columns of a sensitivity. Those before them are the generators of the starting set.
@@ -22,7 +23,8 @@ class Zonotopes:
     The first `leads` generators are the starting set's own. `sensitivity` says how far each of the
     others, and last the ball, is an error that would shrink if one of those were halved, or if the
     proof's resolution were doubled. A `shadow` goes through the same maps, from another set.
-    A `variation` makes the generators and the ball depend on the constants.
+    A `variation` makes the generators and the ball depend on the constants. `cuts` rule out some
+    places along the leads.
     """
 
     centre: np.ndarray  # [P, N]
@@ -34,6 +36,7 @@ class Zonotopes:
     shadow: "Zonotopes | None" = None
     variation: Variation | None = None
     round_leads: int = 0  # so many of the first entries of ξ lie within the unit ball
+    cuts: Cuts | None = None
 
     @classmethod
     def spanned(cls, centre: np.ndarray, generators: np.ndarray, columns: int = 0) -> "Zonotopes":
@@ -60,7 +63,7 @@ class Zonotopes:
         return Zonotopes(
             self.centre[rows], self.generators[rows], self.ball[rows], self.bounds[:, rows],
             self.sensitivity[rows], self.leads, None, self.variation and self.variation[rows],
-            self.round_leads,
+            self.round_leads, self.cuts and self.cuts[rows],
         )  # fmt: skip
 
     @property
@@ -74,8 +77,9 @@ class Zonotopes:
         lead[..., : self.leads] = self.generators[..., : self.leads]
         box = self.variation.radius(self.round_leads) if self.variation else 0 * self.centre
         return Region(
-            self.centre, lead, self.errors, self.ball, box, self.bounds, None, self.round_leads
-        )
+            self.centre, lead, self.errors, self.ball, box, self.bounds, None, self.round_leads,
+            self.cuts,
+        )  # fmt: skip
 
     @cached_property
     def rough(self) -> Region:
@@ -89,15 +93,68 @@ class Zonotopes:
         """One of its regions, as forms need it that are to go to `with_rows`."""
         return replace(region, constants=self.variation.constants) if self.variation else region
 
-    def most(self, slopes: np.ndarray) -> np.ndarray:
-        """The most [P, k] that slopes · (z − centre) can be. It is tighter than its `region`'s."""
+    def most(self, slopes: np.ndarray, enough: np.ndarray) -> np.ndarray:
+        """The most [P, k] that slopes · (z − centre) can be. It is tighter than its `region`'s.
+
+        Cuts are taken into account only as far as it takes to get below `enough` [P, k].
+        """
         if self.variation is None:
-            return self.region.spread(slopes)[0]
-        most = self.variation.most(slopes, slopes @ self.generators, self.leads, self.round_leads)
+            most = self.region.spread(slopes)[0]
+            return np.asarray(most - self.region.cut_off(slopes, most - enough))
+        along = slopes @ self.generators
         terms = (len(self.variation) + 2) * (sum(self.generators.shape[1:]) + self.ball.shape[2])
         terms *= 1 + self.round_leads
         sizes = (np.abs(slopes) @ self.rough.radius[..., None])[..., 0]
-        return up(most + length(slopes @ self.ball) + of_sum(terms) * sizes)
+        rest = length(slopes @ self.ball) + of_sum(terms) * sizes
+        most = up(self.variation.most(slopes, along, self.leads, self.round_leads) + rest)
+        if self.cuts is None:
+            return most
+        return self._cut_and_varied(slopes, along, rest, most, enough)
+
+    def _cut_and_varied(
+        self,
+        slopes: np.ndarray,
+        along: np.ndarray,
+        rest: np.ndarray,
+        most: np.ndarray,
+        enough: np.ndarray,
+    ) -> np.ndarray:
+        """Where the `most` is not low `enough`, that within the cuts, by corners of the ranges."""
+        assert self.cuts is not None and self.variation is not None
+        sets, entries = np.nonzero(most > enough)
+        if not len(sets):
+            return most
+        chosen = np.broadcast_to(slopes, (*most.shape, slopes.shape[2]))[sets, entries]
+        objectives, fixed = self.variation[sets].at_corners(
+            chosen, along[sets, entries], self.leads
+        )
+        fixed += rest[sets, entries, None]
+        found = self.cuts.solve(
+            sets.repeat(fixed.shape[1]),
+            objectives.reshape(-1, self.leads),
+            (enough[sets, entries, None] - fixed).ravel(),
+        )
+        most = most.copy()
+        bound = (found.most.reshape(fixed.shape) + fixed).max(1)
+        most[sets, entries] = np.fmin(most[sets, entries], bound)
+        return most
+
+    def beside_the_leads(self, form: Form) -> np.ndarray:
+        """The most [P, k] that a form over its `region` differs from its part in the leads."""
+        region = self.region
+        others = replace(region, lead=0 * region.lead).spread(form.slopes)[0]
+        sizes = form.size + (np.abs(form.slopes) @ region.radius[..., None])[..., 0]
+        return up(others + form.error + (EPS + of_sum(self.centre.shape[1])) * sizes)
+
+    def cut(self, form: Form, sets: np.ndarray, signs: np.ndarray) -> "Zonotopes":
+        """Some `sets` [P'], each with cuts that keep every point where all the numbers of a form
+        [P, k] may have those `signs` [P', k]. A sign of zero asks nothing."""
+        rows = signs[..., None] * (form.slopes @ self.generators[..., : self.leads])[sets]
+        offsets = signs * form.middle[sets] + self.beside_the_leads(form)[sets]
+        if self.cuts:
+            rows = np.concatenate([self.cuts.rows[sets], rows], 1)
+            offsets = np.hstack([self.cuts.offsets[sets], offsets])
+        return replace(self[sets], cuts=Cuts.of(rows, offsets))
 
     def causes(self, slopes: np.ndarray) -> np.ndarray:
         """How its width along one direction [P, 1, ·] divides [P, J] among the sensitivities.
@@ -121,7 +178,7 @@ class Zonotopes:
             self.bounds[..., :rows], self.sensitivity, self.leads,
             self.shadow and self.shadow.first(rows),
             self.variation and self.variation.resized(rows, self.generators.shape[2]),
-            self.round_leads,
+            self.round_leads, self.cuts,
         )  # fmt: skip
 
     def extended(self, zeros: int, free: int) -> "Zonotopes":
@@ -142,6 +199,7 @@ class Zonotopes:
             variation=self.variation
             and self.variation.resized(bounds.shape[2], self.generators.shape[2]),
             round_leads=self.round_leads,
+            cuts=self.cuts,
         )
         rows = np.arange(sets.centre.shape[1] - free, sets.centre.shape[1])
         sets = sets.plus_box(rows, np.ones((count, free))) if free else sets
@@ -156,7 +214,7 @@ class Zonotopes:
             np.concatenate([old[:, :-1], np.broadcast_to(sensitivity, shape), old[:, -1:]], 1),
             self.leads, self.shadow,
             self.variation and self.variation.resized(*generators.shape[1:]),
-            self.round_leads,
+            self.round_leads, self.cuts,
         )  # fmt: skip
 
     def plus_box(
@@ -195,6 +253,7 @@ class Zonotopes:
             shadow,
             variation,
             self.round_leads,
+            self.cuts,
         )
         return sets.plus_box(rows, error, sensitivity / error[..., None])
 
@@ -222,7 +281,7 @@ class Zonotopes:
         variation = self.variation and self.variation.with_blocks(generators[:, 1:], ball[:, 1:])
         sets = Zonotopes(
             self.centre, generators[:, 0], ball[:, 0], self.bounds, sensitivity, self.leads,
-            shadow, variation, self.round_leads,
+            shadow, variation, self.round_leads, self.cuts,
         )  # fmt: skip
         return sets.plus_box(np.arange(width), box)
 

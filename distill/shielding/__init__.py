@@ -1,0 +1,1 @@
+"""`shield`: rows for a proved law, which let a network act while the law can still recover."""

@@ -62,7 +62,14 @@ def test_it_runs_beside_someone_elses_envs_and_cli(tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/walkthrough.md", "docs/rigs.md", "docs/python.md", "docs/synthify.md"],
+    [
+        "README.md",
+        "docs/walkthrough.md",
+        "docs/rigs.md",
+        "docs/python.md",
+        "docs/synthify.md",
+        "docs/shield.md",
+    ],
 )
 @pytest.mark.slow
 def test_the_manuals_commands_work(page, cli):

@@ -129,7 +129,7 @@ def _closed_loop(
     drawn = list(filter(None, [distribution(named)]))
     if guarded:
         drawn.append(interventions(controller, guarded.episodes, guarded.stepped_in, dt))
-        named["shielded teacher"] = guarded.episodes
+        named = named | {"shielded teacher": guarded.episodes}
     # The controller's worst episode is always among those drawn.
     picks = {int(runs[-1].returns.argmin()), *range(min(task.sizes.plotting, len(runs[0].seeds)))}
     episodes = {who: [_course(task, run, i) for i in sorted(picks)] for who, run in named.items()}

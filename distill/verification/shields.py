@@ -94,7 +94,7 @@ def _from_vertices(loop: ClosedLoop, origin: PassingPairs, steps: int) -> Refute
             starts[passes], actions[passes], signals[passes], strict=True
         )
     ]
-    return refute(GuardedLoop.of(loop), Scenarios.of(scenarios), steps) if scenarios else None
+    return _replayed(loop, scenarios, steps) if scenarios else None
 
 
 def _as_proposals(loop: ClosedLoop, banded: BandedLoop, failure: Refuted) -> Refuted | None:
@@ -107,4 +107,12 @@ def _as_proposals(loop: ClosedLoop, banded: BandedLoop, failure: Refuted) -> Ref
         course.append([*signals[0, : len(loop.signals)], *outputs[0], 1])
         states = run.state
     proposed = Scenario(start, Course.of(np.nan_to_num(course)))
-    return refute(GuardedLoop.of(loop), Scenarios.of([proposed]), steps)
+    return _replayed(loop, [proposed], steps)
+
+
+def _replayed(loop: ClosedLoop, scenarios: list[Scenario], steps: int) -> Refuted | None:
+    """`evaluate` needs a horizon that covers the requirements which a shield cannot keep, too."""
+    if (found := refute(GuardedLoop.of(loop), Scenarios.of(scenarios), steps)) is None:
+        return None
+    horizon = max(found.replay["horizon"], loop.plant.last_step)
+    return replace(found, replay=found.replay | {"horizon": horizon})

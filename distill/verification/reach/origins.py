@@ -74,4 +74,6 @@ class InitialBox(Origin):
     def finish(self, pipe: Flowpipe, cell: np.ndarray) -> np.ndarray | float:
         if self.invariants is None or pipe.yet_to_begin:
             return np.inf
-        return self.invariants.finish(self.problem, pipe, cell)
+        return np.asarray(
+            np.maximum(self.invariants.finish(self.problem, pipe, cell), pipe.steps + 1)
+        )

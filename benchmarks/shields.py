@@ -42,7 +42,10 @@ int main(void) {{
     for (int round = 0; round < 5; ++round) {{
         began = now();
         for (int again = 0; again < 4; ++again)
-            for (int i = 0; i < {count}; ++i) {{ network(states[i], proposed[i]); sink += *proposed[i]; }}
+            for (int i = 0; i < {count}; ++i) {{
+                network(states[i], proposed[i]);
+                sink += *proposed[i];
+            }}
         least[0] = fmin(least[0], (now() - began) / 4 / {count});
         for (int i = 0; i < {count}; ++i) {{
             for (int j = 0; j < LAW_STATES; ++j) y[i][j] = states[i][j];

@@ -123,7 +123,8 @@ class TestGuard:
               law_real x[LAW_STATES] = {{0}}, u[1]; double value; int step, j, stepped_in;
               for (step = 0; scanf("%lf", &value) == 1; ++step) {{
                 u[0] = (law_real)value;
-                for (j = 0; j < LAW_STATES && scanf("%lf", &value) == 1; ++j) x[j] = (law_real)value;
+                for (j = 0; j < LAW_STATES && scanf("%lf", &value) == 1; ++j)
+                  x[j] = (law_real)value;
                 {{ {first} stepped_in = {call}; }}
                 printf("%.17g %d\\n", (double)u[0], stepped_in);
               }}

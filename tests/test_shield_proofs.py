@@ -64,7 +64,7 @@ def test_the_batched_programs_bound_highs_from_above_and_closely(seed):
 
 
 class Bench:
-    """A random plant, in its own arithmetic: x' = A x + p B u + bend · x₀² e₁ + w, with y = x + v."""
+    """A random plant and its oracle: x' = A x + p B u + bend · x₀² e₁ + w, with y = x + v."""
 
     def __init__(self, seed, kind):
         rng = self.rng = np.random.default_rng(seed)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from distill.laws.controller import LinearController, ScheduledController, load
     from distill.reporting.report import report
     from distill.shielding.shield import shield
-    from distill.sim.gym.shield_wrapper import ShieldWrapper
+    from distill.shielding.wrapper import ShieldWrapper
     from distill.task.opening import load_teacher
     from distill.training.train import train
     from distill.verification.certify import certify, closed_loop_system
@@ -53,7 +53,7 @@ __all__ = [
 _HOMES = {
     "LinearController": "laws.controller",
     "ScheduledController": "laws.controller",
-    "ShieldWrapper": "sim.gym.shield_wrapper",
+    "ShieldWrapper": "shielding.wrapper",
     "certify": "verification.certify",
     "closed_loop_system": "verification.certify",
     "compare": "evaluation.comparing",

@@ -94,6 +94,26 @@ class TestGuard:
         law = replace(law, weights=np.array([[-1.0, 0]]), memory=memory, shield=shield)
         assert [each.tolist() for each in law.guard([0.5], [3])] == [[1], [1]]
 
+    def test_a_proposal_that_overflows_a_row_gets_the_laws_action(self):
+        text = linear_toml([[0.5]], [[-2, 1, 1]], limit=np.inf)
+        rows = np.array([[0, 2, -1, -1, 0.4], [0, 0, -1e-3, 0, 1]])
+        law = replace(controller_for(write("p.toml", text), np.zeros((3, 2))), shield=Shield(rows))
+        distill.export(law, "law.py")
+        distill.export(law, "law.h")
+        proposed = [1e308, 1.5e308, 1.5e308]
+        assert not law.guard([0], proposed).any()
+        assert not runpy.run_path("law.py")["guard"]([0], proposed).any()
+        source = '#include "law.h"\nint main(void) { double x[1] = {0}, u[3] = {1e308, 1.5e308, '
+        source += "1.5e308}; return !law_guard(x, u, u) || u[0] || u[1] || u[2]; }"
+        subprocess.run(["gcc", write("main.c", source), "-o", "main"], check=True)
+        assert subprocess.run("./main").returncode == 0
+
+    def test_a_networks_tensor_gives_a_tensor(self, plain):
+        import torch
+
+        applied = plain.guard([0.5, 0.5], torch.tensor([3.0], requires_grad=True))
+        assert applied.numpy() == plain.guard([0.5, 0.5], [3]) < 3
+
     def test_misuse_is_named(self, plain):
         with pytest.raises(DistillError, match="proposal of shape"):
             plain.guard([0, 0], [1, 2])
@@ -104,7 +124,7 @@ class TestGuard:
         distill.export(shielded, "law.py")
         module, cases = runpy.run_path("law.py"), (*hostile(shielded), bool(shielded.memory))
         np.testing.assert_allclose(along(module["guard"], *cases), along(shielded.guard, *cases))
-        assert module["SAFETY"] == "proved" and "shield keeps" in module["CLAIM"]
+        assert module["SAFETY"] == "proved" and "shield must keep" in module["CLAIM"]
 
     @pytest.mark.parametrize(
         ("compiler", "precision"), [("gcc -std=c99", "double"), ("g++ -x c++", "float")]
@@ -158,6 +178,15 @@ class TestFiles:
         assert np.array_equal(again.shield.rows, shielded.shield.rows)
         assert np.array_equal(again.matrix, shielded.matrix)
 
+    def test_a_csv_that_has_lost_its_rows_is_refused(self, plain, refused):
+        distill.export(plain, "law.csv")
+        kept = (
+            line for line in Path("law.csv").read_text().splitlines() if "shield row" not in line
+        )
+        refused(
+            "export", write("cut.csv", "\n".join(kept)), "--env", "plant.toml", naming="shield row"
+        )
+
     def test_onnx_holds_its_rows(self, plain):
         import onnx
 
@@ -189,7 +218,7 @@ class TestCommands:
     def test_the_report_draws_where_it_steps_in(self, plain, cli):
         cli("report", "shielded.json", "--episodes", 8)
         page = Path("report.html").read_text()
-        assert "Where the shield steps in" in page and "shield keeps" in page
+        assert "Where the shield steps in" in page and "shield must keep" in page
 
     def test_the_claim_says_what_it_cannot_keep_and_falsify_finds_just_that(self, cli):
         make("memory")
@@ -216,6 +245,23 @@ class TestCommands:
         exported = cli("export", "edited.json")
         assert "safety: unchecked" in exported.out and "no longer holds" in exported.err
 
+    def test_rows_on_a_law_that_is_only_sampled_have_no_claim(self, cli):
+        """A rotation never comes to rest."""
+        text = linear_toml([[0.6, -0.8], [0.8, 0.6]], [[0], [1]], initial=0.1, safe=1)
+        law = replace(controller_for(write("p.toml", text), [[0, 0, 0]]), safety="sampled")
+        law.save("law.json")
+        assert "safety: sampled" in cli("export", "law.json").out
+        replace(law, shield=Shield(np.eye(4)[-1:])).save("law.json")
+        assert "safety: unchecked" in cli("export", "law.json").out
+
+    def test_rows_that_pass_everything_are_refuted(self, shielded):
+        rows = np.eye(shielded.shield.rows.shape[1])[-1:]
+        assert distill.certify(replace(shielded, shield=Shield(rows))).failure["proposals"]
+
+    def test_its_default_name_does_not_replace_another_plants_file(self, plain, refused, pendulum):
+        pendulum.rename("shielded.shielded.json")
+        refused("shield", "shielded.json", naming="another plant")
+
     def test_refine_makes_it_anew(self, plain, cli):
         write("gentle.csv", "-0.6,-1.1,0")
         flags = (
@@ -239,7 +285,7 @@ class TestCommands:
         assert "interventions" in cli("shield", "shielded.json", "-o", "shielded.json").out
         shutil.copy("plant.toml", "plant.json")
         refused(
-            "shield", "shielded.json", "--env", "plant.toml", "-o", "plant.toml", naming=".json"
+            "shield", "shielded.json", "--env", "plant.json", "-o", "plant.json", naming="input"
         )
 
     @pytest.mark.parametrize(
@@ -302,6 +348,16 @@ class TestWrapper:
         with pytest.raises(DistillError, match="Put ShieldWrapper on first"):
             distill.ShieldWrapper(wrap(env), plain)
         assert explore(wrap(distill.ShieldWrapper(env, plain)), 300) == 0
+
+    def test_a_proof_that_does_not_hold_for_this_plant_or_these_rows_is_refused(self, plain):
+        write("late.toml", CART + "delay = 2")
+        opened = replace(plain, shield=Shield(np.array([[0.0, 0, 0, 1]])))
+        for path, law in (("late.toml", plain), ("plant.toml", opened)):
+            with pytest.raises(DistillError, match="not proved on"):
+                distill.ShieldWrapper(gym.make("distill/plant-v0", path=path), law)
+        with pytest.warns(distill.DistillWarning, match="not proved"):
+            env = gym.make("distill/plant-v0", path="plant.toml")
+            distill.ShieldWrapper(env, replace(opened, safety="unchecked"))
 
     def test_another_environment_is_refused(self, plain):
         with pytest.raises(DistillError, match="environment takes"):

@@ -67,9 +67,7 @@ def evaluate(subject: str, as_json: bool, **flags: Any) -> None:
     if result.student is None:
         document = {key: document[key] for key in ("teacher", "teacher_name", "device")}
     if (run := result.shielded or result.student or result.teacher) and result.episodes > 1:
-        who = (
-            "shielded teacher" if result.shielded else "controller" if result.student else "teacher"
-        )
+        who = "shielded run" if result.shielded else "controller" if result.student else "teacher"
         rows = [
             [
                 f"--reset-seed {e['reset_seed']}",

@@ -20,6 +20,7 @@ from distill.evaluation.figures import Figures
 from distill.evaluation.formulas import control_law
 from distill.laws.controller import Controller
 from distill.laws.inputs import inputs_of
+from distill.task.controllers import open_controller
 from distill.task.sources import env_record, plant_for, resolve_env
 
 
@@ -77,9 +78,26 @@ def shield(controller: Path, output: Path | None, as_json: bool, **flags: Any) -
 
     The network acts for as long as the law is sure to recover, and the law steps in otherwise.
     """
-    output = output or controller.parent / f"{controller.stem}.shielded.json"
+    if output is None:
+        output = controller.parent / f"{controller.stem}.shielded.json"
+        _require_same_plant(output, open_controller(controller, flags["env"]), flags["env"])
     _check_controller_path(output)
     _summarise(distill.shield(controller, output=output, **o.keywords(flags)), output, as_json)
+
+
+def _require_same_plant(path: Path, law: Controller, env: str | None) -> None:
+    """A name that the user did not choose replaces only an earlier controller for that plant."""
+    if path.is_file() and not _is_for(
+        path, law.env if env is None else env_record(resolve_env(env))
+    ):
+        raise DistillError(f"{path} is here already, for another plant. Say where to save with -o.")
+
+
+def _is_for(path: Path, env: dict[str, Any]) -> bool:
+    with suppress(DistillError):
+        earlier = distill.load(path).env
+        return all(earlier.get(key) == env.get(key) for key in ("kind", "name", "path"))
+    return False
 
 
 def _default_output(env: str | None, env_kwargs: dict[str, Any] | None, log: Path | None) -> Path:
@@ -88,11 +106,9 @@ def _default_output(env: str | None, env_kwargs: dict[str, Any] | None, log: Pat
     if not path.is_file() or (env is None and log is None):
         return path
     ours = {} if env is None else env_record(resolve_env(env, env_kwargs))
-    with suppress(DistillError):
-        earlier = distill.load(path)
-        same = all(earlier.env.get(key) == ours.get(key) for key in ("kind", "name", "path"))
-        made_from = {Path(each["path"]) for each in inputs_of(earlier)}
-        if same and (ours or (log and log.resolve() in made_from)):
+    if _is_for(path, ours):
+        made_from = {Path(each["path"]) for each in inputs_of(distill.load(path))}
+        if ours or (log and log.resolve() in made_from):
             return path
     raise DistillError(
         f"{path} is here already, and is not a fit of {env or log}. Say where to save with -o."

@@ -27,6 +27,10 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
     if output is not None:
         distill.export(opened, output, **o.keywords(flags))
         note(f"Wrote {output}: {in_words(opened)}.")
+        if opened.shield and output.suffix.lower() not in (".h", ".py", ".json"):
+            note(
+                "It holds the shield's rows, and does not apply them. A .h or a .py has the guard."
+            )
     elif flags["precision"] == "float":
         raise DistillError("--precision float is for a C header. Add -o NAME.h.")
     else:

@@ -89,7 +89,7 @@ def shield(controller: Controller) -> list[str]:
         return []
     rows, leeway = len(controller.shield.rows), controller.shield.leeway(law_of(controller))
     if leeway is None:
-        return [f"Its shield has {rows:,} rows, on the readings and the proposed action."]
+        return [f"Its shield has {rows:,} row{'s' * (rows > 1)}, on the readings and the action."]
     band = assignments(controller.action_names, np.abs(leeway).max(0).tolist()).replace("=", " ±")
     return textwrap.wrap(f"Its shield passes what is near the law's output: {band}.", 96)
 
@@ -211,7 +211,8 @@ def safety(controller: Controller, statement: Statement) -> str:
     claim = statement.claim
     if statement.verdict == "proved":
         span = claim.span(claim.until)
-        shield = " So is its shield, whatever is proposed." if claim.shield else ""
+        guards = claim.shield and claim.shield.keeps
+        shield = " So is its shield, whatever is proposed." if guards else ""
         return f"Safety: proved {span} from the whole initial box{claim.at_constants}.{shield}"
     if controller.safety == "sampled":
         advice = (

@@ -128,6 +128,7 @@ static const {name}_real {name}_shield[{NAME}_SHIELD_ROWS][{columns} + {NAME}_AC
             at_fallback += row[{columns} + j] * fallback[j];
             at_wanted += row[{columns} + j] * wanted[j];
         }}
+        if (!(at_wanted >= -{largest} && at_wanted <= {largest})) finite = 0; /* overflow */
         if (!(at_fallback >= 0)) fallback_passes = 0;
         if (!(at_wanted >= 0)) {{
             {name}_real allowed = at_fallback / (at_fallback - at_wanted);

@@ -56,6 +56,7 @@ def guard({arguments}):
     wanted = np.where(finite, np.clip(proposed, U_MIN, U_MAX), fallback)
     with np.errstate(all="ignore"):
         at_fallback, at_wanted = _margins(x, fallback), _margins(x, wanted)
+        at_wanted = np.where(np.isfinite(at_wanted), at_wanted, np.nan)  # it may have overflowed
         shares = np.where(at_wanted >= 0, 1, at_fallback / (at_fallback - at_wanted))
         share = shares.min(axis=-1, keepdims=True)
         between = np.clip(fallback + share * (wanted - fallback), U_MIN, U_MAX)

@@ -79,9 +79,12 @@ class Controller:
         """The actions to apply, for readings [..., n] and the actions [..., m] that are proposed.
 
         A law with memory takes that as `step` does, and gives the actions and the next memory.
+        Given a tensor, the actions are one too: in float64, and with no gradient.
         """
         result = guarded(self, observation, proposed, memory)
-        return (result.actions, result.next_memory) if self.memory else result.actions
+        tensors = [each for each in (observation, proposed) if hasattr(each, "new_tensor")]
+        actions = tensors[0].double().new_tensor(result.actions) if tensors else result.actions
+        return (actions, result.next_memory) if self.memory else actions
 
     def passes(self, observation: Any, proposed: Any, memory: Any = None) -> np.ndarray:
         """Where [...] `guard` would apply the proposal, clipped to the limits."""
@@ -89,10 +92,10 @@ class Controller:
 
     def _seen(self, observation: Any, memory: Any) -> np.ndarray:
         """The readings, followed by any memory."""
-        y: np.ndarray = self._checked(np.asarray(observation), self.state_names)
+        y: np.ndarray = self._checked(_as_array(observation), self.state_names)
         if not self.memory:
             return y
-        memory = law_of(self).first_memory(y) if memory is None else np.asarray(memory, float)
+        memory = law_of(self).first_memory(y) if memory is None else _as_array(memory)
         if memory.shape != (*y.shape[:-1], len(self.memory.names)):
             raise DistillError(
                 f"The memory should be None, or what the last step gave for as many readings: "
@@ -241,6 +244,10 @@ def law_of(controller: Controller) -> Law:
     return law.with_memory(controller.memory) if controller.memory else law
 
 
+def _as_array(values: Any) -> np.ndarray:
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values, float)
+
+
 class Guarded(NamedTuple):
     actions: np.ndarray  # [..., m], to apply
     stepped_in: np.ndarray  # [...]
@@ -253,7 +260,7 @@ def guarded(controller: Controller, observation: Any, proposed: Any, memory: Any
     if controller.shield is None:
         raise DistillError("This controller has no shield. `distill shield` gives it one.")
     law, seen = law_of(controller), controller._seen(observation, memory)
-    shape, given = (*seen.shape[:-1], law.actions.size), np.asarray(proposed, float)
+    shape, given = (*seen.shape[:-1], law.actions.size), _as_array(proposed)
     given = given[..., None] if (*given.shape, 1) == shape else given
     if given.shape != shape:
         raise DistillError(

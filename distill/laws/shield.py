@@ -44,6 +44,8 @@ class Shield:
         fallback, finite = law(seen), np.isfinite(proposed).all(-1, keepdims=True)
         wanted = np.where(finite, law.actions.clip(proposed), fallback)
         at_fallback, at_wanted = self.margins(seen, fallback), self.margins(seen, wanted)
+        # A sum that has overflowed may have the wrong sign.
+        at_wanted = np.where(np.isfinite(at_wanted), at_wanted, np.nan)
         passes = finite & (at_wanted >= 0).all(-1, keepdims=True)
         shares = np.where(at_wanted >= 0, 1, at_fallback / (at_fallback - at_wanted))
         share = shares.min(-1, keepdims=True)

@@ -19,7 +19,8 @@ MAX_BYTES = 64 * MIB
 _BIAS = ("bias", "offset", "intercept", "const", "constant", "b")
 _MAT_LIMITS = ("u_min", "u_max")
 _CSV_LIMITS = re.compile(r'^"?# (low|high): ([^,;"\n]*)', re.MULTILINE)
-_CSV_SHIELD = re.compile(r'^"?# shield row: ([^,;"\n]*)', re.MULTILINE)
+_CSV_SHIELDED = re.compile(r'^"?# *shield(?: row)?:', re.MULTILINE)
+_CSV_SHIELD = re.compile(r'^"?# *shield row: *([^,;"\n]*)', re.MULTILINE)
 _OF_A_LAW = ("W", "b", "gate", "gate_bias")
 
 
@@ -44,7 +45,9 @@ def read_matrix(path: Path, interface: Interface) -> Matrix:
         law = _read_law(path, interface)
     if suffix == ".mat":
         rows = _mat_variables(path, "shield").get("shield")
-    elif suffix != ".npy" and (lines := _CSV_SHIELD.findall(read_text(path, MAX_BYTES))):
+    elif suffix != ".npy" and _CSV_SHIELDED.search(text := read_text(path, MAX_BYTES)):
+        if not (lines := _CSV_SHIELD.findall(text)):
+            raise DistillError(f"{path} has a `# shield` line, and no `# shield row:` lines.")
         with blame(f"{path}: the shield's rows should hold numbers, and as many in each"):
             rows = np.array([line.split() for line in lines], float)
     if rows is None:

@@ -47,6 +47,10 @@ class Candidates:
         loop = replace(self._loop, plant=kept_by_a_shield(self._loop.plant, for_ever=True))
         point, sizes = operating_point(loop), loop.plant.interface
         if loop.memory or sizes.states + sizes.actions.size > _MOST_ENTRIES:
+            self.obstacles.append(
+                f"a polytope needs a loop with no memory or delay, and at most {_MOST_ENTRIES} "
+                "readings and actions"
+            )
             return
         if not (point.at_rest and point.spectral_radius() < 1):
             self.obstacles.append("the loop has no stable equilibrium for the law to recover to")
@@ -97,7 +101,7 @@ class Candidates:
         """Each action may be so far from the law's, in proportion to its range."""
         loop, point = self._loop, operating_point(self._loop)
         if loop.law.switches:
-            self.obstacles.append("a band around several laws is not a set of rows")
+            self.obstacles.append("a band needs a single law")
             return
         widths = np.ptp(loop.law.actions.limits, axis=0)
         usual = np.abs(point.local.K) @ natural_scale(loop)

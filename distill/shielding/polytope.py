@@ -173,9 +173,8 @@ class Polytope:
         a row is turned about its pair, toward one that faces the centre."""
         inward = (self._centre - pairs) / np.ptp(self._outer, axis=0) ** 2
         inward /= (inward * (self._centre - pairs)).sum(1, keepdims=True) + 1e-300
-        facing = np.column_stack(
-            [inward, -(inward * pairs).sum(1)]
-        )  # 0 at the pair, 1 at the centre
+        # It is 0 at the pair, and 1 at the centre.
+        facing = np.column_stack([inward, -(inward * pairs).sum(1)])
         lacking = _AT_THE_CENTRE * self._slack - (rows[:, :-1] @ self._centre + rows[:, -1])
         return np.asarray(rows + lacking.clip(min=0)[:, None] * facing)
 

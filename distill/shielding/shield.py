@@ -30,11 +30,12 @@ from distill.teachers import teacher as teachers
 from distill.verification.caveats import warn_of_caveats
 from distill.verification.claim import Claim
 from distill.verification.reach.budget import usual_budget
-from distill.verification.stored import stored_loop
+from distill.verification.stored import runs_at_dt_of, stored_loop
 from distill.verification.verdicts import Proved, Statement
 from distill.verification.verify import verify, verify_shield
 
 _EPISODES = 64  # that show where the network and the law go
+_WITHOUT_A_TEACHER = 3  # times as far as the law goes
 
 
 @lists_options
@@ -61,7 +62,7 @@ def shield(
         inputs += unless_replaced(controller, output)
         plant = controlled_plant(given, env, "A shield")[1]
         task = reopen_task(given, env, teacher, setup, None)
-    if not np.isclose(given.dt or 0, plant.interface.dt or 0, rtol=1e-12, atol=0):
+    if not runs_at_dt_of(given, plant):
         raise DistillError(f"The controller's dt is not that of {plant.name}, so it has no proof.")
     given = replace(given, env=env_record(task.source))
     if task.teacher and (teacher is not None or not given.teacher):
@@ -113,11 +114,10 @@ def with_shield(
             statement = Statement.of(Proved(verdict.pieces + found.pieces), Claim.of(guarded))
             return replace(controller, shield=rows, safety="proved"), statement
         reasons = [f"for the tightest rows tried, {Statement.of(found, Claim.of(guarded)).reason}"]
-    raise DistillError(
-        f"No shield could be proved: {'; '.join(dict.fromkeys(candidates.obstacles + reasons))}. "
-        "A law with more room to spare may do: fit it with a larger --margin, and give shield a "
-        "smaller one."
-    )
+    advice = "fit it with a larger --margin, and give shield a smaller one"
+    advice = "fit a single law, without --regions" if loop.law.switches else advice
+    causes = "; ".join(dict.fromkeys(candidates.obstacles + reasons))
+    raise DistillError(f"No shield could be proved: {causes}. To leave it more room, {advice}.")
 
 
 def _candidates(loop: ClosedLoop, task: Task, rng: np.random.Generator) -> Candidates:
@@ -126,4 +126,9 @@ def _candidates(loop: ClosedLoop, task: Task, rng: np.random.Generator) -> Candi
     traces += [task.run_teacher(seeds).trace] if task.teacher else []
     readings = [trace.readings.cpu().numpy() for trace in traces]
     actions = loop.law.actions.clip(traces[-1].outputs.cpu().numpy())
-    return Candidates(loop, np.vstack(readings), np.hstack([readings[-1], actions]), rng)
+    visited = np.vstack(readings)
+    if not task.teacher:  # whatever is to be guarded may well go further than the law does
+        visited = np.vstack(
+            [visited, _WITHOUT_A_TEACHER * (visited - visited.mean(0)) + visited.mean(0)]
+        )
+    return Candidates(loop, visited, np.hstack([readings[-1], actions]), rng)

@@ -31,8 +31,8 @@ class ShieldClaim:
         if self.every_passing_pair:
             covers += " and from every reading and action that pass"
         found = {
-            "shield covers": covers,
-            "shield keeps": " and ".join(map(quote, self.keeps)) or "nothing",
+            "shield faces": covers,
+            "shield must keep": " and ".join(map(quote, self.keeps)) or "nothing",
         }
         if self.cannot_keep:
             found["shield cannot keep"] = " and ".join(map(quote, self.cannot_keep))

@@ -14,6 +14,7 @@ from distill.loops.linearisation import time_constant
 from distill.loops.scenarios import Scenario, Scenarios
 from distill.loops.shielded import BandedLoop, GuardedLoop, kept_by_a_shield
 from distill.plants.courses import Course
+from distill.plants.ranges import corners_of
 from distill.sim.runs import simulate
 from distill.verification.reach.budget import Budget, OutOfBudget
 from distill.verification.reach.cover import Cover
@@ -24,6 +25,8 @@ from distill.verification.replay import is_quick, refute
 from distill.verification.verdicts import Proved, Refuted, Unknown, Verdict
 
 _VERTICES = 256  # from which a recovery is simulated, where a proof leaves something open
+_EPISODES = 64  # under extreme proposals
+_UNLIMITED = 1e6  # the proposal that stands for an action's limit, where it has none
 _MOST_STEPS = 100_000
 
 
@@ -34,12 +37,14 @@ def verify_rows(
     assert loop.shield is not None
     if not kept_by_a_shield(loop.plant).constrained:
         return Proved(0)
-    if (leeway := loop.shield.leeway(loop.law)) is None:
-        return _from_passing_pairs(loop, budget)
-    banded = BandedLoop.of(loop, leeway)
-    if isinstance(verdict := prove(banded, budget), Refuted):
+    leeway = loop.shield.leeway(loop.law)
+    if leeway is None:
+        verdict = _from_passing_pairs(loop, budget)
+    elif isinstance(verdict := prove(banded := BandedLoop.of(loop, leeway), budget), Refuted):
         failed = f"with its leeway, the loop breaks {verdict.violation.bound}"
-        return _as_proposals(loop, banded, verdict) or Unknown(failed)
+        verdict = _as_proposals(loop, banded, verdict) or Unknown(failed)
+    if isinstance(verdict, Unknown):
+        return _by_extreme_proposals(loop) or verdict
     return verdict
 
 
@@ -95,6 +100,22 @@ def _from_vertices(loop: ClosedLoop, origin: PassingPairs, steps: int) -> Refute
         )
     ]
     return _replayed(loop, scenarios, steps) if scenarios else None
+
+
+def _by_extreme_proposals(loop: ClosedLoop) -> Refuted | None:
+    """From corners of the initial box: each action at a limit, steady or as a square wave."""
+    rng, actions, steps = np.random.default_rng(0), loop.law.actions, loop.plant.interface.horizon
+    corners, limits = (
+        corners_of(loop.initial, _EPISODES),
+        actions.limits.clip(-_UNLIMITED, _UNLIMITED),
+    )
+    scenarios = []
+    for half_period in np.geomspace(1, 10 * steps, _EPISODES).round():
+        high = (np.arange(steps)[:, None] // half_period + rng.integers(2, size=actions.size)) % 2
+        steady = np.tile(rng.choice([-1.0, 1.0], len(loop.signals)), (steps, 1))
+        course = np.column_stack([steady, np.where(high, limits[1], limits[0]), np.ones(steps)])
+        scenarios.append(Scenario(rng.choice(corners), Course.of(course)))
+    return _replayed(loop, scenarios, steps)
 
 
 def _as_proposals(loop: ClosedLoop, banded: BandedLoop, failure: Refuted) -> Refuted | None:

@@ -13,6 +13,7 @@ from distill.core.settings import DEFAULT_GAIN_TOLERANCE
 from distill.laws.controller import Controller, kept_settings, law_of, with_law
 from distill.laws.shield import Shield
 from distill.loops.closed_loop import ClosedLoop
+from distill.plants.plant import Plant
 from distill.task.controllers import controlled_plant
 from distill.task.sources import EnvLike, names_a_plant
 from distill.verification.caveats import warn_of_caveats
@@ -40,12 +41,17 @@ def claims_safety(controller: Controller) -> bool:
     return controller.safety in ("proved", "sampled")
 
 
+def runs_at_dt_of(controller: Controller, plant: Plant) -> bool:
+    return bool(np.isclose(controller.dt or 0, plant.interface.dt or 0, rtol=1e-12, atol=0))
+
+
 def stored_loop(controller: Controller, env: EnvLike | None) -> ClosedLoop:
-    """With the uncertainty that it was fitted for."""
-    plant, margin = (
-        controlled_plant(controller, env, "A claim of safety")[1],
-        kept_settings(controller).margin,
-    )
+    return loop_on(controlled_plant(controller, env, "A claim of safety")[1], controller)
+
+
+def loop_on(plant: Plant, controller: Controller) -> ClosedLoop:
+    """With the uncertainty that it was fitted for, and any shield."""
+    margin = kept_settings(controller).margin
     tolerance = DEFAULT_GAIN_TOLERANCE if margin is None else margin
     return ClosedLoop(plant, law_of(controller), tolerance, controller.shield)
 
@@ -68,7 +74,7 @@ def check_stored(controller: Controller, env: EnvLike | None, float32: bool = Fa
             warn(_LOST_IN_FLOAT32)
         return Checked(controller)
     loop = stored_loop(deployed, env)
-    if not np.isclose(controller.dt or 0, loop.plant.interface.dt or 0, rtol=1e-12, atol=0):
+    if not runs_at_dt_of(controller, loop.plant):
         return _dropped(controller, f"its dt is not that of {loop.plant.name}.")
     loop = loop.under(replace(loop.law, in_float32=float32))
     verdict = verify(loop)

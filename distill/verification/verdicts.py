@@ -106,7 +106,7 @@ class Statement:
         signals = ", under every signal within its bound" if claim.signals else ""
         scope = f"{claim.span(claim.until)}{signals}, {model}{claim.at_constants}"
         reason = f"every start in the initial box is safe {scope}"
-        if claim.shield:
+        if claim.shield and claim.shield.keeps:
             reason += "; and its shield holds, whatever is proposed"
         return cls("proved", reason, claim, claim.until, claim.gains, verdict.pieces)
 

@@ -34,8 +34,10 @@ def verify(
     verdict = _predicted_failure(loop) or attempt(
         loop, budget, partial(_search, loop, seed, device)
     )
-    if loop.shield is None or not isinstance(verdict, Proved):
+    if loop.shield is None or isinstance(verdict, Refuted):
         return verdict
+    if isinstance(verdict, Unknown):  # nothing is known of the rows then, for any time
+        return Unknown(f"a shield needs a proved law: {verdict.reason}", restless=verdict.restless)
     of_the_rows = verify_shield(loop, budget)
     if isinstance(of_the_rows, Unknown):
         return Unknown(f"its law is proved, and its shield is not: {of_the_rows.reason}")
@@ -48,9 +50,12 @@ def verify(
 
 def verify_shield(loop: ClosedLoop, budget: int) -> Verdict:
     """The second half of `verify`, for a loop whose law is known to be proved."""
-    return verify_rows(
-        loop, budget, lambda other, work: _predicted_failure(other) or attempt(other, work)
-    )
+
+    def prove(banded: ClosedLoop, work: int) -> Verdict:
+        untried = Unknown("its linearised worst cases were not seen to fail")
+        return _predicted_failure(banded) or attempt(banded, work, lambda _: untried)
+
+    return verify_rows(loop, budget, prove)
 
 
 def attempt(

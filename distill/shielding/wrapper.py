@@ -5,11 +5,18 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from distill.core.errors import DistillError
+from distill.core.errors import DistillError, warn
 from distill.core.files import PathLike
 from distill.core.spaces import Actions
 from distill.laws.controller import Controller, guarded, load
 from distill.sim.gym.plant_env import PlantEnv
+from distill.task.controllers import within_limits_of
+from distill.verification.claim import Claim
+from distill.verification.stored import loop_on, runs_at_dt_of, stored_loop
+from distill.verification.verdicts import Proved, Statement
+from distill.verification.verify import verify
+
+_PROVED: set[tuple[object, ...]] = set()  # so that a vector of environments takes one proof
 
 
 class ShieldWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -19,6 +26,9 @@ class ShieldWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructor
     observation. After a step, `info["intervened"]` says whether it stepped in, and
     `info["applied_action"]` is what the environment got. Wrappers that change observations or
     actions go around this one.
+
+    A stored proof is checked again first, once in a process: on the plant that is wrapped, if it is
+    one, and else on the law's own.
     """
 
     def __init__(self, env: gym.Env[Any, Any], law: Controller | PathLike) -> None:
@@ -28,8 +38,7 @@ class ShieldWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructor
         if self.law.shield is None:
             raise DistillError("This controller has no shield. `distill shield` gives it one.")
         _refuse_other_units(env, self.law)
-        if isinstance(env.unwrapped, PlantEnv):
-            self.law.check_fits(env.unwrapped.plant.interface)
+        _require_its_proof(self.law, env.unwrapped)
         self._readings: np.ndarray | None = None
         self._memory: np.ndarray | None = None
 
@@ -49,6 +58,35 @@ class ShieldWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructor
         self._memory = result.next_memory
         more = {"intervened": bool(result.stepped_in), "applied_action": result.actions}
         return observation, reward, terminated, truncated, info | more
+
+
+def _require_its_proof(law: Controller, env: gym.Env[Any, Any]) -> None:
+    """Rows that claim no proof are run as they are, with a warning."""
+    plant = env.plant if isinstance(env, PlantEnv) else None
+    if plant and not runs_at_dt_of(law, plant):
+        raise DistillError(f"The controller's dt is not that of {plant.name}.")
+    if plant:
+        law.check_fits(plant.interface)
+    if law.safety != "proved":
+        warn("This shield is not proved. `distill shield` makes one that is.")
+        return
+    loop = loop_on(within_limits_of(law, plant), law) if plant else stored_loop(law, None)
+    assert loop.shield is not None
+    arrays = loop.law.parameters, loop.law.actions.limits, loop.shield.rows
+    key = (
+        loop.plant.text,
+        loop.plant.continuous,
+        loop.gain_tolerance,
+        *(a.tobytes() for a in arrays),
+    )
+    if key not in _PROVED:
+        if not isinstance(verdict := verify(loop), Proved):
+            reason = Statement.of(verdict, Claim.of(loop)).reason
+            raise DistillError(
+                f"The shield is not proved on {loop.plant.name}: {reason}. "
+                "Make it again with `distill shield`."
+            )
+        _PROVED.add(key)
 
 
 def _refuse_other_units(env: gym.Env[Any, Any], law: Controller) -> None:

@@ -1,6 +1,6 @@
 """Making shields, against the time to import torch; and the compiled guard against its network.
 
-`python -m benchmarks.shields 31` repeats it with another seed.
+`python -m benchmarks.shields 41` repeats it with another seed.
 """
 
 import json
@@ -18,7 +18,7 @@ import distill
 from benchmarks.commands import measure
 from benchmarks.common import DATA, third_party
 
-SEED = 29
+SEED = 37
 WITH_MEMORY = ("pendulum_encoder", "motor")
 _STATES = 1024  # that the timed loops go through
 

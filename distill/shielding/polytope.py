@@ -20,7 +20,9 @@ _MOST_ROUNDS, _MOST_ROWS = 40, 600
 _MOST_CANDIDATES, _MOST_SIMULATED, _MOST_CORRECTED = 1500, 1024, 24  # in one round
 _ALONG_THE_RAY = np.array([0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97, 1.0])
 _AT_THE_CENTRE = 2  # times the slack: the least that a correction leaves there
-_OF_THE_ROOM = 0.5  # that a margin has left at rest, after the signals' worst: the most slack
+# The most slack, as shares of the room that a margin has at rest after the signals' worst. It grows
+# from the first look to the last, as a proof's errors do, so that a recovery soon passes again.
+_OF_THE_ROOM = 0.25, 0.8
 _OUTER_BOX = 4  # times the box of the readings
 
 
@@ -49,7 +51,12 @@ class Polytope:
                 "the law does not recover from each of its equilibria at every extreme"
             )
         usual = np.maximum(resting.max((0, 1, 3)), np.abs(rows[0, 0, :, :-1]) @ recoveries.scale)
-        self._taken, self._units = taken, np.minimum(usual, _OF_THE_ROOM * room / slack)
+        early, late = _OF_THE_ROOM
+        shares = late - (late - early) * recoveries.fading
+        self._taken, self._units = (
+            taken,
+            np.minimum(usual, np.outer(shares, room) / slack),
+        )  # [T, K]
         limits, size = recoveries.loop.law.actions.limits, box.shape[1]
         limited = np.hstack([np.zeros((2, size - limits.shape[1]), bool), np.isfinite(limits)])
         self._outer = box.mean(0) + _OUTER_BOX * (box - box.mean(0))
@@ -78,7 +85,7 @@ class Polytope:
             looks.append(later)
         rows = rows[:, looks]
         rows[..., -1] -= self._taken[:, looks]
-        rows /= self._units[:, None]
+        rows /= self._units[looks, :, None]
         return np.arange(len(rows)).repeat(rows[0, ..., 0].size), rows.reshape(-1, rows.shape[3])
 
     def _least(self, margins: np.ndarray, without: np.ndarray | None = None) -> Vertices:
@@ -121,7 +128,7 @@ class Polytope:
         each = np.arange(len(pairs))
         least, looks, cases = np.full(len(pairs), np.inf), 0 * each, 0 * each
         for look, margins in enumerate(self._recoveries.margins(extremes, pairs)):
-            margins = np.fmax((margins - self._taken[extremes, look]) / self._units, -1)
+            margins = np.fmax((margins - self._taken[extremes, look]) / self._units[look], -1)
             if (lower := margins.min(1) < least).any():
                 cases[lower], looks[lower] = margins[lower].argmin(1), look
                 least[lower] = margins[lower].min(1)
@@ -163,7 +170,7 @@ class Polytope:
         pairs, looks, cases = rays[each, first], looks[each, first], cases[each, first]
         rows = self._recoveries.linearised(extremes, pairs)[each, looks, cases]
         rows[:, -1] -= self._taken[extremes, looks, cases]
-        rows /= self._units[cases, None]
+        rows /= self._units[looks, cases, None]
         order = np.argsort(first, kind="stable")
         self._add(self._holding_the_centre(rows, pairs)[order], pairs[order])
         return True

@@ -63,6 +63,8 @@ class Recoveries:
         per_step = self.rests.size * max(len(self._kept), 1) * self.looks_per_step
         most = np.clip(_MOST_NUMBERS // per_step, 2 * n, _MOST_STEPS)
         self.steps = math.ceil(min(_TIME_CONSTANTS * slowest + 2 * n, most))
+        looks = np.arange(1 + self.steps * self.looks_per_step)
+        self.fading = np.exp(-looks / self.looks_per_step / slowest)  # [T], of the slowest mode
 
     def _every_margin(self, state: np.ndarray, held: np.ndarray) -> np.ndarray:
         loop, plant, x = self._smooth, self.loop.plant, state[:, : self.loop.moving]

@@ -13,7 +13,9 @@ import numpy as np
 from distill.verification.reach.rounding import of_sum, up
 
 _PIVOTS_PER_LEAD = 8
-_MOST_STALLED = 64  # programs of a batch that need more, and that go to a general solver
+_MOST_STALLED = (
+    64  # programs of a batch that need more or end far off, and that go to a general solver
+)
 _TIE_BREAK = 1e-7  # of an objective's size: what is added to it, so that no pivot stalls
 _CLEARLY = 1e-3  # of that size: how far below enough it stops, since its multipliers are inexact
 _FEASIBLE = 1e-9  # by which a row of unit length may be broken
@@ -92,14 +94,21 @@ class Cuts:
         active, multipliers, points, stalled = _dual_simplex(
             rows, offsets, sets, objectives, enough
         )
+
+        def bounds() -> np.ndarray:
+            weights = np.nan_to_num(multipliers, posinf=0).clip(min=0) * (active < cuts)
+            left = objectives + (weights[:, None] @ rows[sets[:, None], active])[:, 0]
+            paid = (weights * offsets[sets[:, None], active]).sum(1)
+            terms = np.abs(objectives).sum(1) + weights.sum(1)  # no row is longer than 1
+            return np.asarray(np.abs(left).sum(1) + paid + up(4 * of_sum(size) * terms))
+
+        most = bounds()
+        gaps = (most - (objectives * points).sum(1)) / np.abs(objectives).sum(1)
+        stalled = np.union1d(stalled, np.flatnonzero((most > enough) & (gaps > _CLEARLY / 10)))
         for index in stalled[:_MOST_STALLED]:
             if found := _by_highs(rows[sets[index]], offsets[sets[index]], objectives[index]):
                 active[index], multipliers[index], points[index] = found
-        multipliers = np.nan_to_num(multipliers, posinf=0).clip(min=0) * (active < cuts)
-        left = objectives + (multipliers[:, None] @ rows[sets[:, None], active])[:, 0]
-        paid = (multipliers * offsets[sets[:, None], active]).sum(1)
-        terms = np.abs(objectives).sum(1) + multipliers.sum(1)  # no row is longer than 1
-        return Solutions(np.abs(left).sum(1) + paid + up(4 * of_sum(size) * terms), points)
+        return Solutions(bounds() if len(stalled) else most, points)
 
 
 def _dual_simplex(

@@ -1,6 +1,6 @@
 """Making shields, against the time to import torch; and the compiled guard against its network.
 
-`python -m benchmarks.shields 41` repeats it with another seed.
+`python -m benchmarks.shields 53` repeats it with another seed.
 """
 
 import json

@@ -338,6 +338,9 @@ class TestWrapper:
                 observation, _, terminated, _, info = env.step([3])
                 assert info["intervened"] and info["applied_action"] == u and not terminated
             assert observation.shape == (2,)
+        env.unwrapped.state = [-0.2, 0]
+        first = law.guard(env.unwrapped.readings, [3])[0]
+        assert env.step([3])[-1]["applied_action"] == first
 
     @pytest.mark.parametrize(
         "wrap",

@@ -160,6 +160,9 @@ def _cards(run: Evaluation | None, distance: Distance | None) -> dict[str, str]:
         cards |= {name: summaries.share(rate) for name, rate in rates.items() if rate is not None}
     if run and run.shielded:
         cards["shielded teacher's return"] = summaries.mean_return(run.shielded)
+        for name, each in (("teacher safe", run.teacher), ("shielded safe", run.shielded)):
+            if each and each.safe_rate is not None:
+                cards[name] = summaries.share(each.safe_rate)
         cards["interventions"] = summaries.small_share(run.shielded.interventions)
     if distance:
         cards["policy distance"] = number(distance.policy_distance)

@@ -50,9 +50,10 @@ class ShieldWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructor
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if self._readings is None:
             raise gym.error.ResetNeeded("Call reset before step.")
-        plant = self.env.unwrapped  # its state may have been set since the last observation
-        readings = plant.readings if isinstance(plant, PlantEnv) else self._readings
-        result = guarded(self.law, readings, action, self._memory)
+        if isinstance(plant := self.env.unwrapped, PlantEnv):
+            # Setting its state starts the episode again.
+            self._readings, self._memory = plant.readings, self._memory if plant.steps else None
+        result = guarded(self.law, self._readings, action, self._memory)
         observation, reward, terminated, truncated, info = self.env.step(result.actions)
         self._readings = np.array(info.get("sensors", observation), float)
         self._memory = result.next_memory
@@ -63,9 +64,9 @@ class ShieldWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructor
 def _require_its_proof(law: Controller, env: gym.Env[Any, Any]) -> None:
     """Rows that claim no proof are run as they are, with a warning."""
     plant = env.plant if isinstance(env, PlantEnv) else None
-    if plant and not runs_at_dt_of(law, plant):
-        raise DistillError(f"The controller's dt is not that of {plant.name}.")
     if plant:
+        if not runs_at_dt_of(law, plant):
+            raise DistillError(f"The controller's dt is not that of {plant.name}.")
         law.check_fits(plant.interface)
     if law.safety != "proved":
         warn("This shield is not proved. `distill shield` makes one that is.")
@@ -77,7 +78,8 @@ def _require_its_proof(law: Controller, env: gym.Env[Any, Any]) -> None:
         loop.plant.text,
         loop.plant.continuous,
         loop.gain_tolerance,
-        *(a.tobytes() for a in arrays),
+        loop.law.regions,
+        *((each.shape, each.tobytes()) for each in arrays),
     )
     if key not in _PROVED:
         if not isinstance(verdict := verify(loop), Proved):
@@ -95,13 +97,14 @@ def _refuse_other_units(env: gym.Env[Any, Any], law: Controller) -> None:
     changing = (
         *(wrappers.NormalizeObservation, wrappers.RescaleObservation, wrappers.DelayObservation),
         *(wrappers.RescaleAction, wrappers.StickyAction, wrappers.MaxAndSkipObservation),
+        wrappers.Autoreset,
         *([gym.ActionWrapper] if isinstance(env.unwrapped, PlantEnv) else []),
     )
     inner = env
     while isinstance(inner, gym.Wrapper):
         if isinstance(inner, changing):
             raise DistillError(
-                f"{type(inner).__name__} changes what the shield reads or applies. "
+                f"{type(inner).__name__} changes what the shield reads or applies, or when. "
                 "Put ShieldWrapper on first, and that wrapper around it."
             )
         inner = inner.env

@@ -60,6 +60,11 @@ class PlantEnv(gym.Env[np.ndarray, np.ndarray]):
         """What a law sees now."""
         return self._run.reading[0]
 
+    @property
+    def steps(self) -> int:
+        """Since the episode began."""
+        return self._run.steps
+
     def _get_obs(self) -> np.ndarray:
         return (self._run.reading if self._shows_sensors else self._run.observation)[0].copy()
 

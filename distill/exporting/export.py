@@ -66,8 +66,9 @@ def _require_the_plants_limits(controller: Controller, env: EnvLike | None) -> N
     source = plant_for(controller) if env is None else resolve_env(env)
     theirs = source and interface_of(source)
     if theirs and not np.array_equal(theirs.actions.limits, controller.action.limits):
+        part = "memory" if controller.memory else "shield"
         raise DistillError(
-            f"This law's memory or shield depends on its action limits, which are not those of "
+            f"This law's {part} depends on its action limits, which are not those of "
             f"{theirs.name}, and an NPY file cannot hold them. Export it to .csv or .mat."
         )
 

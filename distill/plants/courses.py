@@ -47,7 +47,7 @@ def changes_text(course: Course) -> str:
 def parse_changes(text: str, names: Sequence[str], flag: str, finite: bool = True) -> Course:
     """The inverse of `changes_text`."""
     form = (
-        f"{flag} takes one value for each of {', '.join(names)}, "
+        f"{flag} takes one value for each signal ({', '.join(names)}), "
         'and then any changes with their whole steps rising, as in "0.5;20:-0.5"'
     )
     rows = [row.rpartition(":") for row in text.replace("−", "-").strip("; ").split(";")]

@@ -93,7 +93,7 @@ class Zonotopes:
         """One of its regions, as forms need it that are to go to `with_rows`."""
         return replace(region, constants=self.variation.constants) if self.variation else region
 
-    def most(self, slopes: np.ndarray, enough: np.ndarray) -> np.ndarray:
+    def most(self, slopes: np.ndarray, enough: np.ndarray | float = -np.inf) -> np.ndarray:
         """The most [P, k] that slopes · (z − centre) can be. It is tighter than its `region`'s.
 
         Cuts are taken into account only as far as it takes to get below `enough` [P, k].
@@ -109,7 +109,7 @@ class Zonotopes:
         most = up(self.variation.most(slopes, along, self.leads, self.round_leads) + rest)
         if self.cuts is None:
             return most
-        return self._cut_and_varied(slopes, along, rest, most, enough)
+        return self._cut_and_varied(slopes, along, rest, most, np.broadcast_to(enough, most.shape))
 
     def _cut_and_varied(
         self,

@@ -80,24 +80,27 @@ def shield(controller: Path, output: Path | None, as_json: bool, **flags: Any) -
     """
     if output is None:
         output = controller.parent / f"{controller.stem}.shielded.json"
-        _require_same_plant(output, open_controller(controller, flags["env"]), flags["env"])
+        _require_same_plant(output, controller, flags["env"])
     _check_controller_path(output)
     _summarise(distill.shield(controller, output=output, **o.keywords(flags)), output, as_json)
 
 
-def _require_same_plant(path: Path, law: Controller, env: str | None) -> None:
+def _require_same_plant(path: Path, controller: Path, env: str | None) -> None:
     """A name that the user did not choose replaces only an earlier controller for that plant."""
-    if path.is_file() and not _is_for(
-        path, law.env if env is None else env_record(resolve_env(env))
-    ):
+    if not path.is_file():
+        return
+    ours = open_controller(controller).env if env is None else env_record(resolve_env(env))
+    if not _earlier_for(path, ours):
         raise DistillError(f"{path} is here already, for another plant. Say where to save with -o.")
 
 
-def _is_for(path: Path, env: dict[str, Any]) -> bool:
+def _earlier_for(path: Path, env: dict[str, Any]) -> Controller | None:
+    """The controller in that file, if it holds one for that environment."""
     with suppress(DistillError):
-        earlier = distill.load(path).env
-        return all(earlier.get(key) == env.get(key) for key in ("kind", "name", "path"))
-    return False
+        earlier = distill.load(path)
+        if all(earlier.env.get(key) == env.get(key) for key in ("kind", "name", "path")):
+            return earlier
+    return None
 
 
 def _default_output(env: str | None, env_kwargs: dict[str, Any] | None, log: Path | None) -> Path:
@@ -106,8 +109,8 @@ def _default_output(env: str | None, env_kwargs: dict[str, Any] | None, log: Pat
     if not path.is_file() or (env is None and log is None):
         return path
     ours = {} if env is None else env_record(resolve_env(env, env_kwargs))
-    if _is_for(path, ours):
-        made_from = {Path(each["path"]) for each in inputs_of(distill.load(path))}
+    if earlier := _earlier_for(path, ours):
+        made_from = {Path(each["path"]) for each in inputs_of(earlier)}
         if ours or (log and log.resolve() in made_from):
             return path
     raise DistillError(

@@ -30,7 +30,7 @@ from distill.teachers import teacher as teachers
 from distill.verification.caveats import warn_of_caveats
 from distill.verification.claim import Claim
 from distill.verification.reach.budget import usual_budget
-from distill.verification.stored import runs_at_dt_of, stored_loop
+from distill.verification.stored import loop_on, runs_at_dt_of
 from distill.verification.verdicts import Proved, Statement
 from distill.verification.verify import verify, verify_shield
 
@@ -71,7 +71,7 @@ def shield(
         given = replace(given, settings=given.settings | {"margin": chosen.margin})
     with task:
         check_on_episodes(task)
-        shielded, statement = with_shield(given, stored_loop(given, env), task, chosen.seed)
+        shielded, statement = with_shield(given, loop_on(plant, given), task, chosen.seed)
         seeds = report_seeds(chosen.seed, chosen.episodes)
         evaluation = run_both(task, law_of(shielded), seeds)[0]
         if task.teacher:

@@ -23,10 +23,10 @@ _MOST_RECORDED = 2 << 30  # bytes; putting them in order takes as much again
 class Moment(NamedTuple):
     """What a policy may look at."""
 
-    frames: Tensor  # [B, depth, n]: the latest observations or readings, newest last
+    frames: Tensor  # [B, depth, n]: the latest observations, newest last
     step: Tensor  # [B]: steps since the reset; frames from before the reset hold no meaning
     episode: Tensor  # [B]: the index of each episode among those asked for
-    readings: Tensor  # [B, s]: what a law sees now, whatever the frames hold
+    readings: Tensor  # [B, s]: what a law sees now
 
 
 class Driver(NamedTuple):
@@ -34,7 +34,6 @@ class Driver(NamedTuple):
 
     outputs: Callable[[Moment], Tensor]
     depth: int = 1
-    reads_sensors: bool = False  # where a plant has those, in place of its observations
     memory: Callable[[Moment], Tensor] | None = None  # [B, k], that its last outputs came from
 
 
@@ -162,9 +161,9 @@ def _run(
         in_flight = [state.new_zeros(len(state), env.interface.actions.size)] * perturbations.delay
         for time in range(horizon):
             inner, sensed = _unseen(env, state)
-            readings = sense(sensed if sensed.numel() else state, episode, time)
-            observes = sensed.numel() and not driver.reads_sensors
-            seen = (sense(state, episode, time) if observes else readings)[:, None]
+            observed = sense(state, episode, time)
+            readings = sense(sensed, episode, time) if sensed.numel() else observed
+            seen = observed[:, None]
             frames = seen if driver.depth == 1 else torch.cat([frames[:, 1:], seen], dim=1)
             clock = torch.full_like(episode, time)
             in_flight.append(driver.outputs(now := Moment(frames, clock, episode, readings)))

@@ -112,6 +112,24 @@ class Task(ABC):
             )
         return self.teacher
 
+    def _run(
+        self,
+        driver: Driver,
+        seeds: np.ndarray,
+        states: np.ndarray | None,
+        perturbations: Perturbations | None,
+        record: bool,
+    ) -> Episodes:
+        return run_episodes(
+            self.env,
+            driver,
+            seeds,
+            self.horizon,
+            states=states,
+            perturbations=perturbations,
+            record=record,
+        )
+
     def run_teacher(
         self,
         seeds: np.ndarray,
@@ -124,15 +142,7 @@ class Task(ABC):
             lambda now: teachers.outputs(teacher, now.frames, now.step),
             teachers.depth(teacher),
         )
-        return run_episodes(
-            self.env,
-            driver,
-            seeds,
-            self.horizon,
-            states=states,
-            perturbations=perturbations,
-            record=record,
-        )
+        return self._run(driver, seeds, states, perturbations, record)
 
     def run_student(
         self,
@@ -148,7 +158,7 @@ class Task(ABC):
         used, coming = torch.zeros(shape, dtype=torch.float64, device=self.device)
 
         def act(now: Moment) -> Tensor:
-            seen = now.frames[:, -1]
+            seen = now.readings
             if law.memory_names:
                 memory = coming[now.episode] if now.step[0] else law.first_memory(seen, operations)
                 actions, coming[now.episode] = law.step(seen, memory, operations)
@@ -159,16 +169,8 @@ class Task(ABC):
                 watch(now._replace(frames=seen[:, None]), actions)
             return actions
 
-        driver = Driver(act, reads_sensors=True, memory=lambda now: used[now.episode])
-        return run_episodes(
-            self.env,
-            driver,
-            seeds,
-            self.horizon,
-            states=states,
-            perturbations=perturbations,
-            record=record,
-        )
+        driver = Driver(act, memory=lambda now: used[now.episode])
+        return self._run(driver, seeds, states, perturbations, record)
 
     def run_guarded(
         self,
@@ -206,9 +208,7 @@ class Task(ABC):
             teachers.depth(teacher) if teacher else 1,
             memory=lambda now: now.readings.new_tensor(used[now.episode.numpy()]),
         )
-        options: dict[str, Any] = {"perturbations": perturbations, "record": record}
-        run = run_episodes(self.env, driver, seeds, self.horizon, states=states, **options)
-        return run, stepped_in
+        return self._run(driver, seeds, states, perturbations, record), stepped_in
 
     def label(self, states: Tensor, step: Tensor) -> Tensor:
         """The teacher's outputs [N, m] along episodes that stand in order of time."""

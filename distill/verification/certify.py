@@ -28,8 +28,7 @@ class Certificate(Statement, Review):
 
     `counterexample` is a starting state, and `failure` says how it fails: `bound`, `step`, `time`,
     `reset_seed`, `gain`, `parameters`, `disturbance`, `sensor_error`, `horizon` and, where it is a
-    shield that fails, `proposals`. Eigenvalues are
-    [real, imaginary], largest first.
+    shield that fails, `proposals`. Eigenvalues are [real, imaginary], largest first.
     """
 
     spectral_radius: float

@@ -40,9 +40,12 @@ def verify_rows(
     leeway = loop.shield.leeway(loop.law)
     if leeway is None:
         verdict = _from_passing_pairs(loop, budget)
-    elif isinstance(verdict := prove(banded := BandedLoop.of(loop, leeway), budget), Refuted):
-        failed = f"with its leeway, the loop breaks {verdict.violation.bound}"
-        verdict = _as_proposals(loop, banded, verdict) or Unknown(failed)
+    else:
+        banded = BandedLoop.of(loop, leeway)
+        verdict = prove(banded, budget)
+        if isinstance(verdict, Refuted):
+            failed = f"with its leeway, the loop breaks {verdict.violation.bound}"
+            verdict = _as_proposals(loop, banded, verdict) or Unknown(failed)
     if isinstance(verdict, Unknown):
         return _by_extreme_proposals(loop) or verdict
     return verdict
@@ -53,11 +56,6 @@ def _from_passing_pairs(loop: ClosedLoop, budget: int) -> Verdict:
     """A guard has no clock, so each requirement is taken to last for ever."""
     assert loop.shield is not None
     lasting = replace(loop, plant=kept_by_a_shield(loop.plant, for_ever=True))
-    if loop.memory:
-        return Unknown(
-            "with a memory or a delay, its rows must hold each action within a fixed distance of "
-            "one law's output, and these do not"
-        )
     # These flowpipes are short, and a range's effect is too large for them to take as an error.
     problem = replace(Problem.of(lasting, Budget(budget)), parametric=bool(loop.constants))
     try:

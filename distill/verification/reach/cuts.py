@@ -13,9 +13,7 @@ import numpy as np
 from distill.verification.reach.rounding import of_sum, up
 
 _PIVOTS_PER_LEAD = 8
-_MOST_STALLED = (
-    64  # programs of a batch that need more or end far off, and that go to a general solver
-)
+_MOST_STALLED = 64  # of a batch, that need more or end far off, and go to a general solver
 _TIE_BREAK = 1e-7  # of an objective's size: what is added to it, so that no pivot stalls
 _CLEARLY = 1e-3  # of that size: how far below enough it stops, since its multipliers are inexact
 _FEASIBLE = 1e-9  # by which a row of unit length may be broken

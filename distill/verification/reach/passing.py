@@ -50,7 +50,10 @@ class PassingPairs(Origin):
     def of(cls, problem: Problem, shield: Shield) -> "PassingPairs":
         loop, moving = problem.loop, _moving(problem)
         if loop.memory:
-            raise NoPolytope("the loop has a memory or a delay")
+            raise NoPolytope(
+                "with a memory or a delay, its rows must hold each action within a fixed distance "
+                "of one law's output, and these do not"
+            )
         rest = problem.point.local.state[None]
         at_rest = Zonotopes.boxes(rest, rest, np.arange(loop.size))
         if not (
@@ -201,9 +204,8 @@ def _hull(problem: Problem, shield: Shield) -> np.ndarray:
         pairs = Zonotopes.boxes(hull[:1], hull[1:], np.arange(len(rest)))
         ends = _cut(problem, shield, pairs).region.variables().range_toward(np.inf, -np.inf)
         hull = np.sort(ends[:, 0], 0)
-    if len(
-        loose := np.flatnonzero((~np.isfinite(known) & ~(np.abs(hull) < np.abs(far) / 2)).any(0))
-    ):
+    bounded = np.isfinite(known) | (np.abs(hull) < np.abs(far) / 2)
+    if len(loose := np.flatnonzero(~bounded.all(0))):
         names = [*loop.plant.state_names, *loop.named(local.state[loop.moving :])]
         names += loop.plant.interface.action_names
         raise NoPolytope(f"the rows do not bound {names[loose[0]]}")

@@ -81,9 +81,8 @@ def sampled(
     else:
         sample = loop.sample(state, signals, table)
     rows = np.r_[loop.plant.states : loop.moving, size : size + m]
-    return sets.with_rows(rows, stack([sample.memory, sample.inputs])), guards[
-        0
-    ] if guards else None
+    opened = sets.with_rows(rows, stack([sample.memory, sample.inputs]))
+    return opened, guards[0] if guards else None
 
 
 def enclose_period(

@@ -12,7 +12,7 @@ from benchmarks.common import vector_instructions
 
 PARTS = (
     *("match", "objective", "rollouts", "commands", "judged", "requirements", "workers"),
-    *("falsification", "rigs", "shields"),
+    *("falsification", "rigs", "shields", "microcontroller"),
 )
 
 ratios, on_gpu = {}, "--gpu" in sys.argv  # as `make gpu` runs a part

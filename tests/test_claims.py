@@ -77,7 +77,7 @@ def test_rounding_at_a_far_equilibrium_hides_no_failure():
 def test_a_state_that_float32_cannot_resolve_loses_the_claim():
     box = [1e6 - 0.02, 1e6 + 0.02]
     law = law_on(toml("dt = 0.01", x=("u", [1e6, 1e6], box, 0.05)), -4, 4e6)
-    with pytest.warns(DistillWarning, match="float32"):
+    with pytest.raises(distill.DistillError, match="not in float32"):
         distill.export(replace(law, safety="proved"), "c.h", precision="float")
 
 

@@ -5,7 +5,6 @@ import json
 import runpy
 import shutil
 import subprocess
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -20,13 +19,13 @@ import torch
 from scipy.io import loadmat, savemat
 
 import distill
-from distill import DistillError, DistillWarning, LinearController
+from distill import DistillError, LinearController
 from distill.core.spaces import Actions, Interface
 from distill.laws.controller import with_law
 from distill.laws.law import Law
 from distill.readers.matrices import read_matrix
 from distill.reporting import pages
-from tests.helpers import FIXTURES, QUICK, controller_for, linear_toml, plant_of, write
+from tests.helpers import FIXTURES, QUICK, controller_for, linear_toml, write
 
 RNG = np.random.default_rng(0)
 NAMES = ('a,=cmd|"x"!A1', "*/ ??/\n#error\\", "θ 😀'''\"\"\"", "=1+1;@x\t%s{0}")
@@ -165,21 +164,6 @@ def test_no_name_becomes_a_spreadsheet_formula(delimiter):
         assert not any(cell.startswith(("=", "@", "+")) for cell in cells)
 
 
-def test_an_export_that_would_lose_the_proof_warns():
-    plant = plant_of(linear_toml([[1.1]], [[1]], safe=1 + 1e-8))
-    rests_by_the_edge = controller_for(plant, [[-0.7, 0.6]])
-    fragile = replace(rests_by_the_edge, safety="proved", settings={"margin": 0})
-    assert distill.certify(fragile).verdict == "proved"
-    for name, precision in (("c.h", "float"), ("c.onnx", "double")):
-        with pytest.warns(DistillWarning, match="float32"):
-            distill.export(fragile, name, precision=precision)
-    assert "safety: unchecked" in Path("c.h").read_text()
-    with warnings.catch_warnings(action="error"):
-        distill.export(fragile, "c.h")
-        distill.export(replace(fragile, bias=np.array([0.5])), "c.h", precision="float")
-    assert "safety: proved" in Path("c.h").read_text()
-
-
 def test_an_edited_controller_is_not_exported_as_proved(cli):
     replace(controller_for("pendulum", [[30, 15, 0]]), safety="proved").save("c.json")
     ran = cli("export", "c.json")
@@ -256,13 +240,19 @@ class TestClaim:
 
     @pytest.mark.parametrize(
         ("name", "precision"),
-        [*((f"c.{e}", "double") for e in ("csv", "h", "py", "mat", "onnx")), ("c.h", "float")],
+        [
+            *((f"c.{e}", "double") for e in ("csv", "h", "py", "mat", "onnx")),
+            ("c.h", "float"),
+            ("c.h", "fixed"),
+        ],
     )
     def test_every_export_that_holds_text_has_all_of_it(self, name, precision, tank):
         distill.export(tank, name, precision=precision)
         facts, text = dict(self.FACTS), self.text_of(name).replace('"', "")
-        if name == "c.onnx" or precision == "float":
-            facts["arithmetic"] = "float32: with the rounding of the law's inputs and sums"
+        if name[2:] in ("h", "py", "onnx"):
+            number_type = {"double": "float64", "float": "float32", "fixed": "int32"}[precision]
+            number_type = "float32" if name == "c.onnx" else number_type
+            facts["arithmetic"] = f"{number_type}: with the rounding of the coefficients"
         assert [key for key, value in facts.items() if f"{key}: {value}" not in text] == []
 
     def test_certify_the_json_export_and_the_reports_give_the_same(self, tank, cli):

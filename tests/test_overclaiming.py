@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from distill.laws.floating_point import floating_point
 from distill.verification.claim import Claim
 from distill.verification.verdicts import Proved
 from tests.proving import loop_of, requiring, try_proof
@@ -27,7 +28,8 @@ def beside_a_free_state(dynamics, safe="safe = [-2, 2]", more=""):
 
 def is_proved_in_float32(text, *row):
     loop = loop_of(text, row)
-    return isinstance(try_proof(loop.under(replace(loop.law, in_float32=True))), Proved)
+    law = replace(loop.law, arithmetic=floating_point(loop.law, None, "float32"))
+    return isinstance(try_proof(loop.under(law)), Proved)
 
 
 class TestFreeStatesInFloat32:

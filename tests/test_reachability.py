@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import distill
-from distill import DistillWarning
 from distill.verification.verdicts import Proved, Refuted
 from tests.helpers import (
     FIXTURES,
@@ -229,12 +228,9 @@ def test_a_float32_export_proves_it_again():
     )
     distill.export(law, "double.h")
     assert "for the first 1 s" in Path("double.h").read_text()
-    with pytest.warns(DistillWarning, match="float32"):
+    with pytest.raises(distill.DistillError, match="not in float32"):
         distill.export(law, "float.h", precision="float")
-    assert (
-        "safety: proved" in Path("double.h").read_text()
-        and "safety: unchecked" in Path("float.h").read_text()
-    )
+    assert "safety: proved" in Path("double.h").read_text() and not Path("float.h").exists()
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import itertools
 import shlex
-import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -166,8 +166,9 @@ def test_a_float32_export_keeps_its_proof_only_where_float32_picks_the_region_to
     """Region 1 always leads, but in float32 the last two gates tie."""
     plant = plant_of(linear_toml([[1]], [[1]], safe=2).replace("[-1.0, 1.0]", "[0.5, 1]"))
     law = scheduled_for(plant, [[gates[0], [0, 9]], [gates[1], [-0.5, 0.375]]])
-    for name, precision in (("double.h", "double"), ("float.h", "float")):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            distill.export(replace(law, safety="proved"), name, precision=precision)
-        holds = kept or precision == "double"
-        assert ("safety: proved" in Path(name).read_text()) == holds == (not caught)
+    law = replace(law, safety="proved")
+    distill.export(law, "double.h")
+    with nullcontext() if kept else pytest.raises(distill.DistillError, match="not in float32"):
+        distill.export(law, "float.h", precision="float")
+    assert all("safety: proved" in header.read_text() for header in Path().glob("*.h"))
+    assert Path("float.h").exists() == kept

@@ -22,7 +22,7 @@ from distill.verification.stored import check_stored
 @o.quiet
 def export(controller: str, output: Path | None, **flags: Any) -> None:
     """Write the coefficient matrix, or code that runs it."""
-    with writing(output):
+    with writing(output, flags["self_test"]):
         opened = open_controller(controller, flags["env"])
     if output is not None:
         distill.export(opened, output, **o.keywords(flags))
@@ -31,8 +31,9 @@ def export(controller: str, output: Path | None, **flags: Any) -> None:
             note(
                 "It holds the shield's rows, and does not apply them. A .h or a .py has the guard."
             )
-    elif flags["precision"] == "float":
-        raise DistillError("--precision float is for a C header. Add -o NAME.h.")
+    elif flags["precision"] not in (None, "double") or flags["self_test"]:
+        given = "--self-test" if flags["self_test"] else f"--precision {flags['precision']}"
+        raise DistillError(f"{given} is for a C header. Add -o NAME.h.")
     else:
         console.show(False, {}, [to_csv(check_stored(opened, flags["env"]))])
 

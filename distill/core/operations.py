@@ -24,6 +24,9 @@ On vectors:
                                block whose score is the highest
     room(v, low, high, unit)   the least of (v − low) / unit and (high − v) / unit
 
+A table that has `rounded affine(map, v)` follows the rounding of a law's code, from its
+`RoundedMap`. The others take the law in real numbers.
+
 `repeat(count, body, carried)` applies `body(*carried)` to its own results, which are a tuple of
 scalars and vectors. Kernel code makes a loop of it.
 """
@@ -128,6 +131,7 @@ NUMPY: Operations = {
     "shift": shift,
     "repeat": repeat,
     "affine": affine,
+    "rounded affine": lambda rounded, v: rounded.compute(v),
     "clip": clip,
     "round": rounded,
     "switch": switch,

@@ -103,9 +103,13 @@ class ExportArguments(Schema):
     output: Annotated[
         Path | None, _output(".csv, .npy, .json, .mat, .h, .py or .onnx.", "CSV on stdout")
     ] = None
-    precision: Annotated[Literal["float", "double"], Option("The number type of a C header.")] = (
-        "double"
-    )
+    precision: Annotated[
+        Literal["double", "float", "fixed"],
+        Option("The number type of a C header. fixed is 32-bit integers."),
+    ] = "double"
+    self_test: Annotated[
+        Path | None, Option("With a C header, also write this .c file, to run on the board.")
+    ] = None
     env: _OtherEnv = None
 
 

@@ -64,6 +64,11 @@ class Actions:
     def half_range(self) -> np.ndarray:
         return (self._span[1] - self._span[0]) / 2
 
+    @property
+    def safe(self) -> np.ndarray:
+        """The action for a reading that is not finite: as near zero as the limits allow."""
+        return np.asarray(self.apply(np.zeros(self.size)))
+
     def from_unit(self, unit: Array) -> Array:
         """Map ±1 onto the limits. An action with no finite range stays as it is."""
         return like(unit, self.middle) + like(unit, self.half_range) * unit

@@ -52,5 +52,6 @@ def claim_facts(checked: Checked, quote: Callable[[str], str] = str) -> dict[str
     return found | statement.claim.facts(quote)
 
 
-def comment(checked: Checked, mark: str) -> str:
-    return "".join(f"{mark} {key}: {value}\n" for key, value in facts(checked).items())
+def comment(checked: Checked, mark: str, more: dict[str, str] | None = None) -> str:
+    lines = facts(checked) | (more or {})
+    return "".join(f"{mark} {key}: {value}\n" for key, value in lines.items())

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import cast, get_args
 
 import numpy as np
 
 from distill.core.errors import DistillError
 from distill.core.files import PathLike, format_of, write_atomically, writing
-from distill.exporting.c_header import to_c_header
+from distill.core.progress import note
+from distill.exporting.c import integer
+from distill.exporting.c.header import to_c_header
+from distill.exporting.c.self_test import check_self_test, to_self_test
 from distill.exporting.csv import to_csv
 from distill.exporting.mat import to_mat
 from distill.exporting.npy import to_npy
@@ -17,17 +21,17 @@ from distill.exporting.python_module import to_python
 from distill.laws.controller import Controller
 from distill.task.controllers import open_controller
 from distill.task.sources import EnvLike, interface_of, plant_for, resolve_env
+from distill.verification.deployed import Deployment, Precision
 from distill.verification.stored import Checked, check_stored
 from distill.verification.verdicts import Statement
 
-_WRITERS: dict[str, Callable[[Checked], str | bytes]] = {
+_TABLES: dict[str, Callable[[Checked], str | bytes]] = {
     ".csv": to_csv,
     ".npy": to_npy,
     ".mat": to_mat,
-    ".py": to_python,
-    ".onnx": to_onnx,
 }
-FORMATS = (".json", ".h", *_WRITERS)
+_PRECISIONS = {".h": get_args(Precision), ".py": ["double"], ".onnx": ["double", "float"]}  # code
+FORMATS = (".json", ".h", *_TABLES, ".py", ".onnx")
 
 
 def export(
@@ -35,30 +39,53 @@ def export(
     output: PathLike,
     *,
     precision: str = "double",
+    self_test: PathLike | None = None,
     env: EnvLike | None = None,
 ) -> None:
-    """Write .csv, .npy, .json, .mat, .h, .py or .onnx. `precision` may be "float" for a C header.
+    """Write .csv, .npy, .json, .mat, .h, .py or .onnx.
 
-    A claim of safety is checked again, and a warning given where it would not hold in the export.
+    A C header's `precision` is "double", "float" or "fixed", and `self_test` names a .c file to
+    write with it. A claim of safety is checked again. For code, that is with its rounding, and it
+    is an error if the claim holds only without.
     """
-    path = Path(output)
+    path, test = Path(output), None if self_test is None else Path(self_test)
     suffix = format_of(path, FORMATS)
-    if precision not in ("float", "double") or (
-        precision == "float" and suffix not in (".h", ".onnx")
-    ):
-        raise DistillError("--precision is double, or float for a C header.")
-    float32 = suffix == ".onnx" or precision == "float"
-    with writing(path):
-        checked = check_stored(open_controller(controller, env), env, float32)
+    if precision not in _PRECISIONS.get(suffix, ["double"]):
+        raise DistillError("--precision is double, or for a C header float or fixed.")
+    if test:
+        check_self_test(path, test)
+    with writing(path, test):
+        opened = open_controller(controller, env)
+        if suffix not in _PRECISIONS:
+            _write_numbers(check_stored(opened, env), path, env)
+            return
+        deployment = Deployment(opened, env)
+        checked, code = deployment.check(
+            cast(Precision, "float" if suffix == ".onnx" else precision)
+        )
+        contents: dict[Path, str | bytes] = {}
+        if suffix == ".h":
+            contents[path] = to_c_header(checked, code, path.stem)
+        else:
+            contents[path] = to_python(checked) if suffix == ".py" else to_onnx(checked, code)
+        if test:
+            contents[test] = to_self_test(opened, code, deployment.box, path.name)
+    for file, content in contents.items():
+        write_atomically(file, content)
+    if code.integers:
+        for key, text in integer.facts(opened, code.integers).items():
+            note(f"{key.capitalize()}: {text}.")
+
+
+def _write_numbers(checked: Checked, path: Path, env: EnvLike | None) -> None:
+    suffix = path.suffix.lower()
     if suffix == ".npy" and (checked.controller.memory or checked.controller.shield):
         _require_the_plants_limits(checked.controller, env)
     if suffix == ".json":
         # This file keeps its own plant, so its claim must hold for that one too.
         _restated(checked if env is None else check_stored(checked.controller, None)).save(path)
-    elif suffix == ".h":
-        write_atomically(path, to_c_header(checked, path.stem, precision))
     else:
-        write_atomically(path, _WRITERS[suffix](checked))
+        write_atomically(path, _TABLES[suffix](checked))
 
 
 def _require_the_plants_limits(controller: Controller, env: EnvLike | None) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 from distill.core.errors import import_extra
 from distill.exporting.describing import facts
 from distill.laws.controller import ScheduledController
+from distill.verification.deployed import Code
 from distill.verification.stored import Checked
 
 
-def to_onnx(checked: Checked) -> bytes:
+def to_onnx(checked: Checked, code: Code) -> bytes:
     onnx = import_extra("onnx", "onnx", "Writing an ONNX file")
     controller = checked.controller
     make, kinds, actions = onnx.helper, onnx.TensorProto, controller.action
@@ -37,8 +38,7 @@ def to_onnx(checked: Checked) -> bytes:
         nodes.append(make.make_node("Add", ["index", "first"], ["action"]))
         result = make.make_tensor_value_info("action", kinds.INT64, ["batch"])
     else:
-        with np.errstate(over="ignore"):
-            constants |= {"u_min": actions.low.astype("f4"), "u_max": actions.high.astype("f4")}
+        constants["u_min"], constants["u_max"] = code.arithmetic.limits.astype("f4")
         nodes.append(make.make_node("Max", ["outputs", "u_min"], ["raised"]))
         nodes.append(make.make_node("Min", ["raised", "u_max"], ["action"]))
         result = make.make_tensor_value_info("action", kinds.FLOAT, ["batch", actions.size])

@@ -9,7 +9,11 @@ from distill.laws.controller import ScheduledController
 from distill.verification.stored import Checked
 
 _TEMPLATE = '''\
-"""A controller, exported by distill: {convention}."""
+"""A controller, exported by distill: {convention}.
+
+Where a reading or a result is not finite, the action is SAFE_ACTION, and any memory stays as it
+was. With return_status=True, each function gives a last result that is true there.
+"""
 
 import numpy as np
 
@@ -18,69 +22,85 @@ ACTION_NAMES = {c.action_names!a}
 {memory_names}DT = {c.dt!r}
 SAFETY = {c.safety!r}
 CLAIM = {{{claim}}}
-{arrays}{limits}{region}
+{arrays}
 
-{function}'''
-_ACT = '''\
-def act(x):
+def _finite(values):
+    return np.isfinite(values).all(axis=-1, keepdims=True)
+{region}
+
+@np.errstate(all="ignore")
+def _law(x):
+    """The actions, and where [..., 1] there is no fault."""
+    {outputs}
+    good = _finite(x) & _finite(outputs)
+    return {result}, good
+{functions}'''
+_ACT = '''
+
+def act(x, return_status=False):
     """Map a state [n], or states [..., n], to actions."""
-    {outputs}
-    return {result}
+    u, good = _law(np.asarray(x, dtype=float))
+    return (u, ~good[..., 0]) if return_status else u
 '''
-_STEP = '''\
-def step(y, memory=None):
-    """The actions for readings [..., n], and the memory for the next call. At first give None."""
+_STEP = '''
+
+@np.errstate(all="ignore")
+def _step(y, memory, choose, return_status):
+    """A memory that has yet to start is None, or NaN in those rows of a batch."""
     y = np.asarray(y, dtype=float)
-    if memory is None:
-        memory = y @ START[:, :-1].T + START[:, -1]
-    x = np.concatenate([y, memory], axis=-1)
-    {outputs}
-    u = {result}
-    return u, np.concatenate([x, u], axis=-1) @ UPDATE[:, :-1].T + UPDATE[:, -1]
+    first = y @ START[:, :-1].T + START[:, -1]
+    memory = np.full(first.shape, np.nan) if memory is None else memory
+    x = np.concatenate([y, np.where(_finite(memory), memory, first)], axis=-1)
+    u, good = _law(x)
+    u = choose(x, u)
+    following = np.concatenate([x, u], axis=-1) @ UPDATE[:, :-1].T + UPDATE[:, -1]
+    good &= _finite(following)
+    u, memory = np.where(good, u, SAFE_ACTION), np.where(good, following, memory)
+    memory = None if np.isnan(memory).all() else memory
+    return (u, memory, ~good[..., 0]) if return_status else (u, memory)
+
+
+def step(y, memory=None, return_status=False):
+    """The actions for readings [..., n], and the memory for the next call. At first give None."""
+    return _step(y, memory, lambda x, u: u, return_status)
 '''
-_GUARD = '''
+_CHOOSE = '''
 
 def _margins(x, u):
     return np.concatenate([x, u], axis=-1) @ SHIELD[:, :-1].T + SHIELD[:, -1]
 
 
-def guard({arguments}):
-    """{purpose}
-
-    A proposal that passes is applied. Otherwise, if the law's action passes, the action goes from
-    that toward the proposal as far as it passes. Otherwise it is the law's.
-    """
-    {fallback}
+@np.errstate(all="ignore")
+def _choose(x, fallback, proposed):
+    """A proposal that passes is applied. Otherwise, if the law's action passes, the action goes
+    from that toward the proposal as far as it passes. Otherwise it is the law's."""
     proposed = np.asarray(proposed, dtype=float).reshape(fallback.shape)
-    finite = np.isfinite(proposed).all(axis=-1, keepdims=True)
-    wanted = np.where(finite, np.clip(proposed, U_MIN, U_MAX), fallback)
-    with np.errstate(all="ignore"):
-        at_fallback, at_wanted = _margins(x, fallback), _margins(x, wanted)
-        at_wanted = np.where(np.isfinite(at_wanted), at_wanted, np.nan)  # it may have overflowed
-        shares = np.where(at_wanted >= 0, 1, at_fallback / (at_fallback - at_wanted))
-        share = shares.min(axis=-1, keepdims=True)
-        between = np.clip(fallback + share * (wanted - fallback), U_MIN, U_MAX)
-    partly = (at_fallback >= 0).all(axis=-1, keepdims=True) & (share > 0)
+    wanted = np.clip(proposed, U_MIN, U_MAX)
+    at_fallback, at_wanted = _margins(x, fallback), _margins(x, wanted)
+    drop = at_fallback - at_wanted
+    finite = _finite(proposed) & _finite(drop)  # a sum that overflowed may have the wrong sign
+    share = np.where(at_wanted >= 0, 1, at_fallback / drop).min(axis=-1, keepdims=True)
+    between = np.clip(fallback + share * (wanted - fallback), U_MIN, U_MAX)
+    partly = (at_fallback >= 0).all(axis=-1, keepdims=True) & (share >= np.finfo(float).tiny)
     passes = (at_wanted >= 0).all(axis=-1, keepdims=True)
-    u = np.where(passes, wanted, np.where(partly, between, fallback))
-    return {result}
+    return np.where(finite & passes, wanted, np.where(finite & partly, between, fallback))
 '''
-_GUARD_PLAIN = {
-    "arguments": "x, proposed",
-    "purpose": "The actions to apply, for readings [..., n] and proposed actions [..., m].",
-    "fallback": "x = np.asarray(x, dtype=float)\n    fallback = act(x)",
-    "result": "u",
-}
-_GUARD_WITH_MEMORY = {
-    "arguments": "y, proposed, memory=None",
-    "purpose": "In place of `step`: the actions to apply, and the memory for the next call.",
-    "fallback": """y = np.asarray(y, dtype=float)
-    if memory is None:
-        memory = y @ START[:, :-1].T + START[:, -1]
-    x, fallback = np.concatenate([y, memory], axis=-1), step(y, memory)[0]""",
-    "result": "u, np.concatenate([x, u], axis=-1) @ UPDATE[:, :-1].T + UPDATE[:, -1]",
-}
-_OUTPUTS = "outputs = np.asarray(x, dtype=float) @ W.T + b"
+_GUARD = '''
+
+def guard(x, proposed, return_status=False):
+    """The actions to apply, for readings [..., n] and proposed actions [..., m]."""
+    x = np.asarray(x, dtype=float)
+    fallback, good = _law(x)
+    u = np.where(good, _choose(x, fallback, proposed), fallback)
+    return (u, ~good[..., 0]) if return_status else u
+'''
+_GUARD_WITH_MEMORY = '''
+
+def guard(y, proposed, memory=None, return_status=False):
+    """In place of `step`: the actions to apply, and the memory for the next call."""
+    return _step(y, memory, lambda x, u: _choose(x, u, proposed), return_status)
+'''
+_OUTPUTS = "outputs = x @ W.T + b"
 _REGION = '''
 
 def region(x):
@@ -88,35 +108,36 @@ def region(x):
     return np.argmax(np.asarray(x, dtype=float) @ GATE.T + GATE_BIAS, axis=-1)
 '''
 _OUTPUTS_BY_REGION = """k = region(x)
-    outputs = (W[k] @ np.asarray(x, dtype=float)[..., None])[..., 0] + b[k]"""
+    outputs = (W[k] @ x[..., None])[..., 0] + b[k]"""
+_CLIPPED = "np.where(good, np.clip(outputs, U_MIN, U_MAX), SAFE_ACTION)"
+_CHOICE = "np.where(good[..., 0], np.argmax(outputs, axis=-1) + {start}, SAFE_ACTION)[()]"
 
 
 def to_python(checked: Checked) -> str:
     controller, actions = checked.controller, checked.controller.action
     claim = "".join(f"\n    {key!a}: {text!a}," for key, text in claim_facts(checked).items())
-    limits = f"U_MIN = np.array({_list(actions.low)})\nU_MAX = np.array({_list(actions.high)})\n"
-    choice = f"np.argmax(outputs, axis=-1) + {actions.start}"
     arrays = {"W": controller.weights, "b": controller.bias}
     if isinstance(controller, ScheduledController):
         arrays = {"GATE": controller.gate, "GATE_BIAS": controller.gate_bias} | arrays
     if memory := controller.memory:
         arrays |= {"UPDATE": memory.update, "START": memory.start}
-    function = (_STEP if memory else _ACT).format(
-        outputs=_OUTPUTS_BY_REGION if "GATE" in arrays else _OUTPUTS,
-        result=choice if actions.discrete else "np.clip(outputs, U_MIN, U_MAX)",
-    )
+    functions = _STEP if memory else _ACT
     if controller.shield:
         arrays["SHIELD"] = controller.shield.rows
-        function += _GUARD.format(**(_GUARD_WITH_MEMORY if memory else _GUARD_PLAIN))
+        functions += _CHOOSE + (_GUARD_WITH_MEMORY if memory else _GUARD)
+    if not actions.discrete:
+        arrays |= {"U_MIN": actions.low, "U_MAX": actions.high}
+    arrays["SAFE_ACTION"] = actions.safe
     return _TEMPLATE.format(
-        function=function,
+        functions=functions,
         memory_names=f"MEMORY_NAMES = {memory.names!a}\n" if memory else "",
         c=controller,
         claim=claim and claim + "\n",
         convention=in_words(controller),
-        arrays="".join(f"{name} = np.array({_list(own)})\n" for name, own in arrays.items()),
+        arrays="".join(f"{name} = np.array({_list(each)})\n" for name, each in arrays.items()),
         region=_REGION if "GATE" in arrays else "",
-        limits="" if actions.discrete else limits,
+        outputs=_OUTPUTS_BY_REGION if "GATE" in arrays else _OUTPUTS,
+        result=_CHOICE.format(start=actions.start) if actions.discrete else _CLIPPED,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from distill.core.files import PathLike
 from distill.core.schema import validate
 from distill.core.settings import KeptSettings
 from distill.core.spaces import Actions, Interface, titled
+from distill.laws import running
 from distill.laws.file import Safety, read_controller, write_controller
 from distill.laws.law import Law, Piece
 from distill.laws.memory import Memory
@@ -61,47 +62,55 @@ class Controller:
         return law_of(self).matrix
 
     def __call__(self, observation: Any) -> Any:
-        """Map observations [..., n] to actions, as a tensor if given one and else as an array."""
+        """Map observations [..., n] to actions, as a tensor if given one and else as an array.
+
+        An observation that is not finite gets the safe action, as in `step`.
+        """
         if self.memory:
             raise DistillError("This law has memory. Call u, memory = law.step(y, memory).")
-        return law_of(self)(self._checked(observation, self.state_names))
+        return running.act(law_of(self), self._checked(observation, self.state_names))[0]
 
-    def step(self, observation: Any, memory: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    def step(self, observation: Any, memory: Any = None, *, return_status: bool = False) -> Any:
         """The actions for readings [..., n], and the memory [..., k] to give to the next call.
 
-        Give None at the first sample. Any law can be run this way.
+        Give None at the first sample. Any law can be run this way. Where a reading or a result is
+        not finite, the action is as near zero as the limits allow, and the memory stays as it was.
+        With `return_status`, a third result [...] is true there.
         """
-        law, seen = law_of(self), self._seen(observation, memory)
-        actions = law(seen)
-        return actions, law.next_memory(seen, actions) if self.memory else seen[..., :0]
+        result = running.step(law_of(self), *self._inputs(observation, memory))
+        return result.actions, _carried(result), *([result.faults] if return_status else [])
 
-    def guard(self, observation: Any, proposed: Any, memory: Any = None) -> Any:
+    def guard(
+        self, observation: Any, proposed: Any, memory: Any = None, *, return_status: bool = False
+    ) -> Any:
         """The actions to apply, for readings [..., n] and the actions [..., m] that are proposed.
 
         A law with memory takes that as `step` does, and gives the actions and the next memory.
-        Given a tensor, the actions are one too: in float64, and with no gradient.
+        `return_status` adds a last result, as in `step`. Given a tensor, the actions are one too:
+        in float64, and with no gradient.
         """
         result = guarded(self, observation, proposed, memory)
         tensors = [each for each in (observation, proposed) if hasattr(each, "new_tensor")]
         actions = tensors[0].double().new_tensor(result.actions) if tensors else result.actions
-        return (actions, result.next_memory) if self.memory else actions
+        more = [_carried(result)] if self.memory else []
+        more += [result.faults] if return_status else []
+        return (actions, *more) if more else actions
 
     def passes(self, observation: Any, proposed: Any, memory: Any = None) -> np.ndarray:
         """Where [...] `guard` would apply the proposal, clipped to the limits."""
         return np.asarray(~guarded(self, observation, proposed, memory).stepped_in)
 
-    def _seen(self, observation: Any, memory: Any) -> np.ndarray:
-        """The readings, followed by any memory."""
+    def _inputs(self, observation: Any, memory: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The readings, and the memory, which is NaN where it has yet to start."""
         y: np.ndarray = self._checked(_as_array(observation), self.state_names)
-        if not self.memory:
-            return y
-        memory = law_of(self).first_memory(y) if memory is None else _as_array(memory)
-        if memory.shape != (*y.shape[:-1], len(self.memory.names)):
+        shape = *y.shape[:-1], len(self.memory.names) if self.memory else 0
+        memory = _as_array(memory) if self.memory and memory is not None else np.full(shape, np.nan)
+        if memory.shape != shape:
             raise DistillError(
                 f"The memory should be None, or what the last step gave for as many readings: "
-                f"{len(self.memory.names)} numbers for each. Got shape {memory.shape}."
+                f"{shape[-1]} numbers for each. Got shape {memory.shape}."
             )
-        return np.concatenate([y, memory], -1)
+        return y, memory
 
     def state_space(self) -> Any:
         """One law without its limits and its bias, as a python-control `StateSpace`."""
@@ -139,10 +148,10 @@ class Controller:
         """The call that Stable-Baselines3's `evaluate_policy` makes. Its `state` is the memory."""
         if not self.memory:
             return np.asarray(self(np.asarray(observation))), None
-        carried, begun = self.step(observation, state), self.step(observation)
-        starts = np.zeros(carried[0].shape[:-1], bool) if episode_start is None else episode_start
-        starts = np.reshape(starts, (*carried[0].shape[:-1], 1))
-        return np.where(starts, begun[0], carried[0]), np.where(starts, begun[1], carried[1])
+        y, memory = self._inputs(observation, state)
+        if episode_start is not None:
+            memory = np.where(np.reshape(episode_start, (*y.shape[:-1], 1)), np.nan, memory)
+        return cast(tuple[np.ndarray, np.ndarray | None], self.step(y, memory))
 
     def check_fits(self, env: Interface) -> None:
         """Refuse an environment with other states or actions. They are matched by position."""
@@ -248,30 +257,25 @@ def _as_array(values: Any) -> np.ndarray:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values, float)
 
 
-class Guarded(NamedTuple):
-    actions: np.ndarray  # [..., m], to apply
-    stepped_in: np.ndarray  # [...]
-    memory: np.ndarray  # [..., k], that they came from
-    next_memory: np.ndarray
+def _carried(result: running.Step) -> np.ndarray | None:
+    """The memory for the next call. It is still None while no reading has been finite."""
+    memory = result.next_memory
+    return None if memory.size and np.isnan(memory).all() else memory
 
 
-def guarded(controller: Controller, observation: Any, proposed: Any, memory: Any) -> Guarded:
+def guarded(controller: Controller, observation: Any, proposed: Any, memory: Any) -> running.Step:
     """One sample of a controller's guard."""
     if controller.shield is None:
         raise DistillError("This controller has no shield. `distill shield` gives it one.")
-    law, seen = law_of(controller), controller._seen(observation, memory)
-    shape, given = (*seen.shape[:-1], law.actions.size), _as_array(proposed)
+    y, memory = controller._inputs(observation, memory)
+    shape, given = (*y.shape[:-1], controller.action.size), _as_array(proposed)
     given = given[..., None] if (*given.shape, 1) == shape else given
     if given.shape != shape:
         raise DistillError(
             f"Those readings need a proposal of shape {shape}, for "
             f"{', '.join(controller.action_names)}; got {given.shape}."
         )
-    actions, stepped_in = controller.shield.guard(law, seen, given)
-    used = seen[..., len(controller.state_names) :]
-    return Guarded(
-        actions, stepped_in, used, law.next_memory(seen, actions) if law.memory else used
-    )
+    return running.step(law_of(controller), y, memory, controller.shield, given)
 
 
 def column_names(controller: Controller) -> tuple[str, ...]:

@@ -9,7 +9,10 @@ import numpy as np
 
 from distill.core.operations import NUMPY, Array, Operations
 from distill.core.spaces import Actions
+from distill.laws.arithmetic import Arithmetic
 from distill.laws.memory import Memory
+
+_OUTPUTS, _UPDATE, _START = range(3)  # among a law's `matrices`
 
 
 class Piece(NamedTuple):
@@ -40,8 +43,8 @@ class Law:
     parameters: Array
     actions: Actions
     regions: int = 1
-    in_float32: bool = False  # a proof then allows for the rounding of its sums
     memory_names: tuple[str, ...] = ()
+    arithmetic: Arithmetic | None = None  # of its code, which proofs and replays then go by
 
     @classmethod
     def of(cls, matrix: Array, actions: Actions) -> "Law":
@@ -67,13 +70,15 @@ class Law:
     def matrix(self) -> Array:
         """[W | b], [..., m, n + 1]; or the `blocks`, one under another."""
         if self.memory_names:
-            return self._parts[0]
+            return self.matrices[0]
         rows = self.regions * (self.switches + self.actions.size)
         return self.parameters.reshape(*self.parameters.shape[:-1], rows, -1)
 
     @property
-    def _parts(self) -> list[Array]:
-        """The matrix, and the memory's update and start."""
+    def matrices(self) -> list[Array]:
+        """The matrix, and any memory's update and start."""
+        if not self.memory_names:
+            return [self.matrix]
         k, m, batch = len(self.memory_names), self.actions.size, self.parameters.shape[:-1]
         rows = self.regions * (self.switches + m)
         n = (self.parameters.shape[-1] - (rows + k) * (k + 1) - k * (m + 1)) // (rows + 2 * k)
@@ -85,15 +90,14 @@ class Law:
 
     @cached_property
     def memory(self) -> Memory | None:
-        return Memory(self.memory_names, *self._parts[1:]) if self.memory_names else None
+        return Memory(self.memory_names, *self.matrices[1:]) if self.memory_names else None
 
     @property
     def whole_matrix(self) -> np.ndarray:
         """Of a single law: its matrix, and any update and start, as rows on [y; m; u; 1]."""
         width = self.matrix.shape[1] + self.actions.size
         padded = (
-            np.insert(rows, [-1] * (width - rows.shape[1]), 0, axis=1)
-            for rows in (self._parts if self.memory_names else [self.matrix])
+            np.insert(rows, [-1] * (width - rows.shape[1]), 0, axis=1) for rows in self.matrices
         )
         return np.vstack(list(padded))
 
@@ -122,17 +126,17 @@ class Law:
     def pieces(self) -> tuple[Piece, ...]:
         """The affine map of each region."""
         if not self.switches:
-            return (self._rows,)
+            return (self._maps[_OUTPUTS],)
         return tuple(Piece.of(self.blocks[..., region, 1:, :]) for region in range(self.regions))
 
     @cached_property
-    def _rows(self) -> Piece:
-        return Piece.of(self.matrix)
+    def _maps(self) -> tuple[Piece, ...]:
+        return tuple(map(Piece.of, self.matrices))
 
     @property
     def reads(self) -> Array:
         """The readings [n] that its actions may depend on."""
-        read = self._rows.weights.any(-2)
+        read = self._maps[_OUTPUTS].weights.any(-2)
         if not self.memory:
             return read
         n = self.memory.start.shape[-1] - 1
@@ -147,7 +151,7 @@ class Law:
 
     def region(self, observations: Array) -> Array:
         """The one in force [...], for arrays or tensors."""
-        scores = NUMPY["affine"](*self._rows, observations)
+        scores = NUMPY["affine"](*self._maps[_OUTPUTS], observations)
         return scores[..., :: 1 + self.actions.size].argmax(-1)
 
     def at(self, observation: np.ndarray) -> "Law":
@@ -156,11 +160,11 @@ class Law:
 
     def outputs(self, observations: Any, operations: Operations = NUMPY) -> Any:
         """The actions before clipping, or one score per choice."""
-        rows = self._affine(self._rows, observations, operations)
+        rows = self._affine(_OUTPUTS, observations, operations)
         return operations["switch"](rows, self.regions) if self.switches else rows
 
     def first_memory(self, readings: Any, operations: Operations = NUMPY) -> Any:
-        return self._affine(self._memory_maps[1], readings, operations)
+        return self._affine(_START, readings, operations)
 
     def step(self, readings: Any, memory: Any, operations: Operations = NUMPY) -> tuple[Any, Any]:
         """The actions, and the next memory."""
@@ -170,17 +174,12 @@ class Law:
 
     def next_memory(self, seen: Any, actions: Any, operations: Operations = NUMPY) -> Any:
         """From the readings followed by the memory, and the actions that are applied."""
-        return self._affine(self._memory_maps[0], operations["join"](seen, actions), operations)
+        return self._affine(_UPDATE, operations["join"](seen, actions), operations)
 
-    @cached_property
-    def _memory_maps(self) -> tuple[Piece, ...]:
-        return tuple(map(Piece.of, self._parts[1:]))
-
-    def _affine(self, piece: Piece, vector: Any, operations: Operations) -> Any:
-        affine = operations["affine"]
-        if self.in_float32:
-            affine = operations.get("affine in float32", affine)
-        return affine(*piece, vector)
+    def _affine(self, which: int, vector: Any, operations: Operations) -> Any:
+        if self.arithmetic and "rounded affine" in operations:
+            return operations["rounded affine"](self.arithmetic.maps[which], vector)
+        return operations["affine"](*self._maps[which], vector)
 
     def __call__(self, observations: Array) -> Array:
         """The actions [..., m], or the choices [...], for arrays or tensors."""

@@ -44,12 +44,11 @@ class Shield:
         fallback, finite = law(seen), np.isfinite(proposed).all(-1, keepdims=True)
         wanted = np.where(finite, law.actions.clip(proposed), fallback)
         at_fallback, at_wanted = self.margins(seen, fallback), self.margins(seen, wanted)
-        # A sum that has overflowed may have the wrong sign.
-        at_wanted = np.where(np.isfinite(at_wanted), at_wanted, np.nan)
+        drop = at_fallback - at_wanted
+        finite &= np.isfinite(drop).all(-1, keepdims=True)  # an overflow may have the wrong sign
         passes = finite & (at_wanted >= 0).all(-1, keepdims=True)
-        shares = np.where(at_wanted >= 0, 1, at_fallback / (at_fallback - at_wanted))
-        share = shares.min(-1, keepdims=True)
-        partly = (at_fallback >= 0).all(-1, keepdims=True) & (share > 0)
+        share = np.where(at_wanted >= 0, 1, at_fallback / drop).min(-1, keepdims=True)
+        partly = finite & (at_fallback >= 0).all(-1, keepdims=True) & (share > 0)
         between = law.actions.clip(fallback + share * (wanted - fallback))
         return np.where(passes, wanted, np.where(partly, between, fallback)), ~passes[..., 0]
 
@@ -60,9 +59,31 @@ class Shield:
         """
         if law.switches:
             return None
+        bounds = self._band(law)[0]
+        if not np.isfinite(bounds).all():
+            return None
+        return np.array([bounds[0].clip(max=0), bounds[1].clip(min=0)])
+
+    def beyond_the_leeway(self, law: Law, guard_error: np.ndarray) -> np.ndarray:
+        """A guard with that error applies actions within E · |[y; m; 1]| of the `leeway`.
+
+        This is E [m, n + k + 1]. The error goes by the action's size too, and so by itself.
+        """
+        (bounds, rows), m = self._band(law), law.actions.size
+        own = rows, np.arange(-1 - m, -1)
+        error = guard_error[rows] / np.abs(self.rows[own])[..., None]
+        by_the_action = (guard_error[own] / np.abs(self.rows[own])).max(0)[:, None]
+        sizes = np.abs(law.matrix)
+        sizes[:, -1] += np.abs(bounds).max(0)
+        error = np.delete(error.max(0), own[1], axis=1) + by_the_action * sizes
+        return np.where(by_the_action < 0.25, 2 * error, np.inf)
+
+    def _band(self, law: Law) -> tuple[np.ndarray, np.ndarray]:
+        """The tightest bounds [2, m] on an action less one law's outputs, and the row of each."""
         m = law.actions.size
-        bounds = np.tile([[-np.inf], [np.inf]], m)
-        for row in self.rows[np.count_nonzero(self.rows[:, -1 - m : -1], axis=1) == 1]:
+        bounds, rows = np.tile([[-np.inf], [np.inf]], m), np.zeros((2, m), int)
+        for index in np.flatnonzero(np.count_nonzero(self.rows[:, -1 - m : -1], axis=1) == 1):
+            row = self.rows[index]
             action = int(np.flatnonzero(row[-1 - m : -1])[0])
             factor = Fraction(row[-1 - m + action])
             *weights, bias = map(Fraction, law.matrix[action].tolist())
@@ -70,6 +91,5 @@ class Shield:
                 edge, side = -Fraction(row[-1]) / factor - bias, int(factor < 0)
                 if abs(edge) < abs(bounds[side, action]) and abs(edge) < 1e100:
                     bounds[side, action] = np.nextafter(float(edge), (-np.inf, np.inf)[side])
-        if not np.isfinite(bounds).all():
-            return None
-        return np.array([bounds[0].clip(max=0), bounds[1].clip(min=0)])
+                    rows[side, action] = index
+        return bounds, rows

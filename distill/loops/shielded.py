@@ -37,7 +37,15 @@ class BandedLoop(ClosedLoop):
 
     @classmethod
     def of(cls, loop: ClosedLoop, leeway: np.ndarray) -> "BandedLoop":
-        return cls(kept_by_a_shield(loop.plant), loop.law, loop.gain_tolerance, leeway=leeway)
+        """Where the law has an arithmetic, the guard's rounding adds to that of its outputs."""
+        law = loop.law
+        if law.arithmetic and loop.shield:
+            (outputs, *others), guard_error = law.arithmetic.maps, law.arithmetic.guard_error
+            assert guard_error is not None
+            error = outputs.error + loop.shield.beyond_the_leeway(law, guard_error)
+            maps = replace(outputs, error=error, keeps_signs=False), *others
+            law = replace(law, arithmetic=replace(law.arithmetic, maps=maps))
+        return cls(kept_by_a_shield(loop.plant), law, loop.gain_tolerance, leeway=leeway)
 
     @cached_property
     def signals(self) -> tuple[Range, ...]:

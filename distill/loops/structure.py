@@ -6,8 +6,11 @@ from functools import reduce
 import numpy as np
 
 from distill.core.operations import UNARY, Extra, Operations
+from distill.laws.arithmetic import RoundedMap
 from distill.loops.closed_loop import ClosedLoop
 from distill.plants.expressions import Node
+
+_OUT_OF_REACH = 1e100  # of a state that runs free, which is linear and not unstable
 
 
 class Structure:
@@ -82,10 +85,11 @@ class Structure:
                 result[rows] |= masks
             return result
 
-        def affine_in_float32(weights: np.ndarray, bias: np.ndarray, v: np.ndarray) -> np.ndarray:
-            """An input may overflow, and the result is then NaN even where its weight is zero."""
-            bent(*v)
-            return affine(weights, bias, v)
+        def rounded_affine(rounded: RoundedMap, v: np.ndarray) -> np.ndarray:
+            """An input that overflows leaves no result, even where its weight is zero."""
+            if rounded.overflow < _OUT_OF_REACH:
+                bent(*v)
+            return affine(np.abs(rounded.exact[:, :-1]) + rounded.error[:, :-1], np.zeros(0), v)
 
         return {
             **dict.fromkeys((*UNARY, "inv", "pow", "min", "max", "atan2"), bent),
@@ -97,7 +101,7 @@ class Structure:
             "part": lambda v, first, end: v[first:end],
             "scale": np.logical_or,
             "affine": affine,
-            "affine in float32": affine_in_float32,
+            "rounded affine": rounded_affine,
             "clip": lambda v, low, high: v,
             "round": lambda v, steps, shares: v | shares,
             "switch": lambda v, count: np.tile(v.any(0), (len(v) // count - 1, 1)),

@@ -72,7 +72,7 @@ def report(
             raise DistillError("This controller was fitted to a log. To run a teacher, give --env.")
         task = None if logged else reopen_task(opened, env, teacher, setup, chosen.horizon)
     stored = Figures.from_metrics(opened.metrics)
-    (opened, statement), reviewed = check_stored(opened, env), None
+    (opened, statement, _), reviewed = check_stored(opened, env), None
     if task is None:
         opened = for_reading(opened)
         name = "logged data"

@@ -111,7 +111,7 @@ def with_shield(
         guarded = replace(loop, shield=rows)
         found = verify_shield(guarded, usual_budget(loop))
         if isinstance(found, Proved):
-            statement = Statement.of(Proved(verdict.pieces + found.pieces), Claim.of(guarded))
+            statement = Statement.of(verdict + found, Claim.of(guarded))
             return replace(controller, shield=rows, safety="proved"), statement
         reasons = [f"for the tightest rows tried, {Statement.of(found, Claim.of(guarded)).reason}"]
     advice = "fit it with a larger --margin, and give shield a smaller one"

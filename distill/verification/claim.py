@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from distill.laws.arithmetic import NumberType
 from distill.loops.closed_loop import GAIN, ClosedLoop
 from distill.loops.shielded import can_be_kept
 from distill.plants.plant import Plant
@@ -12,6 +13,7 @@ from distill.plants.ranges import Range
 from distill.plants.requirements import Condition
 
 TimeModel = Literal["continuous", "euler", "discrete"]
+_ROUNDING = "with the rounding of the coefficients and the readings and each operation"
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Claim:
     start: list[Range]
     ranges: list[Range]
     signals: list[Range]
-    arithmetic: Literal["real", "float32"]  # of the law
+    arithmetic: Literal["real"] | NumberType  # of the law and its guard
     resolutions: dict[str, float] = field(default_factory=dict)  # of the sensors that round
     delays: dict[str, int] = field(default_factory=dict)  # of the actions that are late, in samples
     shield: ShieldClaim | None = None
@@ -79,7 +81,7 @@ class Claim:
             list(map(Range, plant.state_names, *plant.initial.tolist())),
             list(loop.constants),
             [each for each in loop.signals if each.low < each.high],
-            "float32" if loop.law.in_float32 else "real",
+            loop.law.arithmetic.number_type if loop.law.arithmetic else "real",
             {
                 name: step
                 for name, step in zip(plant.interface.state_names, steps, strict=False)
@@ -129,10 +131,10 @@ class Claim:
         }
         arithmetics = {
             "real": "real numbers: the rounding of deployed code is not covered",
-            "float32": "float32: with the rounding of the law's inputs and sums",
+            "float64": f"float64: {_ROUNDING} while no reading overflows",
+            "float32": f"float32: {_ROUNDING}",
+            "int32": f"int32: {_ROUNDING} and with saturation",
         }
-        if self.shield:
-            arithmetics["float32"] += " but not with that of the guard's"
         rounded = (f"{quote(name)} in steps of {k:.15g}" for name, k in self.resolutions.items())
         late = (f"{quote(name)} by {k} sample{'s' * (k > 1)}" for name, k in self.delays.items())
         hardware = {"readings": " and ".join(rounded), "delay": " and ".join(late)}

@@ -16,22 +16,29 @@ _FEWEST_SUBSTEPS, _MOST_SUBSTEPS = 4, 20_000  # in a period, and in all
 
 
 @np.errstate(all="ignore")
-def envelope_of(loop: ClosedLoop, steps: int) -> np.ndarray:
-    """The least and the greatest [T, 2, n] of the plant's states in each of the first periods.
-
-    The scenarios are corners under steady signals, and the worst cases of the linearised loop. One
-    stops counting where it has no value.
-    """
-    stepping, corners = loop.plant.stepping, corners_of(loop.initial, _CORNERS)
-    if isinstance(stepping, RungeKutta):  # a picture needs less accuracy than a verdict does
-        fewer = max(_FEWEST_SUBSTEPS, 2 * stepping.rough_substeps)
-        stepping = replace(stepping, substeps=min(stepping.substeps, fewer))
-    steps = min(steps, max(_MOST_SUBSTEPS // stepping.substeps, 1))
+def extreme_scenarios(loop: ClosedLoop, steps: int) -> Scenarios:
+    """Corners under steady signals, and the worst cases of the linearised loop."""
+    corners = corners_of(loop.initial, _CORNERS)
     scenarios = Scenarios.steady(corners, loop.calm(corners) + 1)
     if loop.signals:
         scenarios += Scenarios.steady(corners, loop.calm(corners) - 1)
     if loop.signals and loop.plant.constrained:
         scenarios += worst_cases(loop, operating_point(loop), steps).scenarios
+    return scenarios
+
+
+@np.errstate(all="ignore")
+def envelope_of(loop: ClosedLoop, steps: int) -> np.ndarray:
+    """The least and the greatest [T, 2, n] of the plant's states in each of the first periods.
+
+    It is of the `extreme_scenarios`. One stops counting where it has no value.
+    """
+    stepping = loop.plant.stepping
+    if isinstance(stepping, RungeKutta):  # a picture needs less accuracy than a verdict does
+        fewer = max(_FEWEST_SUBSTEPS, 2 * stepping.rough_substeps)
+        stepping = replace(stepping, substeps=min(stepping.substeps, fewer))
+    steps = min(steps, max(_MOST_SUBSTEPS // stepping.substeps, 1))
+    scenarios = extreme_scenarios(loop, steps)
     (table, columns, hold), state, bounds = scenarios.course_table(steps), scenarios.starts, []
     for step in range(steps):
         signals = scenarios.amplitudes + table[step // hold][:, columns].T

@@ -73,7 +73,7 @@ def _from_passing_pairs(loop: ClosedLoop, budget: int) -> Verdict:
             if refuted := _from_vertices(loop, origin, replayed):
                 return refuted
     if cover.stop is None:
-        return Proved(cover.closed)
+        return Proved(cover.closed, (cover.reach,))
     late = "the law's own action was not shown to pass again"
     reason = in_words(cover.stop, problem, steps, late)
     horizon = max(loop.plant.interface.horizon, int(cover.stop.time) + 1)

@@ -1,7 +1,7 @@
 """What a check of safety can find, and the one form in which that is stored and printed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -36,6 +36,11 @@ class Violation:
 @dataclass(frozen=True)
 class Proved:
     pieces: int  # of the initial box
+    # Boxes [2, ·] around the plant's states and all memory, in the sets that each proof followed.
+    reach: tuple[np.ndarray, ...] = field(default=(), compare=False)
+
+    def __add__(self, other: "Proved") -> "Proved":
+        return Proved(self.pieces + other.pieces, self.reach + other.reach)
 
 
 @dataclass(frozen=True)

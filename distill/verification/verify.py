@@ -1,6 +1,7 @@
 """`verify`: from a closed loop to its verdict. A proof that comes soon needs no torch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -41,11 +42,7 @@ def verify(
     of_the_rows = verify_shield(loop, budget)
     if isinstance(of_the_rows, Unknown):
         return Unknown(f"its law is proved, and its shield is not: {of_the_rows.reason}")
-    return (
-        of_the_rows
-        if isinstance(of_the_rows, Refuted)
-        else Proved(verdict.pieces + of_the_rows.pieces)
-    )
+    return of_the_rows if isinstance(of_the_rows, Refuted) else verdict + of_the_rows
 
 
 def verify_shield(loop: ClosedLoop, budget: int) -> Verdict:
@@ -76,7 +73,7 @@ def attempt(
                 return searched
             suspects = None
     if proof.obstacle is None:
-        return Proved(proof.pieces)
+        return Proved(proof.pieces, (proof.reach,))
     if searched is None or (suspects and not proof.doomed):
         searched = search(suspects)
     if not isinstance(searched, Unknown):
@@ -109,8 +106,9 @@ def _search(
 ) -> Refuted | Unknown:
     from distill.verification.falsifier import falsify, rollouts_for
 
+    real = loop.under(replace(loop.law, arithmetic=None)) if loop.law.arithmetic else loop
     trial = falsify(
-        loop, rollouts_for(loop, resolve_device(device)), np.random.default_rng(seed), suspects
+        real, rollouts_for(real, resolve_device(device)), np.random.default_rng(seed), suspects
     )
     if trial.passed:
         held = (

@@ -13,6 +13,7 @@ from distill.verification.reach.budget import OutOfBudget
 from distill.verification.reach.flowpipe import Flowpipe, Segment
 from distill.verification.reach.obligations import Obligations
 from distill.verification.reach.origins import Origin
+from distill.verification.reach.periods import joined_hull
 from distill.verification.reach.problem import MOST_GENERATORS, Problem, Resolution
 from distill.verification.reach.zonotopes import LEAP, ORDER, SETTINGS, SUBSTEP
 
@@ -107,6 +108,7 @@ class Cover:
         self._leaps = steps >= (10 * _LONG if outline else _LONG)  # a leap's tube is wide to draw
         self._longest = 0  # steps that a batch was followed for
         self.closed = self.open = 0  # pieces
+        self.reach = _nothing(problem.loop.moving)  # a box around their sets, after each advance
         self.stop: Stop | None = Stop()  # None once every piece has closed
 
     def rounds(self) -> Iterator[Suspects]:
@@ -228,6 +230,7 @@ class Cover:
         pipe = Flowpipe(problem, starts, self._resolution)
         found, drawn = Obligations.none(len(live), len(self._axes)), []
         finish = np.full(len(live), trial or (np.inf if self._must_settle else self._steps))
+        reach = _nothing(len(live), problem.loop.moving)
         while len(live):
             finish = np.minimum(finish, self._origin.finish(pipe, pieces.cell[live]))
             if not (on := pipe.steps < finish).all():
@@ -243,6 +246,9 @@ class Cover:
             progress("proving", problem.budget.spent, problem.budget.total, detail)
             segment = pipe.advance(min(finish.max(), self._steps) if self._leaps else 0)
             new = segment.obligations
+            low, high = pipe.sets.rough.hull[..., : problem.loop.moving]
+            np.minimum.at(reach[0], live, low)
+            np.maximum.at(reach[1], live, high)
             if self._outline and not trial:
                 drawn.append((pipe.steps, live, segment))
             if pipe.steps >= self._steps and (late := (finish > pipe.steps) & ~new.open).any():
@@ -255,6 +261,9 @@ class Cover:
                 live, finish = live[on], finish[on]
                 pipe.keep(on)
         self._longest = max(self._longest, pipe.steps)
+        if not (trial or found.open.all()):
+            low, high = reach[:, ~found.open]
+            self.reach = joined_hull(self.reach, np.array([low.min(0), high.max(0)]))
         for step, rows, segment in drawn:
             assert self._outline is not None
             self._outline.add(step, segment, ~found.open[rows])
@@ -269,6 +278,11 @@ class Cover:
         corners = np.where(side > 0, high, np.where(side < 0, low, middle))
         steps = min(math.ceil(obligations.time[rows].max()) + 1, self._steps)
         return Suspects(np.vstack([corners, middle]), steps)
+
+
+def _nothing(*shape: int) -> np.ndarray:
+    """Empty boxes [2, *shape]."""
+    return np.array([np.full(shape, np.inf), np.full(shape, -np.inf)])
 
 
 def _stalled(history: list[tuple[int, float, float]]) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distill.core.operations import Extra, Operations
+from distill.laws.arithmetic import RoundedMap
 from distill.verification.reach.curves import CURVES, Curve, power
 from distill.verification.reach.cuts import Cuts
 from distill.verification.reach.rounding import (
@@ -451,16 +452,21 @@ def _affine_bounds(weights: np.ndarray, bias: np.ndarray, bounds: np.ndarray) ->
     return widened(totals, rounding)
 
 
-def _affine_in_float32(weights: np.ndarray, bias: np.ndarray, v: Form) -> Form:
-    """With the rounding of `v`, and of its products' sum in any order. Overflow has no value."""
-    exact, limits = _affine(weights, bias, v), np.finfo(np.float32)
-    inputs, sizes = np.abs(v.range).max(0), np.abs(weights)
-    terms = inputs @ sizes.T + np.abs(bias)
-    error = (inputs.shape[1] + 2) * (
-        float(limits.eps) * terms + float(limits.tiny) * (1 + sizes.sum(1))
-    )
-    error[np.maximum(terms, inputs.max(1, keepdims=True)) > limits.max / 2] = np.nan
-    bounds = widened(exact.bounds, error + EPS * np.abs(exact.bounds))
+def _rounded_affine(rounded: RoundedMap, v: Form) -> Form:
+    """The exact map of the saturated input, with the error of the code that computes it."""
+    if np.isfinite(rounded.saturation).any():
+        v = _clip(v, -rounded.saturation, rounded.saturation)
+    weights, bias, (low, high) = rounded.exact[:, :-1], rounded.exact[:, -1], v.range
+    exact, sizes = _affine(weights, bias, v), np.maximum(np.abs(low), np.abs(high))
+    error = rounded.error_within(sizes) * (1 + EPS + of_sum(weights.shape[1]))
+    terms = sizes @ np.abs(weights).T + np.abs(bias)
+    error[np.maximum(terms, sizes.max(1, keepdims=True)) > rounded.overflow] = np.nan
+    bounds = widened(exact.bounds, error + EPS * np.abs(exact.bounds) * (error > 0))
+    if rounded.keeps_signs:  # so that an action may touch a bound of zero
+        below, above, plus, minus = ~(low >= 0), ~(high <= 0), weights.T > 0, weights.T < 0
+        negative = below @ plus | above @ minus | (bias < 0)
+        positive = above @ plus | below @ minus | (bias > 0)
+        bounds = bounds.clip(np.where(negative, -np.inf, 0), np.where(positive, np.inf, 0))
     return replace(exact, error=exact.error + error, size=exact.size + error, bounds=bounds)
 
 
@@ -513,7 +519,7 @@ FORMS: Operations = {
     "part": lambda v, first, end: v[first:end],
     "scale": _multiply,
     "affine": _affine,
-    "affine in float32": _affine_in_float32,
+    "rounded affine": _rounded_affine,
     "clip": _clip,
     "round": _round,
 }

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from distill.laws.arithmetic import Arithmetic
 from distill.laws.shield import Shield
 from distill.verification.reach.checks import least
 from distill.verification.reach.flowpipe import Flowpipe
@@ -175,8 +176,27 @@ def _cut(problem: Problem, shield: Shield, pairs: Zonotopes) -> Zonotopes:
     sides, rows = np.nonzero(np.isfinite(known))
     inward = 1.0 - 2 * sides
     faces = inward[:, None] * np.eye(known.shape[1])[rows], -inward * known[sides, rows]
-    margins = stack([_margins(shield, seen, z[loop.size :]), FORMS["affine"](*faces, z)])
+    margins = _margins(shield, seen, z[loop.size :])
+    if loop.law.arithmetic:
+        margins = FORMS["add"](margins, _guard_tolerance(loop.law.arithmetic, seen, z[loop.size :]))
+    margins = stack([margins, FORMS["affine"](*faces, z)])
     return pairs.cut(margins, np.arange(len(pairs)), np.ones(margins.middle.shape))
+
+
+def _guard_tolerance(arithmetic: Arithmetic, seen: Form, actions: Form) -> Form:
+    """By how much each row may be below zero where a guard that rounds lets the pair through.
+
+    It is doubled for the sake of `_hull`. On the way from the equilibrium to such a pair, however
+    far off, each point then passes within the tolerance of any box around it and the equilibrium.
+    """
+    assert arithmetic.guard_error is not None
+    sizes = np.abs(stack([seen, actions]).range).max(0)
+    most = 2 * up(
+        sizes @ arithmetic.guard_error[:, :-1].T + arithmetic.guard_error[:, -1], sizes.shape[1]
+    )
+    return Form(
+        None, np.zeros((1, 1, 1)), most, 0 * most, most, np.array([most, most]), np.zeros((1, 1, 1))
+    )
 
 
 def _known_bounds(problem: Problem) -> np.ndarray:
@@ -200,7 +220,7 @@ def _hull(problem: Problem, shield: Shield) -> np.ndarray:
     usual = np.append(problem.scale, np.abs(local.K) @ problem.scale + 1) + np.abs(rest)
     far = np.where(np.isfinite(known), known, np.outer([-1, 1], _FAR * usual))
     hull = far
-    for _ in range(2):  # the first result is only as exact as the far box allows
+    for _ in range(3 if loop.law.arithmetic else 2):  # each is only as exact as the last allows
         pairs = Zonotopes.boxes(hull[:1], hull[1:], np.arange(len(rest)))
         ends = _cut(problem, shield, pairs).region.variables().range_toward(np.inf, -np.inf)
         hull = np.sort(ends[:, 0], 0)

@@ -37,6 +37,9 @@ class Proof:
         self.restless = False  # whether that is for want of a safe and stable equilibrium
         self.starved = False  # or for want of a budget in which to find invariant sets
         self.covered = self.pieces = 0  # the steps for which everything holds all the same
+        self.reach = loop.initial[
+            :, : loop.moving
+        ]  # a box [2, ·] around the moving entries of its sets
         self._patience, self._slow = _PATIENCE * usual_budget(loop), False
         self._closing = False  # whether most of the pieces so far have closed
 
@@ -78,6 +81,7 @@ class Proof:
             self._closing = cover.closed > cover.open
             yield suspects
         self.covered, self.pieces = cover.stop.covered if cover.stop else steps, cover.closed
+        self.reach = cover.reach
         if not self.doomed:
             late = "the enclosure had not come to the equilibrium by then"
             self.obstacle = in_words(cover.stop, problem, steps, late) if cover.stop else None

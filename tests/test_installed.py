@@ -69,6 +69,7 @@ def test_it_runs_beside_someone_elses_envs_and_cli(tmp_path):
         "docs/python.md",
         "docs/synthify.md",
         "docs/shield.md",
+        "docs/deploying.md",
     ],
 )
 @pytest.mark.slow

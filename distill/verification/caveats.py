@@ -26,7 +26,7 @@ def warn_of_caveats(loop: ClosedLoop, safe: bool) -> None:
     if plant.linear and plant.endless and (growing := _unchecked_growth(loop)):
         warn(
             f"{', '.join(growing)} has no bound, and grows without limit. Once it overflows, "
-            "every action is NaN. Give it a safe bound, or leave it out of the plant."
+            "the law has no action. Give it a safe bound, or leave it out of the plant."
         )
     dt = None if plant.continuous else plant.interface.dt
     if safe and dt and (failure := _continuous_failure(loop)):

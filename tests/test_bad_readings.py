@@ -109,10 +109,11 @@ def test_in_c_too_even_if_no_status_is_looked_at():
     assert run_c(body) == 0
 
 
-def test_the_safe_action_can_be_chosen():
-    exported(case("plain")[0], "double")
+def test_the_safe_action_can_be_chosen_within_the_limits():
+    law = case("plain")[0]
+    exported(replace(law, action=Actions.box(*np.outer([-9, 9], 1 + 0 * law.bias))), "double")
     body = "pole_real x[POLE_STATES] = {NAN}, u[POLE_ACTIONS]; pole_act(x, u); return (int)u[0];"
-    assert run_c(body, top="#define POLE_SAFE_ACTION {7}") == 7
+    assert [run_c(body, top=f"#define POLE_SAFE_ACTION {{{u}}}") for u in (7, 99)] == [7, 9]
 
 
 def test_a_finite_reading_that_overflows_a_sum_is_a_fault_too():
@@ -120,6 +121,16 @@ def test_a_finite_reading_that_overflows_a_sum_is_a_fault_too():
     law.weights[0, :2], y = [4, -4], np.full((1, y.shape[1]), 1e308)
     status, actions, _ = OnTheHost(exported(law, "double"))(y)
     assert status.all() and (actions == safe).all()
+    for functions in (python_of(law, False), python_of(law, True)):
+        actions, _, status = functions.step(y, None, return_status=True)
+        assert status.all() and (actions == safe).all()
+
+
+@pytest.mark.parametrize("kind", ["regions", "discrete regions"])
+def test_so_is_a_gates_score_that_overflows(kind):
+    law, safe, y = case(kind)
+    law.gate[:, 0], y = 1e300, y[-1:] + 1e10 * np.eye(y.shape[1])[0]
+    assert (OnTheHost(exported(law, "double"))(y).actions[:, : np.size(safe)] == safe).all()
     for functions in (python_of(law, False), python_of(law, True)):
         actions, _, status = functions.step(y, None, return_status=True)
         assert status.all() and (actions == safe).all()

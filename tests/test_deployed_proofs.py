@@ -111,6 +111,30 @@ def test_double_keeps_a_proof_that_touches_zero_or_lets_a_state_run_free():
             assert "safety: proved" in exported(law, precision).read_text()
 
 
+def test_double_keeps_a_proof_in_which_the_action_is_a_copy_that_touches_its_bound():
+    text = requiring(linear_toml([[0]], [[0]]), "u0 <= 1", "during = [0, 3]")
+    law = proved(controller_for(write("p.toml", text), [[-1, 0]]))
+    assert "safety: proved" in exported(law, "double").read_text()
+
+
+@pytest.mark.slow
+def test_a_sampled_law_whose_readings_grow_for_ever_needs_double():
+    text = """horizon = 50
+        states.lead = { dynamics = "lead + 1", initial = [0, 0] }
+        states.follower = { dynamics = "follower + u", initial = [-1, 1] }
+        actions.u.limits = [-5, 5]"""
+    plant = write("p.toml", requiring(text, "abs(lead - follower) <= 4"))
+    law = replace(proved(controller_for(plant, [[0.5, -0.5, 0]])), safety="sampled")
+    with pytest.raises(DistillError, match=r'grows without bound.*with `precision="double"`\.'):
+        exported(law, "fixed")
+
+
+def test_numpys_print_options_change_no_coefficient():
+    law = replace(pressure(), safety="unchecked", env={}, bias=np.array([3039765.0]))
+    with np.printoptions(legacy="1.13"):
+        assert "{3039765.0f}" in exported(law, "float").read_text()
+
+
 def test_a_claim_that_is_lost_in_real_numbers_too_is_dropped_and_not_blamed_on_rounding():
     law = proved(controller_for(write("p.toml", linear_toml([[1.5]], [[1]], safe=2)), [[0.1, 0]]))
     for precision in ("double", "float", "fixed"):

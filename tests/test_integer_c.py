@@ -15,6 +15,7 @@ import distill
 from benchmarks.compiled import STRICT, Header, OnTheHost
 from benchmarks.cortex_m0 import Firmware, OnCortexM0, missing_tools
 from distill.core.spaces import Actions
+from distill.exporting.c.syntax import array
 from distill.laws.controller import law_of
 from distill.verification.deployed import Deployment
 from tests.deploying import KINDS, continuous_kinds, every_kind, exported, proved, random_controller
@@ -71,7 +72,7 @@ def test_the_sanitiser_would_notice():
 def test_the_integer_functions_hold_no_floating_point():
     law, _ = random_controller(0, **KINDS["everything"])
     text = exported(law, "fixed").read_text()
-    code = re.sub(r"(?s)/\*.*?\*/|#define[^\n]*", "", text)
+    code = re.sub(r"(?s)/\*.*?\*/|#define[^\n]*", "", text.replace("\\\n", ""))
     assert not re.search(r"float|double|\d\.\d|malloc", code)
     assert re.findall("#include (.*)", text) == ["<stdint.h>"]
 
@@ -153,6 +154,25 @@ def test_the_integers_give_the_librarys_actions(kind):
         assert np.abs(off).max() < 1e-3 and (found.status == ~law.passes(y, proposed)).all()
 
 
+@pytest.mark.parametrize("precision", ["float", "fixed"])
+@pytest.mark.parametrize("kind", ["regions", "everything"])
+def test_the_region_is_the_librarys(kind, precision):
+    law, sizes = random_controller(0, **KINDS[kind])
+    header = Header(exported(law, precision))
+    y = np.random.default_rng(0).normal(size=(30, header.n)) * sizes[: header.n]
+    x = header.counts(y, header.x_scale).astype(header.dtype)
+    call = "pole_memory m; pole_reset(&m, x[i]); k = pole_region(&m, x[i]);"
+    source = f"""#include <stdio.h>
+        #include "{precision}/pole.h"
+        static const pole_real x[30][POLE_STATES] = {array(x)};
+        int main(void) {{ for (int i = 0, k; i < 30; ++i) {{
+            {call if law.memory else "k = pole_region(x[i]);"} printf("%d ", k); }} }}"""
+    subprocess.run(["gcc", *STRICT, *SANITISED, write("m.c", source), "-o", "m"], check=True)
+    regions = law.region(np.hstack([y, law_of(law).first_memory(y)]) if law.memory else y)
+    assert list(map(int, subprocess.check_output("./m").split())) == regions.tolist()
+    assert len(set(regions)) > 1
+
+
 class TestScales:
     def test_a_sensor_is_counted_in_its_resolution_and_the_safe_box_does_not_saturate(self):
         law = shared_fit("pendulum_rig", goal="safe", device="cpu")
@@ -191,6 +211,37 @@ class TestScales:
         off = np.abs(found.actions * compiled.u_scale - law.step(y, np.zeros((999, 2)))[0])
         assert error / 20 < off.max() <= error
 
+    def test_with_no_plant_the_ranges_are_those_of_its_data(self):
+        """The terms nearly cancel, so the law alone would not tell."""
+        rng = np.random.default_rng(0)
+        pressures = 101_325 + 50 * rng.normal(size=(400, 2))
+        log = np.column_stack([pressures, pressures @ [0.5, -0.5]])
+        np.savetxt("log.csv", log, delimiter=",", header="inlet,outlet,u", comments="")
+        distill.fit(data="log.csv", output="c.json")
+        compiled = OnTheHost(exported("c.json", "fixed"))
+        found = compiled(compiled.counts(pressures, compiled.x_scale))
+        assert not found.status.any()
+        np.testing.assert_allclose(found.actions * compiled.u_scale, log[:, 2:], atol=0.01)
+
+    @pytest.mark.parametrize("unit", [1e-8, 1e8])
+    def test_with_no_data_either_they_follow_the_readings_units(self, unit):
+        law, sizes = random_controller(1, discrete=True)
+        law = replace(law, weights=law.weights / unit)
+        compiled = OnTheHost(exported(law, "fixed"))
+        y = np.random.default_rng(0).normal(size=(300, compiled.n)) * sizes[:-3] * unit
+        found = compiled(compiled.counts(y, compiled.x_scale))
+        assert not found.status.any() and (found.actions[:, 0] == law(y)).all()
+
+    def test_the_macro_rounds_and_saturates_a_real_reading(self):
+        exported(random_controller(1)[0], "fixed")
+        counts = {"0.3": 3, "-0.26": -3, "0.04f": 0, "1e9": MOST, "-1e9": LEAST, "NAN": LEAST}
+        checks = " && ".join(f"POLE_COUNT({value}, 0.1) == {k}" for value, k in counts.items())
+        source = (
+            f'#include <math.h>\n#include "fixed/pole.h"\nint main(void) {{ return !({checks}); }}'
+        )
+        subprocess.run(["gcc", *STRICT, *SANITISED, write("m.c", source), "-o", "m"], check=True)
+        assert subprocess.run("./m").returncode == 0
+
     def test_a_law_of_zeros_and_one_with_no_limits_are_exported(self):
         law, _ = random_controller(1)
         free = replace(law, action=Actions.unbounded(law.action.size))
@@ -200,6 +251,16 @@ class TestScales:
             within = x.clip(-compiled.numbers("X_LIMIT"), compiled.numbers("X_LIMIT"))
             off = compiled(x).actions * compiled.u_scale - each(within * compiled.x_scale)
             assert (np.abs(off) <= 8 * compiled.u_scale).all()
+
+    @pytest.mark.parametrize("limits", [[-np.inf, np.inf], [100, np.inf], [-1e300, 1e300]])
+    @pytest.mark.filterwarnings("error")
+    def test_only_its_own_limits_clip_an_action(self, limits):
+        law = controller_for(write("p.toml", linear_toml([[1]], [[1]], limit=np.inf)), [[-0.9, 0]])
+        law = replace(law, action=Actions.box(*limits))
+        compiled = OnTheHost(exported(law, "fixed", self_test="test.c"))
+        x = compiled.numbers("X_LIMIT") * np.array([[-1], [0.99]])
+        actions = compiled(x).actions * compiled.u_scale
+        np.testing.assert_allclose(actions, law(x * compiled.x_scale), rtol=1e-6)
 
 
 @needs_arm
@@ -234,11 +295,15 @@ class TestSelfTest:
     def test_it_passes_and_notices_a_wrong_coefficient(self, kind, precision):
         law, _ = random_controller(4, **KINDS[kind])
         path = exported(law, precision, self_test=f"{precision}/test.c")
-        assert self.status(precision, "-march=native", "-ffp-contract=fast") == 0
+        flags = "-march=native", "-ffp-contract=fast", "-DPOLE_SAFE_ACTION={1}"
+        assert self.status(precision, *flags) == 0
         text = path.read_text()
-        path.write_text(
-            re.sub(r"(pole_W\[[^=]*=[\s{]*)(-?)", lambda m: m[1] + "-" * (not m[2]), text, count=1)
+        text = re.sub(
+            r"(pole_W\[[^=]*=[\s{]*)(-?)", lambda m: m[1] + "-" * (not m[2]), text, count=1
         )
+        if law.action.discrete:  # a choice hides most of its scores, so this takes a larger fault
+            text = text.replace("sum += pole_product", "sum -= pole_product")
+        path.write_text(text)
         assert self.status(precision, compiler=["g++", "-xc++"]) > 0
 
     def test_it_notices_a_build_that_lets_a_nan_through(self):

@@ -226,6 +226,7 @@ class Figures:
     descent: Descent | None = None
     obstacles: list[str] | None = None  # where no law is safe: without any one of them, one is
     memory_reasons: list[str] | None = None  # sentences on why the law has the memory it has
+    reading_bounds: list[list[float]] | None = None  # [2, n] in the data, where there is no plant
     seconds: float | None = None
     interrupted: bool | None = None
 
@@ -269,6 +270,7 @@ _UNDER_ONE_KEY = (
     "switching",
     "obstacles",
     "memory_reasons",
+    "reading_bounds",
     "seconds",
     "interrupted",
 )

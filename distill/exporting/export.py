@@ -1,5 +1,6 @@
 """`export`: write a controller in the format that a file's extension asks for. Needs no torch."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -48,10 +49,16 @@ def export(
     write with it. A claim of safety is checked again. For code, that is with its rounding, and it
     is an error if the claim holds only without.
     """
+    if not isinstance(self_test, str | os.PathLike | None):
+        raise DistillError("--self-test takes the name of a .c file.")
     path, test = Path(output), None if self_test is None else Path(self_test)
     suffix = format_of(path, FORMATS)
     if precision not in _PRECISIONS.get(suffix, ["double"]):
-        raise DistillError("--precision is double, or for a C header float or fixed.")
+        raise DistillError(
+            f"--precision {precision} is for a C header, not for {suffix}."
+            if precision in get_args(Precision)
+            else f"--precision is double, float or fixed; got {precision!r}."
+        )
     if test:
         check_self_test(path, test)
     with writing(path, test):

@@ -55,7 +55,8 @@ def _step(y, memory, choose, return_status):
     u = choose(x, u)
     following = np.concatenate([x, u], axis=-1) @ UPDATE[:, :-1].T + UPDATE[:, -1]
     good &= _finite(following)
-    u, memory = np.where(good, u, SAFE_ACTION), np.where(good, following, memory)
+    u = np.where(good, u, np.clip(SAFE_ACTION, U_MIN, U_MAX))
+    memory = np.where(good, following, memory)
     memory = None if np.isnan(memory).all() else memory
     return (u, memory, ~good[..., 0]) if return_status else (u, memory)
 
@@ -108,8 +109,9 @@ def region(x):
     return np.argmax(np.asarray(x, dtype=float) @ GATE.T + GATE_BIAS, axis=-1)
 '''
 _OUTPUTS_BY_REGION = """k = region(x)
-    outputs = (W[k] @ x[..., None])[..., 0] + b[k]"""
-_CLIPPED = "np.where(good, np.clip(outputs, U_MIN, U_MAX), SAFE_ACTION)"
+    outputs = (W[k] @ x[..., None])[..., 0] + b[k]
+    outputs = np.where(_finite(x @ GATE.T + GATE_BIAS), outputs, np.nan)"""
+_CLIPPED = "np.clip(np.where(good, outputs, SAFE_ACTION), U_MIN, U_MAX)"
 _CHOICE = "np.where(good[..., 0], np.argmax(outputs, axis=-1) + {start}, SAFE_ACTION)[()]"
 
 

@@ -24,6 +24,7 @@ from distill.fitting.context import Context
 from distill.fitting.match.anchor import anchor_along
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples, correlation
+from distill.fitting.measuring import bounds_of
 from distill.fitting.regions.scheduling import schedule
 from distill.fitting.request import Request
 from distill.fitting.sensors import choose_sensors
@@ -137,6 +138,7 @@ def fit_log(
         work=Work(context.used, 0),
         teacher_name=name,
         switching=Switching(shares.tolist()) if law.switches else None,
+        reading_bounds=bounds_of(states),
     )
     controller = controller_of(
         law,

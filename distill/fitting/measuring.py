@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from distill.core.seeds import report_seeds
 from distill.core.settings import FitSettings
@@ -73,6 +74,11 @@ def measure_change(
     return _completed(task, goal, found, data, figures)
 
 
+def bounds_of(states: Tensor) -> list[list[float]]:
+    """The least and the greatest [2, n] of states [N, n]."""
+    return [states.amin(0).tolist(), states.amax(0).tolist()]
+
+
 def _fresh_seeds(task: Task, settings: FitSettings) -> np.ndarray:
     return report_seeds(settings.seed, settings.eval_episodes or task.sizes.evaluating)
 
@@ -100,5 +106,6 @@ def _completed(
             descent=found.descent,
             obstacles=found.obstacles,
             memory_reasons=found.memory_reasons,
+            reading_bounds=None if task.plant else bounds_of(data.episodes.trace.states),
         ),
     )

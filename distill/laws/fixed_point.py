@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distill.core.errors import DistillError
 from distill.laws.arithmetic import Arithmetic, RoundedMap
 from distill.laws.law import Law
 from distill.laws.shield import Shield
@@ -19,6 +18,10 @@ SHARE_BITS = 30  # of the guard's way from the law's action to the proposal
 INT32_MAX = (1 << 31) - 1
 _LARGEST_SUM = 1 << 60  # so that twice the difference of two, which the guard takes, fits too
 _OF_THIS_FILE = 2.0**-48  # its own rounding in float64, as a share of each term
+
+
+class TooWideForIntegers(Exception):
+    """One count of an input is worth more than 2³¹ of a result."""
 
 
 class Counts(NamedTuple):
@@ -55,12 +58,11 @@ class IntegerMap(NamedTuple):
         units = np.append(inputs.scales, 1) / scales[:, None]
         in_counts = matrix * units
         largest_sum = (np.abs(in_counts) @ np.append(inputs.limits, 1)).max()
-        with np.errstate(divide="ignore"):
-            room = min(
-                (INT32_MAX - 1) / np.abs(in_counts[:, :-1]).max(), _LARGEST_SUM / 2 / largest_sum
-            )
+        room = min(
+            (INT32_MAX - 1) / np.abs(in_counts[:, :-1]).max(), _LARGEST_SUM / 2 / largest_sum
+        )
         if not room >= 1:
-            raise DistillError("Its coefficients differ too much in size for 32-bit integers.")
+            raise TooWideForIntegers
         shift = int(np.log2(min(room, _LARGEST_SUM / 2)) - 1e-9 * (room > 2))
         integers = np.rint(np.ldexp(in_counts, shift))
         stored = np.ldexp(integers, -shift) / units
@@ -110,6 +112,7 @@ class FixedPoint:
     shield: IntegerMap | None
 
     @classmethod
+    @np.errstate(over="ignore", divide="ignore")
     def of(
         cls, law: Law, shield: Shield | None, ranges: np.ndarray, resolutions: np.ndarray
     ) -> "FixedPoint":
@@ -120,10 +123,15 @@ class FixedPoint:
         readings = _reading_counts(ranges[:n], resolutions, unread)
         gains = np.maximum(FULL_SCALE // readings.limits, 1)
         widened = Counts(readings.scales / gains, readings.limits * gains, readings.errors)
-        memory, actions = _exact_counts(ranges[n:-m]), _exact_counts(ranges[-m:])
+        memory = _exact_counts(ranges[n:-m])
         known = widened.joined(memory)
 
         rows = law.blocks[:, 1:].reshape(law.regions * m, -1) if law.switches else law.matrix
+        # Only its own limits clip the law, whatever it reads.
+        largest = (np.abs(rows) @ np.append(known.scales * known.limits, 1)).reshape(-1, m).max(0)
+        needed = np.max([ranges[-m:], largest, np.abs(np.clip(0, *law.actions.limits))], 0)
+        limits = np.abs(law.actions.limits).max(0)
+        actions = _exact_counts(np.where(limits > 0, np.minimum(needed, limits), needed))
         if law.actions.discrete:
             outputs = IntegerMap.of_scores(rows, known)
         else:

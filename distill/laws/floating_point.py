@@ -51,6 +51,10 @@ def _error(matrix: np.ndarray, number_type: str, more_roundings: int = 0) -> np.
     sizes, eps, tiny = np.abs(stored), float(numbers.eps), float(numbers.tiny)
     reads = matrix[:, :-1].any(1)  # a row that does not is its bias, with no operation on it
     roundings = reads * (np.count_nonzero(stored, axis=1) + 1 + more_roundings)
+    if number_type == "float64" and not more_roundings:
+        # A copy of one input is exact. The input's own rounding takes it past no bound that is a
+        # double, and is less than what a proof allows for its own.
+        roundings *= ~((np.count_nonzero(stored, axis=1) == 1) & (sizes.sum(1) == 1))
     error = np.abs(stored - matrix) + sizes * ((sizes < tiny) + eps * roundings[:, None])
     error[:, -1] += 2 * roundings * tiny * (1 + sizes[:, :-1].sum(1))
     return np.asarray(error)

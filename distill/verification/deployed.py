@@ -1,6 +1,7 @@
 """A controller's claim, checked again for the code that is to run it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, get_args
@@ -10,7 +11,7 @@ import numpy as np
 from distill.core.errors import DistillError, warn
 from distill.laws.arithmetic import Arithmetic
 from distill.laws.controller import Controller, law_of
-from distill.laws.fixed_point import FixedPoint
+from distill.laws.fixed_point import FixedPoint, TooWideForIntegers
 from distill.laws.floating_point import floating_point
 from distill.loops.closed_loop import ClosedLoop
 from distill.plants.plant import Plant
@@ -22,7 +23,14 @@ from distill.verification.envelope import extreme_scenarios
 from distill.verification.reach.budget import usual_budget
 from distill.verification.reach.proof import Proof
 from distill.verification.replay import refute
-from distill.verification.scales import guessed_box, guessed_ranges, ranges_for, usual_box
+from distill.verification.scales import (
+    box_of_data,
+    guessed_box,
+    guessed_ranges,
+    ranges_around,
+    ranges_for,
+    usual_box,
+)
 from distill.verification.stored import Checked, check_stored, claims_safety, loop_on, runs_at_dt_of
 from distill.verification.verdicts import Proved, Statement, Unknown, Verdict, safety_of
 from distill.verification.verify import verify
@@ -71,7 +79,18 @@ class Deployment:
         """[2, n + k + m], in which its readings, memory and actions usually are."""
         if self._has_a_plant:
             return usual_box(self._loop_in(None))
-        return guessed_box(law_of(self.controller))
+        law, readings = law_of(self.controller), self._readings_in_its_data
+        return guessed_box(law) if readings is None else box_of_data(law, readings)
+
+    @cached_property
+    def _readings_in_its_data(self) -> np.ndarray | None:
+        """Their bounds [2, n], unless its file is old or edited."""
+        controller = self.controller
+        stored = controller.metrics.get("reading_bounds")
+        with suppress(ValueError, TypeError):
+            bounds = np.array(stored, float).reshape(2, controller.weights.shape[-1])
+            return bounds if (np.abs(bounds) < 1e100).all() else None
+        return None
 
     @cached_property
     def _real(self) -> Checked:
@@ -110,12 +129,18 @@ class Deployment:
         choices, resolutions = [guessed_ranges(law)], np.zeros(len(self.controller.state_names))
         if self._has_a_plant:
             verdict = self._real.verdict
-            proved = verdict.reach if isinstance(verdict, Proved) else ()
-            choices = ranges_for(self._loop_in(None), self.box, proved)
+            reach = verdict.reach if isinstance(verdict, Proved | Unknown) else ()
+            choices = ranges_for(self._loop_in(None), self.box, reach)
             resolutions = self._plant.sensors.resolution if self._plant.sensors else resolutions
+        elif self._readings_in_its_data is not None:
+            choices = ranges_around(law, self.box, choices[0])
+        found = []
         for ranges in choices:
-            integers = FixedPoint.of(law, shield, ranges, resolutions)
-            yield Code(integers.arithmetic, integers)
+            with suppress(TooWideForIntegers):
+                found.append(FixedPoint.of(law, shield, ranges, resolutions))
+        if not found:
+            raise DistillError("Its coefficients differ too much in size for 32-bit integers.")
+        yield from (Code(integers.arithmetic, integers) for integers in found)
 
     def _attempts(self, precision: Precision, safety: str) -> Iterator[tuple[Code, Verdict]]:
         for code in self._codes(precision):
@@ -132,6 +157,8 @@ class Deployment:
         sampled = Unknown(self._real.verdict.reason, sampled=True)
         if loop.law.arithmetic.number_type == "float64":
             return sampled
+        if self._real.verdict.drifts:
+            return Unknown("something that the law reads grows without bound")
         steps = max(loop.plant.steps_to_prove, _HORIZONS * loop.plant.interface.horizon)
         until = min(steps, _MOST_STEPS)
         return refute(loop, extreme_scenarios(loop, until), steps, until) or sampled

@@ -34,6 +34,8 @@ class Trial:
     margins: np.ndarray  # [S, K], as the kernel saw them
     fails_at: np.ndarray  # [S], the step, or inf
     long_enough: bool  # for the loop's own time scales
+    reach: tuple[np.ndarray, ...] = ()  # as in an `Unknown`, and so is the next
+    drifts: bool = False
 
     @property
     def failed(self) -> np.ndarray:
@@ -99,7 +101,7 @@ def falsify(
             return trial
         spreading = plant.endless and spread.goes_on(final, steps, last=steps >= most)
         if (settled := steps >= needed and not spreading) or steps >= most:
-            return replace(trial, long_enough=settled)
+            return replace(trial, long_enough=settled, reach=(spread.reach,), drifts=spread.drifts)
         extremes = np.append(final.argmin(0), final.argmax(0))
         kept = np.append(
             lowest(found, _affordable(loop, longer) // 2), np.arange(len(worst), len(seeds))

@@ -10,6 +10,7 @@ import numpy as np
 from distill.laws.law import Law
 from distill.loops.closed_loop import ClosedLoop
 from distill.loops.linearisation import natural_scale
+from distill.plants.intervals import INTERVALS
 from distill.sim.runs import simulate
 from distill.verification.envelope import extreme_scenarios
 from distill.verification.reach.forms import FORMS
@@ -21,7 +22,7 @@ _STILL = 1e-13  # of its size: an entry that varies less than this does so only 
 _DIVERGED = 1e3  # times a state's natural scale
 _MOST_STEPS = 2000
 _BEYOND_A_SWING = 256  # times the value whose term alone would take an action to its limit
-_WITH_NO_CLUE = 2.0**14  # which leaves 16 bits after the binary point
+_NO_LIMIT = 64  # stands for the limit of an action or a score that has none
 
 
 @np.errstate(all="ignore")
@@ -45,56 +46,62 @@ def usual_box(loop: ClosedLoop) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def ranges_for(
-    loop: ClosedLoop, usual: np.ndarray, proved: Sequence[np.ndarray]
+    loop: ClosedLoop, usual: np.ndarray, reached: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
     """Two choices of the magnitudes [n + k + m] at which to saturate, the wider first.
 
-    Both hold the `usual_box` and the `proved` boxes of states, with room to spare. The wide ones
-    also hold the safe box and the actions' limits, unless those are vastly larger.
+    Both hold the `usual_box` and the boxes of states that a verdict `reached`, with room to spare.
+    The wide ones also hold the safe box and the actions' limits, unless those are vastly larger.
     """
-    law = loop.law
-    guessed = guessed_ranges(law)
-    box = _hull(np.vstack([usual, *(_seen_within(loop, states) for states in proved)]))
-    m, middle, radius = law.actions.size, np.abs(box.mean(0)), np.ptp(box, axis=0) / 2
+    box = _hull(np.vstack([usual, *(_seen_within(loop, states) for states in reached)]))
     safe = np.full((2, loop.moving), np.nan)
     safe[:, : loop.plant.states] = loop.plant.safe.bounds
     natural = natural_scale(loop)[: loop.moving] * [[-1], [1]]
     stated = np.abs(_seen_within(loop, np.where(np.isfinite(safe), safe, natural))).max(0)
+    return ranges_around(loop.law, box, stated)
+
+
+@np.errstate(all="ignore")
+def ranges_around(law: Law, box: np.ndarray, stated: np.ndarray) -> list[np.ndarray]:
+    """The same choices, around a box [2, n + k + m]. The wide ones reach for those `stated`."""
+    m, middle, radius = law.actions.size, np.abs(box.mean(0)), np.ptp(box, axis=0) / 2
+    guessed, stated = guessed_ranges(law), stated.copy()
     limits = np.abs(law.actions.limits).max(0)
     stated[-m:] = np.where(np.isfinite(limits), limits, stated[-m:])
     stated[~(stated > 1e-100) | (stated > 1e100)] = np.nan
     wide = np.fmin(np.fmax(stated, middle + _WIDE * radius), middle + _WIDEST * radius)
     moves = radius > np.maximum(_STILL * middle, 1e-100)
-    found = [
+    return [
         np.where(moves, each, np.fmax(np.where(stated > 0, stated, guessed), 2 * middle))
         for each in (wide, middle + _NARROW * radius)
     ]
-    for ranges in found:
-        ranges[-m:] = np.minimum(ranges[-m:], np.where(limits > 0, limits, np.inf))
-    return found
 
 
 @np.errstate(all="ignore")
 def guessed_ranges(law: Law) -> np.ndarray:
-    """From the law alone, where it has no plant: an input saturates only far beyond where its own
-    term outweighs an action's limits and bias, or the range of an entry of memory."""
+    """From the law alone: an input saturates only far beyond where its own term outweighs a row's
+    limit and bias, or the range of an entry of memory."""
     k, limits = len(law.memory_names), np.abs(law.actions.limits).max(0)
-    rows = np.abs(law.blocks[:, 1:] if law.switches else law.matrix[None])
-    swings = np.where(limits > 0, limits + rows[..., -1], np.inf)[..., None] / rows[..., :-1]
-    ranges = _BEYOND_A_SWING * swings.min((0, 1))
-    if law.switches:  # a gate has no units to go by
-        ranges = np.where(law.gate.weights.any(0), np.minimum(ranges, _WITH_NO_CLUE), ranges)
+    limited = (limits > 0) & np.isfinite(limits)
+    rows = np.abs(law.matrix).reshape(law.regions, -1, law.matrix.shape[1])
+    sizes = np.append([_NO_LIMIT] * law.switches, np.where(limited, limits, _NO_LIMIT))
+    ranges = _BEYOND_A_SWING * ((sizes + rows[..., -1])[..., None] / rows[..., :-1]).min((0, 1))
     for _ in range(k):
         assert law.memory is not None
         fed = ranges[-k:, None] / np.abs(law.memory.update[:, : len(ranges)])
-        ranges = np.where(np.isfinite(ranges), ranges, fed.min(0))
-    ranges = np.where(np.isfinite(ranges), ranges, _WITH_NO_CLUE).clip(1e-100, 1e100)
-    outputs = (rows @ np.append(ranges, 1)).max(0).clip(1e-100, 1e100)
-    return np.append(ranges, np.where((limits > 0) & np.isfinite(limits), limits, outputs))
+        ranges = np.where(np.isfinite(ranges), ranges, np.fmin.reduce(fed))
+    ranges = np.where(np.isfinite(ranges), ranges, _BEYOND_A_SWING * _NO_LIMIT).clip(1e-100, 1e100)
+    return np.append(ranges, sizes[-len(limits) :].clip(1e-100, 1e100))
+
+
+def box_of_data(law: Law, readings: np.ndarray) -> np.ndarray:
+    """In place of the `usual_box`, from bounds [2, n] on the readings of a law with no memory."""
+    outputs = [INTERVALS["affine"](*piece, readings) for piece in law.pieces]
+    return np.hstack([readings, law.actions.clip(_hull(np.vstack(outputs)))])
 
 
 def guessed_box(law: Law) -> np.ndarray:
-    """In place of the `usual_box`, where there is no plant."""
+    """In place of the `usual_box`, where there is neither a plant nor data."""
     ranges, m = guessed_ranges(law), law.actions.size
     ranges[:-m] /= _BEYOND_A_SWING
     return np.outer([-1, 1], ranges)

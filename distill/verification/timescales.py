@@ -48,6 +48,15 @@ class Spread:
         self._causes[: loop.size] = structure.drives(matter) | (
             structure.fed_back & (not plant.sensed)
         )
+        self._read = np.zeros(first.shape[1], bool)
+        self._read[loop.moving - len(loop.law.memory_names) : loop.moving] = True
+        self._read[loop.size : loop.size + seen] = loop.law.reads
+        self.drifts = False  # whether something that the law reads went on in the latest run
+
+    @property
+    def reach(self) -> np.ndarray:
+        """A box [2, ·] around the loop's moving entries, where the runs began and ended."""
+        return self._seen[:, : self._loop.moving]
 
     @np.errstate(all="ignore")
     def _features(self, states: np.ndarray) -> np.ndarray:
@@ -66,6 +75,7 @@ class Spread:
         self._seen = np.stack(
             [np.minimum(seen[0], final.min(0)), np.maximum(seen[1], final.max(0))]
         )
+        self.drifts = bool(((growth > noticeable).any(0) & self._read).any())
         watched = self._bounded | (self._causes & (not last))
         return bool(((growth > noticeable).any(0) & watched).any())
 

@@ -60,6 +60,10 @@ class Unknown:
     restless: bool = False  # whether the loop lacks a safe and stable equilibrium
     sampled: bool = False  # whether no scenario failed in runs that were long enough for the loop
     starved: bool = False  # whether the budget ran out before any piece was followed
+    # Where it is sampled: boxes as in `Proved`, and whether something that the law reads was still
+    # moving outward in the longest run.
+    reach: tuple[np.ndarray, ...] = field(default=(), compare=False)
+    drifts: bool = False
 
 
 Verdict = Proved | Refuted | Unknown

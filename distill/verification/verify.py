@@ -78,9 +78,13 @@ def attempt(
         searched = search(suspects)
     if not isinstance(searched, Unknown):
         return searched
-    reason = f"{proof.obstacle}; {searched.reason}"
-    return Unknown(
-        reason, proof.covered, proof.pieces, proof.restless, searched.sampled, proof.starved
+    return replace(
+        searched,
+        reason=f"{proof.obstacle}; {searched.reason}",
+        covered=proof.covered,
+        pieces=proof.pieces,
+        restless=proof.restless,
+        starved=proof.starved,
     )
 
 
@@ -116,7 +120,8 @@ def _search(
             if loop.signals and loop.plant.continuous
             else ""
         )
-        return Unknown(f"no simulated start failed in {trial.steps:,} steps{held}", sampled=True)
+        reason = f"no simulated start failed in {trial.steps:,} steps{held}"
+        return Unknown(reason, sampled=True, reach=trial.reach, drifts=trial.drifts)
     if not trial.failed.any():
         return Unknown(f"the loop is too slow for {trial.steps:,} steps to tell")
     soonest, step = (

@@ -19,7 +19,7 @@ static inline int pole_best_region(const pole_real *known) {
     int best = 0, k;
     for (k = 0; k < POLE_REGIONS; ++k) {
         const pole_sum score = pole_dot(pole_gate_bias[k], pole_gate[k], known, POLE_INPUTS);
-        if (k == 0 || score > highest) { highest = score; best = k; }
+$unless_finite        if (k == 0 || score > highest) { highest = score; best = k; }
     }
     return best;
 }
@@ -31,8 +31,15 @@ static inline pole_sum pole_margin(pole_sum part, int row, const pole_real *u) {
 }
 """
 ABOUT_REGION = """
-/* Returns the region in force, the first with the highest score, at the readings x. Any memory
-   follows those in x. */"""
+/* Returns the region in force at the readings x: the first with the highest score. */"""
+REGION_WITH_MEMORY = """
+static inline int pole_region(const pole_memory *m, const pole_real *x) {
+    pole_real known[POLE_INPUTS] = {0};
+    pole_memory copy = *m;
+    pole_join(&copy, x, known);
+    return pole_best_region(known) % POLE_REGIONS;
+}
+"""
 ABOUT_GUARD = """
 /* Writes the actions to apply into u, and returns whether it stepped in. A proposal that passes is
    applied. Otherwise, if the law's action passes, the action goes from that toward the proposal as

@@ -1,5 +1,7 @@
 """The tables and functions of a header in float or double."""
 
+import re
+
 import numpy as np
 
 from distill.exporting.c import common
@@ -25,14 +27,18 @@ static inline int pole_finite(const pole_real *values, int count) {
 /* Returns 0 if all the readings x are finite, and else 1. */
 static inline int pole_status(const pole_real *x) { return !pole_finite(x, POLE_STATES); }
 """
+_UNLESS_FINITE = (
+    "        if (!pole_finite(&score, 1)) return POLE_REGIONS; /* which is a fault */\n"
+)
 _REGION = """
-static inline int pole_region(const pole_real *x) { return pole_best_region(x); }
+static inline int pole_region(const pole_real *x) { return pole_best_region(x) % POLE_REGIONS; }
 """
 _CHOICE = """
 /* Returns the first choice with the highest score, or POLE_SAFE_ACTION if a score is not finite. */
 static inline int pole_act(const pole_real *known) {
 $pick    pole_real highest = 0;
     int best = 0, i;
+    if ($no_region) return POLE_SAFE_ACTION;
     for (i = 0; i < POLE_ACTIONS; ++i) {
         const pole_real score = pole_dot(pole_b$k[i], pole_W$k[i], known, POLE_INPUTS);
         if (!pole_finite(&score, 1)) return POLE_SAFE_ACTION;
@@ -46,12 +52,14 @@ static inline int pole_fault(pole_real *u) {
     static const pole_real safe[POLE_ACTIONS] = POLE_SAFE_ACTION;
     int i;
     for (i = 0; i < POLE_ACTIONS; ++i) u[i] = safe[i];
+    pole_clip(u);
     return 1;
 }
 
 /* An input that is not finite leaves no output finite, even at a weight of zero. */
 static inline int pole_law(const pole_real *known, pole_real *u) {
 $pick    int i;
+    if ($no_region) return pole_fault(u);
     for (i = 0; i < POLE_ACTIONS; ++i)
         u[i] = pole_dot(pole_b$k[i], pole_W$k[i], known, POLE_INPUTS);
     if (!pole_finite(u, POLE_ACTIONS)) return pole_fault(u);
@@ -183,11 +191,20 @@ def definitions(controller: Controller, arithmetic: Arithmetic) -> str:
     text += "\n" + "".join(table("pole_real", k, v.astype(number)) for k, v in tables.items())
 
     text += _BASICS + common.DOT
+    choice, law = (
+        code.replace("$no_region", "k == POLE_REGIONS")
+        if "gate" in tables
+        else re.sub(r".*\$no_region.*\n", "", code)
+        for code in (_CHOICE, _LAW)
+    )
     if "gate" in tables:
-        text += common.BEST_REGION + common.ABOUT_REGION + _REGION
+        text += common.BEST_REGION.replace("$unless_finite", _UNLESS_FINITE)
+        text += "" if controller.memory else common.ABOUT_REGION + _REGION
     if actions.discrete:
-        return text + _CHOICE
-    text += _clip(limits) + _LAW + (_STEP if controller.memory else _ACT)
+        return text + choice
+    text += _clip(limits) + law + (_STEP if controller.memory else _ACT)
+    if "gate" in tables and controller.memory:
+        text += common.ABOUT_REGION + common.REGION_WITH_MEMORY
     if controller.shield:
         text += common.MARGIN + _CHOOSE + common.ABOUT_GUARD
         text += _GUARD_WITH_MEMORY if controller.memory else _GUARD

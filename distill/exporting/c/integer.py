@@ -12,6 +12,11 @@ _TYPES = f"""\
 #define POLE_FULL_SCALE INT32_C({FULL_SCALE})
 #define POLE_SHARE_BITS {SHARE_BITS}
 
+/* For a reading that you have as a real number. It saturates, and so does a NaN. */
+#define POLE_COUNT(value, scale) POLE_NEAREST((value) / (scale))
+#define POLE_NEAREST(x) ((x) >= INT32_MAX ? INT32_MAX : (x) >= 0 ? (pole_real)((x) + 0.5) \\
+    : (x) > INT32_MIN ? (pole_real)((x) - 0.5) : INT32_MIN)
+
 #include <stdint.h>
 
 typedef int32_t pole_real;
@@ -65,10 +70,7 @@ static inline int pole_status(const pole_real *x) {
 _REGION = """
 static inline int pole_region(const pole_real *x) {
     pole_real known[POLE_INPUTS];
-    int j;
     pole_read(x, known);
-    for (j = POLE_STATES; j < POLE_INPUTS; ++j)
-        known[j] = pole_saturate(x[j], -POLE_FULL_SCALE, POLE_FULL_SCALE);
     return pole_best_region(known);
 }
 """
@@ -243,10 +245,14 @@ def definitions(integers: FixedPoint) -> str:
 
     text += _BASICS + common.DOT
     if law.switches:
-        text += common.BEST_REGION + common.ABOUT_REGION + _REGION
+        text += common.BEST_REGION.replace("$unless_finite", "") + (
+            "" if law.memory else common.ABOUT_REGION + _REGION
+        )
     if law.actions.discrete:
         return text + _CHOICE
     text += _LAW + (_STEP if law.memory else _ACT)
+    if law.switches and law.memory:
+        text += common.ABOUT_REGION + common.REGION_WITH_MEMORY
     if integers.shield:
         text += common.MARGIN + _CHOOSE + common.ABOUT_GUARD
         text += _GUARD_WITH_MEMORY if law.memory else _GUARD
@@ -259,6 +265,10 @@ def facts(controller: Controller, integers: FixedPoint) -> dict[str, str]:
     named = zip(controller.state_names + law.memory_names, ranges, strict=True)
     found = {"saturation": " and ".join(f"{quoted(name)} at {at:.6g}" for name, at in named)}
     if not law.actions.discrete:
+        reach = integers.actions.scales * FULL_SCALE  # a proposal may go further than the law does
+        short = (reach < np.abs(law.actions.limits).max(0)) & (integers.shield is not None)
+        for name, at in zip(np.array(controller.action_names)[short], reach[short], strict=True):
+            found["saturation"] += f" and a proposed {quoted(name)} at {at:.6g}"
         errors = integers.outputs.error @ np.append(ranges, 1)
         moved = zip(controller.action_names, errors.reshape(law.regions, -1).max(0), strict=True)
         # A tenth more, so that two digits are never below it.

@@ -29,6 +29,7 @@ _FILE = (
     + """ pole_self_test() returns 0 if the header
    gives the library's results on this processor with these compiler flags, and otherwise the number
    of the first vector that differs, from 1. Define POLE_NO_MAIN to call it from your own main. */
+#undef POLE_SAFE_ACTION /* the vectors have the default */
 #include "$header"
 
 #define POLE_VECTORS $vectors
@@ -231,7 +232,14 @@ def _floating_vector(
         return Vector(given, choice, 0 * choice, (region, choice[0])) if clear else None
 
     # The library's own rounding is no larger than the code's, and the limits have moved inward.
-    moved = np.abs(np.nan_to_num(arithmetic.limits - law.actions.limits, posinf=0, neginf=0))
+    moved = np.abs(
+        np.subtract(
+            arithmetic.limits,
+            law.actions.limits,
+            out=np.zeros((2, m)),
+            where=np.isfinite(arithmetic.limits),
+        )
+    )
     plain = running.step(law, y, memory)
     outcomes = [(plain, 2 * error + 2 * moved.max(0))]
     if shield:

@@ -22,7 +22,9 @@ def literal(value: Any) -> str:
     """Of a numpy scalar's own type: an integer, a float or a double."""
     if isinstance(value, np.integer):
         return str(value) if value != -(2**31) else "(-2147483647 - 1)"
-    return f"{value!s}f" if isinstance(value, np.float32) else repr(float(value))
+    if isinstance(value, np.float32):  # `str` would follow numpy's print options
+        return repr(float(np.format_float_scientific(value, unique=True))) + "f"
+    return repr(float(value))
 
 
 def braces(items: Iterable[str]) -> str:

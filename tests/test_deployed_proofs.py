@@ -117,16 +117,28 @@ def test_double_keeps_a_proof_in_which_the_action_is_a_copy_that_touches_its_bou
     assert "safety: proved" in exported(law, "double").read_text()
 
 
+def follower(speed, start):
+    """Of a leader that moves on. It is marked as `sampled`."""
+    text = f"""horizon = 50
+        states.lead = {{ dynamics = "lead + {speed}", initial = [0, {start}] }}
+        states.follower = {{ dynamics = "follower + u", initial = [0, {start}] }}
+        actions.u.limits = [-900, 900]"""
+    plant = write("p.toml", requiring(text, f"abs(lead - follower) <= {start + 4}"))
+    return replace(proved(controller_for(plant, [[0.5, -0.5, 0]])), safety="sampled")
+
+
 @pytest.mark.slow
-def test_a_sampled_law_whose_readings_grow_for_ever_needs_double():
-    text = """horizon = 50
-        states.lead = { dynamics = "lead + 1", initial = [0, 0] }
-        states.follower = { dynamics = "follower + u", initial = [-1, 1] }
-        actions.u.limits = [-5, 5]"""
-    plant = write("p.toml", requiring(text, "abs(lead - follower) <= 4"))
-    law = replace(proved(controller_for(plant, [[0.5, -0.5, 0]])), safety="sampled")
+@pytest.mark.parametrize(("speed", "start"), [(1, 1), (0.0002, 1000)], ids=["fast", "slow"])
+def test_a_sampled_law_whose_readings_grow_for_ever_needs_double(speed, start):
     with pytest.raises(DistillError, match=r'grows without bound.*with `precision="double"`\.'):
-        exported(law, "fixed")
+        exported(follower(speed, start), "fixed")
+
+
+def test_a_copy_is_not_proved_to_keep_a_number_that_may_be_flushed_to_zero():
+    text = linear_toml([[0]], [[0]]).replace("[-1.0, 1.0]", "[1e-310, 1]")
+    text = requiring(text, "u0 >= 1e-310", "during = [0, 0]")
+    with pytest.raises(DistillError, match="not in float64"):
+        exported(proved(controller_for(write("p.toml", text), [[1, 0]])), "double")
 
 
 def test_numpys_print_options_change_no_coefficient():

@@ -232,16 +232,6 @@ class TestScales:
         found = compiled(compiled.counts(y, compiled.x_scale))
         assert not found.status.any() and (found.actions[:, 0] == law(y)).all()
 
-    def test_the_macro_rounds_and_saturates_a_real_reading(self):
-        exported(random_controller(1)[0], "fixed")
-        counts = {"0.3": 3, "-0.26": -3, "0.04f": 0, "1e9": MOST, "-1e9": LEAST, "NAN": LEAST}
-        checks = " && ".join(f"POLE_COUNT({value}, 0.1) == {k}" for value, k in counts.items())
-        source = (
-            f'#include <math.h>\n#include "fixed/pole.h"\nint main(void) {{ return !({checks}); }}'
-        )
-        subprocess.run(["gcc", *STRICT, *SANITISED, write("m.c", source), "-o", "m"], check=True)
-        assert subprocess.run("./m").returncode == 0
-
     def test_a_law_of_zeros_and_one_with_no_limits_are_exported(self):
         law, _ = random_controller(1)
         free = replace(law, action=Actions.unbounded(law.action.size))

@@ -159,9 +159,9 @@ class Deployment:
             return sampled
         if self._real.verdict.drifts:
             return Unknown("something that the law reads grows without bound")
-        steps = max(loop.plant.steps_to_prove, _HORIZONS * loop.plant.interface.horizon)
-        until = min(steps, _MOST_STEPS)
-        return refute(loop, extreme_scenarios(loop, until), steps, until) or sampled
+        steps = min(_HORIZONS * loop.plant.interface.horizon, _MOST_STEPS)
+        steps = max(steps, loop.plant.steps_to_prove)
+        return refute(loop, extreme_scenarios(loop, steps), steps) or sampled
 
     def _with_claim(self, code: Code, verdict: Verdict) -> tuple[Checked, Code]:
         statement = Statement.of(verdict, Claim.of(self._loop_in(code)))

@@ -99,9 +99,10 @@ def falsify(
             trial = _with_a_closer_look(loop, trial)
         if only or trial.failed.any():
             return trial
-        spreading = plant.endless and spread.goes_on(final, steps, last=steps >= most)
+        spreading = spread.goes_on(final, steps, last=steps >= most) and plant.endless
         if (settled := steps >= needed and not spreading) or steps >= most:
-            return replace(trial, long_enough=settled, reach=(spread.reach,), drifts=spread.drifts)
+            drifts = spread.drifts and plant.endless
+            return replace(trial, long_enough=settled, reach=(spread.reach,), drifts=drifts)
         extremes = np.append(final.argmin(0), final.argmax(0))
         kept = np.append(
             lowest(found, _affordable(loop, longer) // 2), np.arange(len(worst), len(seeds))

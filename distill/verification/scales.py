@@ -79,19 +79,23 @@ def ranges_around(law: Law, box: np.ndarray, stated: np.ndarray) -> list[np.ndar
 
 @np.errstate(all="ignore")
 def guessed_ranges(law: Law) -> np.ndarray:
-    """From the law alone: an input saturates only far beyond where its own term outweighs a row's
-    limit and bias, or the range of an entry of memory."""
+    """From the law alone: an input saturates only far beyond where its own term outweighs an
+    action's limit and bias, or the range of an entry of memory."""
     k, limits = len(law.memory_names), np.abs(law.actions.limits).max(0)
     limited = (limits > 0) & np.isfinite(limits)
-    rows = np.abs(law.matrix).reshape(law.regions, -1, law.matrix.shape[1])
-    sizes = np.append([_NO_LIMIT] * law.switches, np.where(limited, limits, _NO_LIMIT))
+    rows = np.abs(law.blocks[:, 1:] if law.switches else law.matrix[None])
+    sizes = np.where(limited, limits, _NO_LIMIT)
     ranges = _BEYOND_A_SWING * ((sizes + rows[..., -1])[..., None] / rows[..., :-1]).min((0, 1))
+    if law.switches:  # a gate's scale means nothing, so its terms go by the least of them
+        gate = np.abs(law.gate.weights).max(0)
+        least = (gate * ranges)[gate > 0].min(initial=np.inf) + np.abs(law.gate.bias).max()
+        ranges = np.fmin(ranges, _BEYOND_A_SWING * least / gate)
     for _ in range(k):
         assert law.memory is not None
         fed = ranges[-k:, None] / np.abs(law.memory.update[:, : len(ranges)])
         ranges = np.where(np.isfinite(ranges), ranges, np.fmin.reduce(fed))
     ranges = np.where(np.isfinite(ranges), ranges, _BEYOND_A_SWING * _NO_LIMIT).clip(1e-100, 1e100)
-    return np.append(ranges, sizes[-len(limits) :].clip(1e-100, 1e100))
+    return np.append(ranges, sizes.clip(1e-100, 1e100))
 
 
 def box_of_data(law: Law, readings: np.ndarray) -> np.ndarray:

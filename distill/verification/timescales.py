@@ -52,6 +52,7 @@ class Spread:
         self._read[loop.moving - len(loop.law.memory_names) : loop.moving] = True
         self._read[loop.size : loop.size + seen] = loop.law.reads
         self.drifts = False  # whether something that the law reads went on in the latest run
+        self._growth = np.zeros_like(self._seen)
 
     @property
     def reach(self) -> np.ndarray:
@@ -75,7 +76,10 @@ class Spread:
         self._seen = np.stack(
             [np.minimum(seen[0], final.min(0)), np.maximum(seen[1], final.max(0))]
         )
-        self.drifts = bool(((growth > noticeable).any(0) & self._read).any())
+        # A steady drift, however slow, grows by more in each longer run.
+        steady = (growth > 3 * self._growth) & (self._growth > 1e-12 * np.abs(seen))
+        self.drifts = bool((((growth > noticeable) | steady).any(0) & self._read).any())
+        self._growth = growth
         watched = self._bounded | (self._causes & (not last))
         return bool(((growth > noticeable).any(0) & watched).any())
 

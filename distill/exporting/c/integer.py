@@ -12,11 +12,6 @@ _TYPES = f"""\
 #define POLE_FULL_SCALE INT32_C({FULL_SCALE})
 #define POLE_SHARE_BITS {SHARE_BITS}
 
-/* For a reading that you have as a real number. It saturates, and so does a NaN. */
-#define POLE_COUNT(value, scale) POLE_NEAREST((value) / (scale))
-#define POLE_NEAREST(x) ((x) >= INT32_MAX ? INT32_MAX : (x) >= 0 ? (pole_real)((x) + 0.5) \\
-    : (x) > INT32_MIN ? (pole_real)((x) - 0.5) : INT32_MIN)
-
 #include <stdint.h>
 
 typedef int32_t pole_real;

@@ -462,6 +462,8 @@ def _rounded_affine(rounded: RoundedMap, v: Form) -> Form:
     terms = sizes @ np.abs(weights).T + np.abs(bias)
     error[np.maximum(terms, sizes.max(1, keepdims=True)) > rounded.overflow] = np.nan
     bounds = widened(exact.bounds, error + EPS * np.abs(exact.bounds) * (error > 0))
+    flushed = np.where(np.abs(bounds) < TINY, 0, bounds)  # as even a copy of a tiny input may be
+    bounds = np.array([np.minimum(bounds[0], flushed[0]), np.maximum(bounds[1], flushed[1])])
     if rounded.keeps_signs:  # so that an action may touch a bound of zero
         below, above, plus, minus = ~(low >= 0), ~(high <= 0), weights.T > 0, weights.T < 0
         negative = below @ plus | above @ minus | (bias < 0)

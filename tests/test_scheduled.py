@@ -29,7 +29,7 @@ def test_the_first_region_with_the_highest_gate_acts(law):
     ways = law(STATES), law(torch.tensor(STATES)), [law(x) for x in STATES], law.predict(STATES)[0]
     for actions in (*ways, [law.laws[law.region(x)](x) for x in STATES]):
         np.testing.assert_allclose(actions, expected, atol=1e-14)
-    assert law.action.discrete or np.isnan(law([np.nan, 0, 0, 0])).all()
+    assert law.action.discrete or law([np.nan, 0, 0, 0]).tolist() == [0, 0, 0.1]
 
 
 def test_format_2_opens_whole_and_saves_the_same():

@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 import distill
 from benchmarks.commands import measure
 from benchmarks.common import DATA, third_party
+from distill.exporting.c.syntax import array
 
 SEED = 37
 WITH_MEMORY = ("pendulum_encoder", "motor")
@@ -68,8 +69,8 @@ LAYER = """
 
 
 def _array(name, values):
-    text = json.dumps(values.tolist()).replace("[", "{").replace("]", "}")
-    return f"static const float {name}{''.join(f'[{n}]' for n in values.shape)} = {text};"
+    shape = "".join(f"[{n}]" for n in values.shape)
+    return f"static const float {name}{shape} = {array(values)};"
 
 
 def guard_and_network(shielded, teacher, folder):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distill.core.operations import Array, affine, like
+from distill.core.operations import Array, affine
 from distill.laws.law import Law
 from distill.laws.shield import Shield
 
@@ -36,7 +36,7 @@ def act(law: Law, seen: Array) -> tuple[Array, Array]:
         faults |= ~_finite(affine(*law.gate, seen))
     if isinstance(outputs, np.ndarray):
         return law.actions.apply(np.where(faults[..., None], 0.0, outputs)), faults
-    return law.actions.apply(outputs.where(~faults[..., None], like(outputs, np.zeros(1)))), faults
+    return law.actions.apply(outputs.where(~faults[..., None], 0.0)), faults
 
 
 @np.errstate(all="ignore")

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,10 @@ def braces(items: Iterable[str]) -> str:
     return "{" + ", ".join(items) + "}"
 
 
-def array(values: np.ndarray, number: Callable[[Any], str] = literal) -> str:
+def array(values: np.ndarray) -> str:
     if values.ndim == 1:
-        return braces(map(number, values))
-    rows = ",\n".join(array(row, number) for row in values)
+        return braces(map(literal, values))
+    rows = ",\n".join(map(array, values))
     return "{\n" + textwrap.indent(rows, "    ") + "\n}"
 
 

@@ -25,6 +25,13 @@ ZOO: dict[str, dict[str, Any]] = {
         "n_top": 30,
         "alive_bonus_offset": -1,
     },
+    "Ant-v4": {
+        "learning_rate": 0.015,
+        "delta_std": 0.025,
+        "n_delta": 60,
+        "n_top": 20,
+        "alive_bonus_offset": -1,
+    },
     "Swimmer-v4": {"learning_rate": 0.02, "delta_std": 0.01, "n_delta": 1, "n_top": 1},
     "LunarLanderContinuous-v3": {},
     "MountainCarContinuous-v0": {"n_delta": 16},

@@ -18,9 +18,10 @@ from benchmarks.common import DATA, RESULTS, mean_return
 BUDGET = 300_000
 TASKS = [  # with the teacher, the regions and the target
     ("Pendulum-v1", "ddpg/Pendulum-v1_1", 4, "the teacher's − 10"),
-    ("HalfCheetah-v4", "sac/HalfCheetah-v3_1", 8, 8000),
+    ("HalfCheetah-v4", "sac/HalfCheetah-v3_1", 8, 8300),
     ("HalfCheetah-v4", "sac/HalfCheetah-v3_1", 32, 9100),
     ("Walker2d-v4", "sac/Walker2d-v3_1", 8, 3500),
+    ("Ant-v4", "trpo/Ant-v3_1", 8, 5000),
     ("Hopper-v4", "ppo/Hopper-v3_1", 4, 2400),
     ("LunarLanderContinuous-v3", "ddpg/LunarLanderContinuous-v2_1", 4, 260),
 ]
@@ -57,7 +58,7 @@ def cell(returns):
 
 
 if __name__ == "__main__":
-    seeds = list(map(int, sys.argv[1:])) or [0, 1, 2]
+    seeds = list(map(int, sys.argv[1:])) or [200, 201, 202]
     RESULTS.mkdir(exist_ok=True)
     warnings.filterwarnings("ignore", message=".*out of date")
     rows = ["| Task | Teacher | K | Target | K laws | One law |", "|---" * 6 + "|"]

@@ -18,10 +18,11 @@ from benchmarks.ars import train_ars
 from benchmarks.common import DATA, RESULTS, mean_return
 from distill.core.config import Config
 from distill.core.seeds import search_seeds
+from distill.fitting.context import Context
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
-from distill.fitting.returns.dagger import dagger_rounds
-from distill.fitting.returns.finalists import Finalists
+from distill.fitting.returns.dagger import LeastSquares, dagger
+from distill.fitting.returns.halving import SuccessiveHalving
 from distill.fitting.returns.simulator import OutOfSteps, Simulator
 from distill.sim.gym.source import GymSource
 from distill.sim.gym.workers.pools import InProcess
@@ -29,13 +30,14 @@ from distill.task.opening import open_task
 from distill.task.setup import Setup
 
 BUDGET = 1_000_000
-TASKS = {
-    "Hopper-v4": ("sac/Hopper-v3_1", 2800),
-    "HalfCheetah-v4": ("sac/HalfCheetah-v3_1", 3000),
-    "Walker2d-v4": ("sac/Walker2d-v3_1", 2000),
-    "Swimmer-v4": ("sac/Swimmer-v3_1", 345),
-    "LunarLanderContinuous-v3": ("ddpg/LunarLanderContinuous-v2_1", 260),
-    "MountainCarContinuous-v0": ("ddpg/MountainCarContinuous-v0_1", 96),
+TASKS = {  # with the teacher, and the targets for the median and the worst seed
+    "Hopper-v4": ("sac/Hopper-v3_1", "3,350; 2,900"),
+    "HalfCheetah-v4": ("sac/HalfCheetah-v3_1", "4,300; 3,300"),
+    "Walker2d-v4": ("sac/Walker2d-v3_1", "3,300; 2,600"),
+    "Ant-v4": ("trpo/Ant-v3_1", "4,600; 4,000"),
+    "Swimmer-v4": ("sac/Swimmer-v3_1", "345"),
+    "LunarLanderContinuous-v3": ("ddpg/LunarLanderContinuous-v2_1", "260"),
+    "MountainCarContinuous-v0": ("ddpg/MountainCarContinuous-v0_1", "96"),
 }
 
 
@@ -60,14 +62,13 @@ def dagger_alone(env_id, seed):
     imitation = Imitation([Samples(trace.states, trace.outputs)], task.interface.actions, free)
     with closing(InProcess(source)) as pool:
         simulator = Simulator(task, pool, BUDGET, imitation.zero())
-        finalists = Finalists(simulator, search_seeds(rng, 256))
+        halving = SuccessiveHalving(simulator, Context(seed, rng, "cpu"))
         with suppress(OutOfSteps):
-            seeds = search_seeds(rng, 19)
-            for fit in dagger_rounds(simulator, imitation, seeds, task.horizon, rng, (1.0,)):
-                finalists.add(fit.laws[0])
+            for latest in dagger(simulator, LeastSquares(imitation, (1.0,)), 20, task.horizon, rng):
+                halving.validate(latest.law)
                 if simulator.spent > 0.9 * BUDGET:
                     break
-        finalists.decide()
+        halving.decide()
     return simulator.best.numpy().matrix, simulator.spent
 
 
@@ -119,7 +120,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[200, 201, 202, 203, 204])
     parser.add_argument("--workers", type=int)
     parser.add_argument("--table", action="store_true", help="only print what has been run")
     args = parser.parse_args()

@@ -190,8 +190,8 @@ def test_a_long_search_resumes_and_does_not_depend_on_its_workers():
     rounds = []
 
     def teacher(x):
-        """Too gentle, so that the search has something to add. It tires in DAgger's third round."""
-        rounds.extend([len(x)] * (len(x) > 300))
+        """Too gentle, so that the search has something to add. It tires during DAgger."""
+        rounds.extend([len(x)] * Path("c.json.resume").exists())
         if tiring and len(rounds) == 3:
             raise KeyboardInterrupt
         return np.array([2.5, 1]) - np.where(x[:, 2:] > 0, 0.8, -0.1) * x[:, :2]

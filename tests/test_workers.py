@@ -109,7 +109,7 @@ def test_refining_says_so_where_its_budget_allows_no_search():
     given = fitted(budget=2000)
     with pytest.warns(DistillWarning) as said:
         distill.refine(given, reset_seed=0, trust=True, budget=500, workers=1)
-    assert "could take 640" in str(said[0].message) and "unchanged" in str(said[1].message)
+    assert "could take 320" in str(said[0].message) and "unchanged" in str(said[1].message)
 
 
 @pytest.mark.slow

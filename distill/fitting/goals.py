@@ -18,10 +18,9 @@ from distill.fitting.memory.equipping import memories
 from distill.fitting.regions.scheduling import schedule
 from distill.fitting.regions.widening import widely_scheduled
 from distill.fitting.request import Request
-from distill.fitting.returns.gym_fit import ReturnSearch
-from distill.fitting.returns.gym_refine import refine_return
 from distill.fitting.returns.plant import maximise_return
 from distill.fitting.returns.resuming import LongSearch
+from distill.fitting.returns.search import ReturnSearch
 from distill.fitting.safe.lqr import lqr_corrections
 from distill.fitting.safe.obstacles import obstacles
 from distill.fitting.safe.own_episodes import OwnEpisodes
@@ -182,10 +181,7 @@ class GymReturn(Return[GymTask]):
 
     def improve(self, task: GymTask, law: Law, data: Data) -> Found:
         with self.long_search.running(task, law, data, self.settings, self.budget) as simulator:
-            if data.focus:
-                refine_return(simulator, data.imitation, data.focus, self.settings, self.context)
-                return Found(simulator.best)
-            descent = ReturnSearch(simulator, self.settings, self.context).run(law, data)
+            descent = ReturnSearch(simulator, data, self.settings, self.context).run(law)
             return Found(simulator.best, descent=descent)
 
 

@@ -15,6 +15,7 @@ from distill.optimizers.optimizer import Optimizer
 from distill.plants.plant import Plant
 
 _CHECKS = 4  # operations for each state's cost and margin
+_ARS_STEP = 0.6  # larger ones walk at random, since a few pairs say little of the gradient
 
 
 class Plan(NamedTuple):
@@ -78,9 +79,9 @@ def for_plant(settings: SearchSettings, size: int, sigma: float, breadth: int = 
     return Plan(_annealed(settings, settings.population or 4 * pairs, 3 * sigma, decay), iterations)
 
 
-def for_episodes(settings: SearchSettings, sigma: float) -> Optimizer[Any]:
-    """For noisy returns that cost environment steps. The caller scales the steps as it goes."""
-    population = settings.population or 2 * max(16, settings.top_pairs or 0)
+def for_episodes(settings: SearchSettings, sigma: float, step: float) -> Optimizer[Any]:
+    """For noisy returns that cost environment steps. The caller scales σ and `step` as it goes."""
+    population = settings.population or 2 * max(8, settings.top_pairs or 0)
     if settings.optimizer == "cem":
         floor = (sigma / 2) ** 2
         return CEM(
@@ -92,11 +93,11 @@ def for_episodes(settings: SearchSettings, sigma: float) -> Optimizer[Any]:
             step_size=settings.step_size or 1.0,
         )
     if settings.optimizer == "nes":
-        return NES(population, sigma, settings.step_size or sigma / 3, decay=1.0)
+        return NES(population, sigma, settings.step_size or step / 3, decay=1.0)
     return AntitheticES(
         population,
         sigma,
-        settings.step_size or (sigma / 3 if settings.adam else sigma),
+        settings.step_size or (step / 3 if settings.adam else _ARS_STEP * step),
         "ranks" if settings.ranks else "standardised",
         settings.top_pairs or max(population // 4, 1),
         settings.adam,

@@ -1,6 +1,7 @@
 """DAgger (Ross et al., arXiv 1011.0686): fit, run it, and have the teacher label its states."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,51 +11,74 @@ from torch import Tensor
 from distill.core.seeds import search_seeds
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
-from distill.fitting.returns.simulator import Simulator
+from distill.fitting.returns.mixture_learner import MixtureLearner
+from distill.fitting.returns.simulator import Simulator, mean_return, returns_of
 from distill.laws.law import Law
 from distill.sim.gym.workers.jobs import Result
-from distill.task.task import Task
 
-# Least squares shrinks toward the mean action, which damps a gait until it dies out.
-AMPLIFICATIONS = (1.0, 2.0, 4.0)
+
+@dataclass
+class LeastSquares:
+    """One law, fitted to all samples so far, at each of some multiples of its gain.
+
+    Least squares shrinks toward the mean action, which damps a gait until it dies out.
+    """
+
+    imitation: Imitation
+    gains: Sequence[float] = (1.0, 2.0, 4.0)
+
+    def fit(self) -> list[Law]:
+        imitation = self.imitation
+        law = imitation.steadied(imitation.least_squares(imitation.zero()))
+        if imitation.actions.discrete:
+            return [law]
+        # About the mean output, or about zero where the law may have no bias.
+        about = law.outputs(imitation.moments.state_mean) * imitation.free[-1]
+        return [law.amplified(gain, about) for gain in self.gains]
+
+    def add(self, samples: Samples, times: Tensor) -> None:
+        earlier = self.imitation.parts[0]
+        states = torch.cat([earlier.states, samples.states])
+        targets = torch.cat([earlier.targets, samples.targets])
+        self.imitation = self.imitation.of([Samples(states, targets)])
+
+
+Learner = LeastSquares | MixtureLearner
 
 
 class Round(NamedTuple):
-    laws: list[Law]  # this round's fit, at each amplification
-    results: list[Result]  # the same episodes for each, one law after another
-    imitation: Imitation  # all samples so far
+    law: Law  # the best of those that it tried
+    mean: float  # of that law's returns
 
 
-def dagger_rounds(
-    simulator: Simulator,
-    imitation: Imitation,
-    seeds: np.ndarray,
-    horizon: int,
-    rng: np.random.Generator,
-    amplifications: Sequence[float] = AMPLIFICATIONS,
+def dagger(
+    simulator: Simulator, learner: Learner, episodes: int, length: int, rng: np.random.Generator
 ) -> Iterator[Round]:
-    """Each fit runs from `seeds`, so that rounds compare, and from one fresh seed."""
-    samples, task = imitation.parts[0], simulator.task
+    """Endless rounds, in which each law runs so many fresh `episodes` of at most that `length`."""
+    task = simulator.task
     while True:
-        law = imitation.steadied(imitation.least_squares(imitation.zero()))
-        # About the mean output, or about zero where the law may have no bias.
-        about = law.outputs(imitation.moments.state_mean) * imitation.free[-1]
-        laws = [law.amplified(factor, about) for factor in amplifications]
-        row = np.append(seeds, search_seeds(rng, 1))
-        results = simulator.run(laws, row, horizon, keep_states=True)
-        fresh, _ = labelled(task, results, imitation)
-        samples = Samples(
-            torch.cat([samples.states, fresh.states]), torch.cat([samples.targets, fresh.targets])
-        )
-        imitation = imitation.of([samples])
-        yield Round(laws, results, imitation)
+        laws = learner.fit()
+        runs = [_run(simulator, law, episodes, length, rng) for law in laws]
+        means = [mean_return(returns_of(results)) for results in runs]
+        yield Round(laws[int(np.argmax(means))], max(means))
+        visited = [each.states for results in runs for each in results if each.states is not None]
+        states = laws[0].parameters.new_tensor(np.concatenate(visited))
+        steps = np.concatenate([np.arange(len(episode)) for episode in visited])
+        times = torch.tensor(steps, device=task.device)
+        if len(states):  # an episode that diverged keeps none
+            targets = task.label(states, times)
+            if laws[0].actions.discrete:  # only the differences between scores decide
+                targets = targets - targets.mean(1, True)
+            learner.add(Samples(states, targets), times)
 
 
-def labelled(task: Task, results: Sequence[Result], like: Imitation) -> tuple[Samples, Tensor]:
-    """The teacher's outputs on the states that some episodes kept, and the step of each."""
-    visited, usual = [own.states for own in results if own.states is not None], like.parts[0]
-    states = usual.states.new_tensor(np.concatenate(visited))
-    steps = np.concatenate([np.arange(len(own)) for own in visited])
-    times = torch.tensor(steps, device=task.device)
-    targets = task.label(states, times) if len(states) else usual.targets[:0]
-    return Samples(states, targets - targets.mean(1, True) * like.actions.discrete), times
+def _run(
+    simulator: Simulator, law: Law, episodes: int, length: int, rng: np.random.Generator
+) -> list[Result]:
+    """Several laws need many states. So where their episodes end early they get up to three times
+    as many, beyond which the same few states would swamp the rest."""
+    results = simulator.run([law], search_seeds(rng, episodes), length, keep_states=True)
+    usual = np.mean([result.length for result in results])
+    if law.switches and (more := min(int(episodes * (length / usual - 1)), 2 * episodes)):
+        results += simulator.run([law], search_seeds(rng, more), length, keep_states=True)
+    return results

@@ -9,11 +9,7 @@ from distill.optimizers.optimizer import normal
 
 
 def starting_sigma(
-    around: Chart,
-    imitation: Imitation,
-    settings: FitSettings,
-    context: Context,
-    default: float,
+    around: Chart, imitation: Imitation, settings: FitSettings, context: Context, default: float
 ) -> float:
     if not settings.action_noise:
         return settings.sigma or default

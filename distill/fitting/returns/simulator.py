@@ -19,10 +19,6 @@ from distill.task.task import GymTask
 class OutOfSteps(Exception):
     """A batch of episodes could overrun the budget, so it was not started."""
 
-    def __init__(self, needed: int) -> None:
-        super().__init__(needed)
-        self.needed = needed
-
 
 @dataclass
 class Simulator:
@@ -33,6 +29,7 @@ class Simulator:
     budget: int
     best: Law
     highest: float = -np.inf  # of any episode's return
+    shortest: int = 100  # steps to which an episode may be cut, which leave time for a gait to form
 
     @property
     def spent(self) -> int:
@@ -41,6 +38,10 @@ class Simulator:
     @property
     def left(self) -> int:
         return self.budget - self.spent
+
+    def shortened(self, share: float) -> int:
+        """The steps of an episode that is cut to that share of the horizon."""
+        return min(max(round(share * self.task.horizon), self.shortest), self.task.horizon)
 
     def run(
         self,
@@ -59,18 +60,11 @@ class Simulator:
             for seed, state in zip(row, states or [None] * len(row), strict=True)
         ]
         if len(jobs) * horizon > self.left:
-            raise OutOfSteps(len(jobs) * horizon)
+            raise OutOfSteps(f"could take {len(jobs) * horizon:,}, and {self.left:,} were left")
         results = self.pool.run(jobs)
         self.task.env.steps_taken += sum(result.length for result in results)
         self.highest = np.fmax.reduce(returns_of(results), initial=self.highest)
         return results
-
-    def warn_of_no_search(self, stop: OutOfSteps) -> None:
-        warn(
-            f"The budget of {self.budget:,} steps was too small to search on return: the next "
-            f"episodes could take {stop.needed:,}, and {self.left:,} were left. Raise --budget, "
-            "or lower --population or --horizon."
-        )
 
 
 def returns_of(results: Sequence[Result]) -> np.ndarray:

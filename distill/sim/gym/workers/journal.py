@@ -65,9 +65,8 @@ class Journal:
             for key, value in now.items()
             if then.get(key) != value
         ]
-        cause = (
-            ", ".join(changed) or "the same settings, but other starts, files or another machine"
-        )
+        unseen = "the same settings, but other starts or files, or another machine or release"
+        cause = ", ".join(changed) or unseen
         return (
             f"{self._path} is from a run with {cause}. "
             "Repeat that command exactly, or delete it to start again."

@@ -34,7 +34,11 @@ class LeastSquares:
             return [law]
         # About the mean output, or about zero where the law may have no bias.
         about = law.outputs(imitation.moments.state_mean) * imitation.free[-1]
-        return [law.amplified(gain, about) for gain in self.gains]
+        # States that never moved keep the teacher's slope, which no episode would correct.
+        kept = law.matrix * ~imitation.searched
+        kept[:, -1] = -(kept[:, :-1] @ imitation.moments.state_mean) * imitation.free[-1]
+        matrices = (law.amplified(gain, about).matrix - (gain - 1) * kept for gain in self.gains)
+        return [Law.of(matrix, law.actions) for matrix in matrices]
 
     def add(self, samples: Samples, times: Tensor) -> None:
         earlier = self.imitation.parts[0]

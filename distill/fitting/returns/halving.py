@@ -28,7 +28,7 @@ class Entry:
     law: Law
     origin: Origin
     local_return: float  # in the episodes that `refine` cares about
-    found_at: int  # the steps spent when it entered
+    found_at: int = 0  # the steps spent when it entered
     returns: list[float] = field(default_factory=list)
     visited: set[int] = field(default_factory=set)  # the regions that were in force in those
 
@@ -61,14 +61,15 @@ class SuccessiveHalving:
     def validate(self, law: Law, origin: Origin = "imitation") -> Entry:
         """Enter a law, with a few episodes."""
         local = mean_return(self.local_returns(law[None], self.focus)) if self.focus else 0.0
-        entry = Entry(law, origin, local, self.simulator.spent)
+        entry = Entry(law, origin, local)
         self._test([entry], _FIRST_EPISODES)
+        entry.found_at = self.simulator.spent
         if self.focus and not self.entries:
             self._given = entry
         self.entries.append(entry)
         self._rank()
         shown = local if self.focus else entry.mean
-        self.context.record("return", "return", shown, steps=self.simulator.spent)
+        self.context.record("return", "return", shown, steps=entry.found_at)
         self._stop_at_the_ceiling()
         return entry
 

@@ -20,8 +20,8 @@ from distill.sim.gym.workers.jobs import Result
 _RIDGE = 0.05  # keeps the gains on poorly excited directions from growing large
 _MEMORY = 0.9  # of the states' moments, from one generation to the next
 _AVERAGING = 0.3  # the newest law's share of the average
-# A step's noise harms a law in proportion to its coefficients. So with more than this many, σ and
-# the step's share of σ shrink in proportion, down to that factor.
+# A step's noise harms a law in proportion to its coefficients. So beyond this many, σ and the
+# step's share of σ shrink: with those of one law down to that factor, or with the root of all.
 _USUAL_SIZE, _LEAST_FACTOR = 110, 0.4
 
 
@@ -46,7 +46,9 @@ class ARSRun:
         if actions.bounded:
             self._unit = float(actions.half_range.mean())
         around = self._coordinates(1.0)
-        factor = float(np.clip(_USUAL_SIZE / max(around.size, 1), _LEAST_FACTOR, 1))
+        of_one_law = _USUAL_SIZE / max(int(imitation.searched.sum()) * actions.size, 1)
+        of_all_laws = (_USUAL_SIZE / max(around.size, 1)) ** 0.5
+        factor = min(1, max(of_one_law, _LEAST_FACTOR), of_all_laws)
         sigma = starting_sigma(around, imitation, self.settings, self.context, factor * self.sigma)
         self._optimizer = for_episodes(self.settings, sigma, factor * sigma)
         self._state = self._optimizer.start(around.zero())

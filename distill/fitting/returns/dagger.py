@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distill.core.progress import progress
 from distill.core.seeds import search_seeds
+from distill.core.wording import number
 from distill.fitting.match.imitation import Imitation
 from distill.fitting.match.whitening import Samples
+from distill.fitting.returns.halving import Entry
 from distill.fitting.returns.mixture_learner import MixtureLearner
-from distill.fitting.returns.simulator import Simulator, mean_return, returns_of
+from distill.fitting.returns.simulator import Simulator
 from distill.laws.law import Law
 from distill.sim.gym.workers.jobs import Result
 
@@ -50,27 +52,23 @@ class LeastSquares:
 Learner = LeastSquares | MixtureLearner
 
 
-class Round(NamedTuple):
-    law: Law  # the best of those that it tried
-    mean: float  # of that law's returns
-
-
 def dagger(
     simulator: Simulator, learner: Learner, episodes: int, length: int, rng: np.random.Generator
-) -> Iterator[Round]:
-    """Endless rounds, in which each law runs so many fresh `episodes` of at most that `length`."""
-    task = simulator.task
+) -> Iterator[Entry]:
+    """The best law of each round, where each runs so many fresh `episodes` of that `length`."""
     while True:
         laws = learner.fit()
         runs = [_run(simulator, law, episodes, length, rng) for law in laws]
-        means = [mean_return(returns_of(results)) for results in runs]
-        yield Round(laws[int(np.argmax(means))], max(means))
+        entries = [Entry(law).add(results) for law, results in zip(laws, runs, strict=True)]
+        best = max(entries, key=lambda entry: entry.mean)
+        progress("DAgger", simulator.spent, simulator.budget, f"return {number(best.mean, 5)}")
+        yield best
         visited = [each.states for results in runs for each in results if each.states is not None]
         states = laws[0].parameters.new_tensor(np.concatenate(visited))
         steps = np.concatenate([np.arange(len(episode)) for episode in visited])
-        times = torch.tensor(steps, device=task.device)
+        times = torch.tensor(steps, device=states.device)
         if len(states):  # an episode that diverged keeps none
-            targets = task.label(states, times)
+            targets = simulator.task.label(states, times)
             if laws[0].actions.discrete:  # only the differences between scores decide
                 targets = targets - targets.mean(1, True)
             learner.add(Samples(states, targets), times)

@@ -1,8 +1,10 @@
 """Successive halving (Jamieson and Talwalkar, arXiv 1502.07943) among the laws that a search has
 found, by their returns on shared episodes of full length."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from distill.fitting.context import Context
 from distill.fitting.data import Focus
 from distill.fitting.returns.simulator import OutOfSteps, Simulator, mean_return, returns_of
 from distill.laws.law import Law
+from distill.sim.gym.workers.jobs import Result
 
 _FIRST_EPISODES, _MOST_EPISODES = 4, 64  # on entry, and in each round
 _ROUNDS = 8, 4, 2  # how many laws take part in each
@@ -26,11 +29,18 @@ class AtTheCeiling(Exception):
 @dataclass(eq=False)
 class Entry:
     law: Law
-    origin: Origin
-    local_return: float  # in the episodes that `refine` cares about
+    origin: Origin = "imitation"
+    local_return: float = 0.0  # in the episodes that `refine` cares about
     found_at: int = 0  # the steps spent when it entered
     returns: list[float] = field(default_factory=list)
     visited: set[int] = field(default_factory=set)  # the regions that were in force in those
+    shared: int = 0  # how many of the shared episodes it has run
+
+    def add(self, results: Sequence[Result]) -> Self:
+        self.returns += [result.total for result in results]
+        for states in (result.states for result in results if result.states is not None):
+            self.visited.update(self.law.numpy().region(states).tolist())
+        return self
 
     @property
     def mean(self) -> float:
@@ -61,15 +71,18 @@ class SuccessiveHalving:
     def validate(self, law: Law, origin: Origin = "imitation") -> Entry:
         """Enter a law, with a few episodes."""
         local = mean_return(self.local_returns(law[None], self.focus)) if self.focus else 0.0
-        entry = Entry(law, origin, local)
-        self._test([entry], _FIRST_EPISODES)
+        self._test([entry := Entry(law, origin, local)], _FIRST_EPISODES)
+        return self.enter(entry)
+
+    def enter(self, entry: Entry, stage: str = "return") -> Entry:
+        """One that has run some episodes of full length."""
         entry.found_at = self.simulator.spent
         if self.focus and not self.entries:
             self._given = entry
         self.entries.append(entry)
         self._rank()
-        shown = local if self.focus else entry.mean
-        self.context.record("return", "return", shown, steps=entry.found_at)
+        shown = entry.local_return if self.focus else entry.mean
+        self.context.record(stage, "return", shown, steps=entry.found_at)
         self._stop_at_the_ceiling()
         return entry
 
@@ -114,15 +127,13 @@ class SuccessiveHalving:
             count = min((end - simulator.spent) // each, _MOST_EPISODES - done)
 
     def _extend(self, entries: list[Entry], count: int) -> None:
-        done = max(len(entry.returns) for entry in entries)
+        done = max(entry.shared for entry in entries)
         laws, seeds = [entry.law for entry in entries], self._seeds[done : done + count]
         horizon, switches = self.simulator.task.horizon, any(law.switches for law in laws)
         results = self.simulator.run(laws, seeds, horizon, keep_states=switches)
-        for index, result in enumerate(results):
-            entry = entries[index // len(seeds)]
-            entry.returns.append(result.total)
-            if result.states is not None:
-                entry.visited.update(entry.law.numpy().region(result.states).tolist())
+        for index, entry in enumerate(entries):
+            entry.add(results[index * count : (index + 1) * count])
+            entry.shared = done + count
 
     def _rank(self) -> None:
         self.entries.sort(key=lambda entry: -self._score(entry))

@@ -18,7 +18,7 @@ from distill.laws.law import Law
 
 _ROUNDS, _MOST_STEPS = 30, 20_000  # rounds that would fill the budget, and steps in one
 _EFFORT = (0.25, 200, 2500)  # Adam's steps: for each of a round's, the fewest and the most
-_FIRST_RATE, _RATE_DECAY, _LEAST_RATE = 0.04, 0.88, 0.003
+_RATE = 0.04  # as each round begins. If it fell from round to round, the boundaries would freeze.
 _RIVALS, _RIVAL_ROUNDS, _RIVAL_RATE = 4, (0, 3, 6), 0.06  # fresh starts, which may take over
 _SHARPNESS = 4  # of the gate, once it has no more rivals
 _FADING = 0.88  # of a state's weight, in each round
@@ -54,9 +54,8 @@ class MixtureLearner:
             mixture.add_starts(_RIVALS)
             mixture.train(table, odds, even, Phase(2 * self._effort, _RIVAL_RATE))
             mixture.keep_best(table, odds)
-        rate = max(_FIRST_RATE * _RATE_DECAY**self._round, _LEAST_RATE)
         sharpness = _SHARPNESS if self._round > max(_RIVAL_ROUNDS) else 1
-        mixture.train(table, odds, even, Phase(self._effort, rate, sharpness))
+        mixture.train(table, odds, even, Phase(self._effort, _RATE, sharpness))
         self._round += 1
         return [mixture.law()]
 

@@ -51,6 +51,7 @@ class ReturnSearch:
         self._settings, self._context, self._imitation = settings, context, data.imitation
         self._sigma, share = _REFINING if data.focus else _FITTING
         self._end, self._generations, self._heats = share * simulator.budget, 0, 0
+        self._cost = 0  # the steps of the last generation
         self._idle_return, self._survival_bonus = -np.inf, 0.0
         self._halving = SuccessiveHalving(simulator, context, data.focus)
         if data.focus:
@@ -95,22 +96,24 @@ class ReturnSearch:
         """After each heat a third go on. They are ranked by their best episode, since a search
         cures falls more easily than it finds a faster gait."""
         field = [Contestant(self._run_from(start), start, start) for start in starts]
-        while field and self._goes_on(self._end):
+        while field and self._goes_on():
             for contestant in field:
                 self._heat(contestant, "racing" if len(field) > 1 else "searching")
             field.sort(key=lambda each: -np.fmax.reduce(each.latest.returns, initial=-np.inf))
             field = field[: (len(field) + 2) // 3]
 
-    def _goes_on(self, end: float) -> bool:
+    def _goes_on(self) -> bool:
+        """It stops as near to its end as it can, so that halving keeps its share."""
         most = self._settings.iterations or np.inf
-        return self._simulator.spent < end and self._generations < most
+        return self._simulator.spent + self._cost / 2 < self._end and self._generations < most
 
     def _heat(self, contestant: Contestant, stage: str) -> None:
         """Run it for a while and validate it. After a collapse it goes back to its best law."""
         simulator, best, length = self._simulator, contestant.best, 0
-        end = min(simulator.spent + _HEAT * simulator.budget, self._end)
-        while self._goes_on(end):
+        end = simulator.spent + _HEAT * simulator.budget
+        while (before := simulator.spent) < end and self._goes_on():
             length = self._generation(contestant)
+            self._cost = simulator.spent - before
             shown = f"best validated return {number(self._halving.entries[0].mean, 5)}"
             progress(stage, simulator.spent, simulator.budget, shown)
         if not length:

@@ -1,19 +1,17 @@
 """The laws that a search on return starts from: imitations of the teacher, and zero."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from distill.core.progress import note, progress
+from distill.core.progress import note
 from distill.core.seeds import search_seeds
 from distill.core.settings import FitSettings
-from distill.core.wording import number
 from distill.fitting.context import Context
 from distill.fitting.data import Data
 from distill.fitting.match.imitation import Imitation
-from distill.fitting.returns.dagger import Learner, LeastSquares, Round, dagger
+from distill.fitting.returns.dagger import LeastSquares, dagger
 from distill.fitting.returns.halving import Entry, SuccessiveHalving
 from distill.fitting.returns.mixture_learner import MixtureLearner
 from distill.fitting.returns.simulator import OutOfSteps, Simulator, mean_return, returns_of
@@ -24,8 +22,8 @@ _SHARE, _FEWEST_ROUNDS, _MOST_ROUNDS, _EPISODES = 0.05, 3, 30, 3
 _LENGTH = 0.25  # of the horizon, so that a fast gait wins even if it falls later
 # If the teacher gains less than this share of its usual rate there, no episode is cut short.
 _EARLY_GAIN = 0.25
-# Several laws: their steps, their least and most share, and the rounds that are validated.
-_STEPS_PER_COEFFICIENT, _SEVERAL_SHARES, _BEST_ROUNDS = 400, (0.2, 0.8), 5
+_STEPS_PER_COEFFICIENT, _SEVERAL_SHARES = 400, (0.2, 0.8)  # the least and most, of the budget
+_BEST_ROUNDS = 5  # of several laws. More lucky ones would crowd a search's laws out of the halving.
 _IMITATIONS, _ZEROS = 2, 4  # that enter the race
 
 
@@ -50,18 +48,22 @@ class Starts:
         early, whole = self._teacher(length) - idle, self._teacher(horizon) - zero.mean
         if not early / length > _EARLY_GAIN * abs(whole) / horizon:
             simulator.shortest, length, idle = horizon, horizon, zero.mean
+        if starts and self._follows_the_teacher(starts[0], zero.mean, horizon):
+            return starts, learner.imitation
         rounds, end = [], simulator.spent + _SHARE * simulator.budget
-        for latest in self._rounds(learner, _EPISODES, length):
+        for latest in dagger(simulator, learner, _EPISODES, length, self.context.rng):
             rounds.append(latest)
             if len(rounds) >= (_MOST_ROUNDS if simulator.spent < end else _FEWEST_ROUNDS):
                 break
-        best = _best(rounds, _IMITATIONS - len(starts))
+        best = sorted(rounds, key=lambda each: -each.mean)[: _IMITATIONS - len(starts)]
         starts += [self.halving.validate(each.law) for each in best]
-        gained, wanted = best[0].mean - idle, abs(self._teacher(length) - idle) / 2
-        if gained < wanted and not starts[0].law.switches:
-            # One law cannot move as the teacher does, and which gait it finds instead is luck.
-            starts[1:] = [zero] * _ZEROS
+        if not self._follows_the_teacher(best[0], idle, length):
+            starts[1:] = [zero] * _ZEROS  # which gait a search finds instead is luck
         return starts, learner.imitation
+
+    def _follows_the_teacher(self, entry: Entry, idle: float, length: int) -> bool:
+        """Whether it gains half of what the teacher gains over the zero law's return, `idle`."""
+        return entry.mean - idle >= abs(self._teacher(length) - idle) / 2
 
     def _several_laws(self, clone: Law) -> list[Entry]:
         """The best of them, unless the budget has no room left for a search of that size."""
@@ -72,36 +74,20 @@ class Starts:
         end = np.clip(wanted, least * simulator.budget, limit * simulator.budget)
         learner, rounds = MixtureLearner(simulator, self.data, clone, regions, self.context), []
         with suppress(OutOfSteps):
-            for latest in self._rounds(learner, learner.episodes, horizon):
-                rounds.append(latest)
-                simulator.best = _best(rounds, 1)[0].law
+            for latest in dagger(simulator, learner, learner.episodes, horizon, self.context.rng):
+                rounds.append(self.halving.enter(latest, "DAgger"))
                 # Once it has caught up with its teacher, only a search can gain more.
                 lately = sum(each.mean for each in rounds[-3:]) / 3 if rounds[2:] else -np.inf
                 if simulator.spent >= end or lately >= self._teacher(horizon):
                     break
-        has_room = simulator.spent < most * simulator.budget
-        entries = [self.halving.validate(each.law) for each in _best(rounds, _BEST_ROUNDS)]
-        if not has_room:
-            enough = np.ceil(wanted / most / 1000) * 1000
-            note(f"The budget went to imitating. One above {enough:,.0f} also searches on return.")
-        return sorted(entries, key=lambda entry: -entry.mean)[:1] if has_room else []
-
-    def _rounds(self, learner: Learner, episodes: int, length: int) -> Iterator[Round]:
-        simulator = self.simulator
-        for latest in dagger(simulator, learner, episodes, length, self.context.rng):
-            shown = f"return {number(latest.mean, 5)}"
-            progress("DAgger", simulator.spent, simulator.budget, shown)
-            if length == simulator.task.horizon:
-                self.context.record("DAgger", "return", latest.mean, steps=simulator.spent)
-                if np.isclose(latest.mean, self.halving.ceiling):
-                    self.halving.validate(latest.law)
-            yield latest
+        if simulator.spent < most * simulator.budget:
+            del self.halving.entries[_BEST_ROUNDS:]
+            return [max(rounds, key=lambda each: each.mean)] if rounds else []
+        enough = np.ceil(wanted / most / 1000) * 1000
+        note(f"The budget went to imitating. One above {enough:,.0f} also searches on return.")
+        return []
 
     def _teacher(self, length: int) -> float:
         """Its mean return over the first so many steps."""
         trace = self.data.episodes.trace
         return trace.rewards[trace.step < length].sum().item() / len(self.data.episodes.seeds)
-
-
-def _best(rounds: list[Round], count: int) -> list[Round]:
-    return sorted(rounds, key=lambda each: -each.mean)[:count]

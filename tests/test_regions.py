@@ -228,11 +228,12 @@ def test_a_plateau_below_the_highest_return_does_not_stop_it():
 
 
 @pytest.mark.slow
-def test_the_summary_says_which_start_the_result_descends_from():
+@pytest.mark.parametrize("regions", [1, 2])
+def test_the_summary_says_which_start_the_result_descends_from(regions):
     """With steps this small, the better start wins. The second teacher is worse than no action."""
     options = {"goal": "return", "budget": 20_000, "workers": 1, "sigma": 1e-4, "eval_episodes": 4}
     teachers = lambda x: np.array([2.5, 1]) - x[:, :2], lambda x: 5 + 0 * x[:, :2]
-    good, bad = (distill.fit(point, teacher, **options) for teacher in teachers)
+    good, bad = (distill.fit(point, each, regions=regions, **options) for each in teachers)
     assert (good.metrics["descends_from"], bad.metrics["descends_from"]) == ("imitation", "zero")
     assert "from the start from zero" in summaries.descent(
         Figures.from_metrics(bad.metrics).descent

@@ -9,7 +9,7 @@ import pytest
 import distill
 from distill.core.config import Config
 from distill.fitting.context import Context
-from distill.fitting.returns.halving import SuccessiveHalving
+from distill.fitting.returns.halving import Entry, SuccessiveHalving
 from distill.fitting.returns.simulator import Simulator
 from distill.laws.law import Law
 from distill.sim.gym.source import GymSource
@@ -100,6 +100,21 @@ def test_halving_finds_the_best_law_where_four_episodes_would_not():
     assert np.mean(np.equal(first, 0.7)) < 0.7 and np.mean(np.equal(last, 0.7)) > 0.9
 
 
+def test_episodes_that_a_law_brings_count_and_the_shared_ones_stay_shared():
+    source = GymSource(Lottery)
+    task = open_task(source, lambda x: x, Setup(device="cpu"), Config(), 1)
+    law = Law.of(np.array([[0, 0.5]]), task.interface.actions)
+    with closing(InProcess(source)) as pool:
+        simulator = Simulator(task, pool, 1000, law)
+        halving = SuccessiveHalving(simulator, Context.seeded(0))
+        results = simulator.run([law], np.arange(600), 1)
+        many, few = (halving.enter(Entry(law).add(own)) for own in (results, results[:3]))
+        assert simulator.spent == 600
+        halving.decide()
+    assert many.returns[:600] == [result.total for result in results]
+    assert many.returns[600:] == few.returns[3:] and len(set(few.returns)) > 100
+
+
 class Lanes(Throttle):
     """The state is a lane, and only in lane 1 does the action pay."""
 
@@ -118,6 +133,14 @@ def test_refining_counts_every_start_that_it_is_given():
     starts = [[0]] * 6 + [[1]]
     refined = distill.refine(given, starts, env=Lanes, teacher=lambda x: x + 0.1, **options)
     assert refined.metrics["after"]["local_return"] > 0.05
+
+
+def test_costly_generations_leave_refining_the_episodes_to_check_its_result():
+    """Each takes 1,000 steps, so a third would end far past the search's 60% of the budget."""
+    given = distill.LinearController.from_matrix([[0, 0]], Lanes())
+    options = {"goal": "return", "budget": 4000, "horizon": 5, "population": 100, "workers": 1}
+    refined = distill.refine(given, [1], env=Lanes, teacher=lambda x: x + 0.1, **options)
+    assert 2000 < refined.history[-1]["steps"] < 2900
 
 
 def test_a_generation_that_cannot_be_validated_counts_as_no_search():

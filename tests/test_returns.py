@@ -1,5 +1,6 @@
 """The search on return, on tasks whose best return is known and that mislead short episodes."""
 
+import re
 from contextlib import closing
 
 import gymnasium as gym
@@ -115,6 +116,38 @@ def test_episodes_that_a_law_brings_count_and_the_shared_ones_stay_shared():
     assert many.returns[600:] == few.returns[3:] and len(set(few.returns)) > 100
 
 
+def test_a_law_that_two_lucky_episodes_flatter_is_validated_before_a_search():
+    source = GymSource(Lottery)
+    task = open_task(source, lambda x: x, Setup(device="cpu"), Config(), 1)
+    poor, good = (Law.of(np.array([[0.0, u]]), task.interface.actions) for u in (-1, 1))
+    with closing(InProcess(source)) as pool:
+        halving = SuccessiveHalving(Simulator(task, pool, 1000, poor), Context.seeded(0))
+        halving.enter(Entry(poor, returns=[9, 9]))
+        proven = halving.enter(Entry(good, returns=[1] * 10))
+        first, second = halving.shortlist()
+    assert first is proven and first.returns == [1] * 10 and second.mean < 0
+
+
+def test_a_budget_with_no_room_for_a_round_of_several_laws_says_so():
+    with pytest.warns(distill.DistillWarning, match="too small to search"):
+        returns(Overheating, 0.4, 0, horizon=20, budget=215, regions=2)
+
+
+def test_the_budget_that_a_note_names_has_room_for_a_search(caplog):
+    def beyond_two_laws(x):
+        return 0.9 * (np.sin(50 * x) > 0.7)
+
+    def stages(budget):
+        options = {"goal": "return", "regions": 2, "horizon": 20, "workers": 1}
+        law = distill.fit(Overheating, beyond_two_laws, budget=budget, **options)
+        return [point["stage"] for point in law.history]
+
+    caplog.set_level("INFO", "distill")
+    assert stages(1500)[-1] == "DAgger"
+    (enough,) = re.findall(r"One of ([\d,]+) also searches", caplog.text)
+    assert stages(int(enough.replace(",", "")))[-1] == "return"
+
+
 class Lanes(Throttle):
     """The state is a lane, and only in lane 1 does the action pay."""
 
@@ -136,11 +169,11 @@ def test_refining_counts_every_start_that_it_is_given():
 
 
 def test_costly_generations_leave_refining_the_episodes_to_check_its_result():
-    """Each takes 1,000 steps, so a third would end far past the search's 60% of the budget."""
+    """Each takes 1,000 steps, so a third would leave under a fifth of the budget."""
     given = distill.LinearController.from_matrix([[0, 0]], Lanes())
-    options = {"goal": "return", "budget": 4000, "horizon": 5, "population": 100, "workers": 1}
+    options = {"goal": "return", "budget": 3700, "horizon": 5, "population": 100, "workers": 1}
     refined = distill.refine(given, [1], env=Lanes, teacher=lambda x: x + 0.1, **options)
-    assert 2000 < refined.history[-1]["steps"] < 2900
+    assert 2000 < refined.history[-1]["steps"] < 0.8 * 3700
 
 
 def test_a_generation_that_cannot_be_validated_counts_as_no_search():

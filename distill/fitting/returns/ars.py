@@ -47,8 +47,7 @@ class ARSRun:
             self._unit = float(actions.half_range.mean())
         around = self._coordinates(1.0)
         of_one_law = _USUAL_SIZE / max(int(imitation.searched.sum()) * actions.size, 1)
-        of_all_laws = (_USUAL_SIZE / max(around.size, 1)) ** 0.5
-        factor = min(1, max(of_one_law, _LEAST_FACTOR), of_all_laws)
+        factor = min(1, max(of_one_law, _LEAST_FACTOR), (_USUAL_SIZE / max(around.size, 1)) ** 0.5)
         sigma = starting_sigma(around, imitation, self.settings, self.context, factor * self.sigma)
         self._optimizer = for_episodes(self.settings, sigma, factor * sigma)
         self._state = self._optimizer.start(around.zero())

@@ -65,8 +65,7 @@ def dagger(
         yield best
         visited = [each.states for results in runs for each in results if each.states is not None]
         states = laws[0].parameters.new_tensor(np.concatenate(visited))
-        steps = np.concatenate([np.arange(len(episode)) for episode in visited])
-        times = torch.tensor(steps, device=states.device)
+        times = torch.cat([torch.arange(len(each), device=states.device) for each in visited])
         if len(states):  # an episode that diverged keeps none
             targets = simulator.task.label(states, times)
             if laws[0].actions.discrete:  # only the differences between scores decide
@@ -81,6 +80,7 @@ def _run(
     as many, beyond which the same few states would swamp the rest."""
     results = simulator.run([law], search_seeds(rng, episodes), length, keep_states=True)
     usual = np.mean([result.length for result in results])
-    if law.switches and (more := min(int(episodes * (length / usual - 1)), 2 * episodes)):
+    more = min(int(episodes * (length / usual - 1)), 2 * episodes, simulator.left // length)
+    if law.switches and more:
         results += simulator.run([law], search_seeds(rng, more), length, keep_states=True)
     return results

@@ -1,10 +1,8 @@
 """Successive halving (Jamieson and Talwalkar, arXiv 1502.07943) among the laws that a search has
 found, by their returns on shared episodes of full length."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 
@@ -19,6 +17,7 @@ from distill.sim.gym.workers.jobs import Result
 
 _FIRST_EPISODES, _MOST_EPISODES = 4, 64  # on entry, and in each round
 _ROUNDS = 8, 4, 2  # how many laws take part in each
+_SHORTLIST, _TELLING = 5, 8  # laws, and episodes that say more of a law than of their starts
 _CONFIRMING, _CONFIRMING_SHARE = (16, 100), 0.1  # the fewest and most episodes, and of the budget
 
 
@@ -36,7 +35,7 @@ class Entry:
     visited: set[int] = field(default_factory=set)  # the regions that were in force in those
     shared: int = 0  # how many of the shared episodes it has run
 
-    def add(self, results: Sequence[Result]) -> Self:
+    def add(self, results: list[Result]) -> "Entry":
         self.returns += [result.total for result in results]
         for states in (result.states for result in results if result.states is not None):
             self.visited.update(self.law.numpy().region(states).tolist())
@@ -85,6 +84,14 @@ class SuccessiveHalving:
         self.context.record(stage, "return", shown, steps=entry.found_at)
         self._stop_at_the_ceiling()
         return entry
+
+    def shortlist(self) -> list[Entry]:
+        """Leave room for a search's laws. One that brought too few episodes is validated anew."""
+        best = self.entries[:_SHORTLIST]
+        self.entries = [each for each in best if each.shared or len(each.returns) >= _TELLING]
+        for lucky in [each for each in best if each not in self.entries]:
+            self.validate(lucky.law, lucky.origin)
+        return self.entries
 
     def local_returns(self, laws: Law, focus: Focus, most: int | None = None) -> np.ndarray:
         """The mean return [P] of each law in the episodes of the focus, or in a random few."""

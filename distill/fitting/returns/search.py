@@ -51,8 +51,7 @@ class ReturnSearch:
         self._settings, self._context, self._imitation = settings, context, data.imitation
         self._sigma, share = _REFINING if data.focus else _FITTING
         self._end, self._generations, self._heats = share * simulator.budget, 0, 0
-        self._cost = 0  # the steps of the last generation
-        self._idle_return, self._survival_bonus = -np.inf, 0.0
+        self._idle_return, self._survival_bonus, self._last_generation_steps = -np.inf, 0.0, 0
         self._halving = SuccessiveHalving(simulator, context, data.focus)
         if data.focus:
             simulator.shortest = self._horizon
@@ -81,7 +80,7 @@ class ReturnSearch:
         visited = best.visited | set(best.law.region(self._data.episodes.trace.states).tolist())
         simulator.best = best.law.only(sorted(visited))
         if self._settings.regions > 1 and not simulator.best.switches:
-            note("One law did at least as well as several, so the controller has one.")
+            note("Nothing better than one law was found, so the controller has one.")
         return Descent(best.origin, at_the_ceiling, best.found_at)
 
     def _starts(self, clone: Law) -> list[Entry]:
@@ -103,9 +102,10 @@ class ReturnSearch:
             field = field[: (len(field) + 2) // 3]
 
     def _goes_on(self) -> bool:
-        """It stops as near to its end as it can, so that halving keeps its share."""
-        most = self._settings.iterations or np.inf
-        return self._simulator.spent + self._cost / 2 < self._end and self._generations < most
+        """However costly a generation is, halving keeps half of its share."""
+        spent, most = self._simulator.spent, self._settings.iterations or np.inf
+        fits = spent + self._last_generation_steps < (self._end + self._simulator.budget) / 2
+        return spent < self._end and fits and self._generations < most
 
     def _heat(self, contestant: Contestant, stage: str) -> None:
         """Run it for a while and validate it. After a collapse it goes back to its best law."""
@@ -113,7 +113,7 @@ class ReturnSearch:
         end = simulator.spent + _HEAT * simulator.budget
         while (before := simulator.spent) < end and self._goes_on():
             length = self._generation(contestant)
-            self._cost = simulator.spent - before
+            self._last_generation_steps = simulator.spent - before
             shown = f"best validated return {number(self._halving.entries[0].mean, 5)}"
             progress(stage, simulator.spent, simulator.budget, shown)
         if not length:

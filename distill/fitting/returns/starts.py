@@ -1,6 +1,5 @@
 """The laws that a search on return starts from: imitations of the teacher, and zero."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +13,7 @@ from distill.fitting.match.imitation import Imitation
 from distill.fitting.returns.dagger import LeastSquares, dagger
 from distill.fitting.returns.halving import Entry, SuccessiveHalving
 from distill.fitting.returns.mixture_learner import MixtureLearner
-from distill.fitting.returns.simulator import OutOfSteps, Simulator, mean_return, returns_of
+from distill.fitting.returns.simulator import Simulator, mean_return, returns_of
 from distill.laws.law import Law
 
 # One law: its share of the budget, its fewest and most rounds, and its episodes in each.
@@ -22,8 +21,7 @@ _SHARE, _FEWEST_ROUNDS, _MOST_ROUNDS, _EPISODES = 0.05, 3, 30, 3
 _LENGTH = 0.25  # of the horizon, so that a fast gait wins even if it falls later
 # If the teacher gains less than this share of its usual rate there, no episode is cut short.
 _EARLY_GAIN = 0.25
-_STEPS_PER_COEFFICIENT, _SEVERAL_SHARES = 400, (0.2, 0.8)  # the least and most, of the budget
-_BEST_ROUNDS = 5  # of several laws. More lucky ones would crowd a search's laws out of the halving.
+_STEPS_PER_COEFFICIENT, _LEAST_SHARE, _MOST_SHARE = 400, 0.2, 0.8  # for several laws
 _IMITATIONS, _ZEROS = 2, 4  # that enter the race
 
 
@@ -67,24 +65,22 @@ class Starts:
 
     def _several_laws(self, clone: Law) -> list[Entry]:
         """The best of them, unless the budget has no room left for a search of that size."""
-        simulator, regions, (least, most) = self.simulator, self.settings.regions, _SEVERAL_SHARES
+        simulator, regions = self.simulator, self.settings.regions
         size = Law.zero(self.data.interface.states, clone.actions, regions).parameters.size
         wanted, horizon = _STEPS_PER_COEFFICIENT * size, simulator.task.horizon
-        limit = most / 2 if self.settings.iterations else most
-        end = np.clip(wanted, least * simulator.budget, limit * simulator.budget)
-        learner, rounds = MixtureLearner(simulator, self.data, clone, regions, self.context), []
-        with suppress(OutOfSteps):
-            for latest in dagger(simulator, learner, learner.episodes, horizon, self.context.rng):
-                rounds.append(self.halving.enter(latest, "DAgger"))
-                # Once it has caught up with its teacher, only a search can gain more.
-                lately = sum(each.mean for each in rounds[-3:]) / 3 if rounds[2:] else -np.inf
-                if simulator.spent >= end or lately >= self._teacher(horizon):
-                    break
-        if simulator.spent < most * simulator.budget:
-            del self.halving.entries[_BEST_ROUNDS:]
-            return [max(rounds, key=lambda each: each.mean)] if rounds else []
-        enough = np.ceil(wanted / most / 1000) * 1000
-        note(f"The budget went to imitating. One above {enough:,.0f} also searches on return.")
+        limit = _MOST_SHARE / 2 if self.settings.iterations else _MOST_SHARE
+        end = np.clip(wanted, _LEAST_SHARE * simulator.budget, limit * simulator.budget)
+        learner, means = MixtureLearner(simulator, self.data, clone, regions, self.context), []
+        for latest in dagger(simulator, learner, learner.episodes, horizon, self.context.rng):
+            means.append(self.halving.enter(latest, "DAgger").mean)
+            # Once it has caught up with its teacher, only a search can gain more.
+            caught_up = len(means) >= 3 and sum(means[-3:]) / 3 >= self._teacher(horizon)
+            if caught_up or simulator.spent >= end:
+                break
+        if simulator.spent < _MOST_SHARE * simulator.budget:
+            return [each for each in self.halving.shortlist() if each.law.switches][:1]
+        enough = np.ceil((2 * wanted + 50 * horizon) / 1000) * 1000
+        note(f"The budget went to imitating. One of {enough:,.0f} also searches on return.")
         return []
 
     def _teacher(self, length: int) -> float:

@@ -137,15 +137,15 @@ def test_the_budget_that_a_note_names_has_room_for_a_search(caplog):
     def beyond_two_laws(x):
         return 0.9 * (np.sin(50 * x) > 0.7)
 
-    def stages(budget):
-        options = {"goal": "return", "regions": 2, "horizon": 20, "workers": 1}
-        law = distill.fit(Overheating, beyond_two_laws, budget=budget, **options)
-        return [point["stage"] for point in law.history]
+    def earned(budget):
+        options = {"goal": "return", "regions": 2, "horizon": 20, "workers": 1, "budget": budget}
+        law = distill.fit(Overheating, beyond_two_laws, **options)
+        return law.metrics["student"]["return_mean"]
 
     caplog.set_level("INFO", "distill")
-    assert stages(1500)[-1] == "DAgger"
+    assert earned(1500) < 8
     (enough,) = re.findall(r"One of ([\d,]+) also searches", caplog.text)
-    assert stages(int(enough.replace(",", "")))[-1] == "return"
+    assert earned(int(enough.replace(",", ""))) > 12
 
 
 class Lanes(Throttle):

@@ -11,10 +11,13 @@ from xml.etree import ElementTree
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import distill
+from distill.evaluation.figures import Figures, Point, to_history
 from distill.reporting import pages
+from distill.reporting.search import convergence
 from tests.helpers import QUICK, controller_for, linear_toml, shared_fit, write
 from tests.toy_envs import Ledge, Reaching
 
@@ -94,6 +97,16 @@ def test_the_return_curve_has_the_teachers_line_and_the_chosen_controller():
     assert f"delivered: {figures['student']['return_mean']:.5g}" in drawn
     assert "distance to the teacher" not in drawn
     assert figures["found_at_step"] in [point.get("steps") for point in fitted.history]
+
+
+def test_a_stage_has_no_line_across_another():
+    stages = ["return"] * 2 + ["DAgger"] * 3 + ["return"] * 2
+    points = [Point(stage, at, "return", at**2) for at, stage in enumerate(stages, 1)]
+    stored = to_history(sorted(points, key=lambda point: point.stage))
+    controller, figure = replace(controller_for("pendulum", [[0, 0, 0]]), history=stored), Figure()
+    convergence(controller, Figures(), Figures()).draw(figure)
+    lines = {line.get_label(): line.get_ydata() for line in figure.axes[0].lines}
+    np.testing.assert_array_equal(lines["stage: return"], [1, 4, np.nan, np.nan, np.nan, 36, 49])
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ class _Level(NamedTuple):
 
 def convergence(controller: Controller, stored: Figures, fresh: Figures) -> Panel | None:
     """`stored` are the figures of the fit, and `fresh` those of the report's episodes."""
-    history = read_history(controller.history)
+    history = sorted(read_history(controller.history), key=lambda point: point.generation)
     curves = {key: own for key in _TITLES if (own := [p for p in history if p.figure == key])}
     if "return" in curves:  # the search has left the imitation behind
         curves.pop("distance", None)
@@ -75,8 +75,10 @@ def _draw(axes: Any, points: list[Point], levels: list[_Level], found_at: int | 
     axes.set_prop_cycle(color=_STAGES)
     for stage in dict.fromkeys(stages):
         own = np.array(stages) == stage
-        marker = "o" if own.sum() < 30 else None
-        axes.plot(x[own], y[own], marker=marker, ms=4, label=f"stage: {shortened(stage)}")
+        line = np.where(own, y, np.nan)  # broken where another stage came between its points
+        alone = own & ~np.r_[False, own[:-1]] & ~np.r_[own[1:], False]
+        marked = own if own.sum() < 30 else alone
+        axes.plot(x, line, "o-", ms=4, markevery=marked, label=f"stage: {shortened(stage)}")
     for place, (name, value, colour) in enumerate(levels):
         label = f"{name}: {number(value, 5 if key == 'return' else 4)}"
         axes.axhline(value, color=colour, ls="--", lw=1, label=label if place else None)

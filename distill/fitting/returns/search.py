@@ -102,7 +102,7 @@ class ReturnSearch:
             field = field[: (len(field) + 2) // 3]
 
     def _goes_on(self) -> bool:
-        """However costly a generation is, halving keeps half of its share."""
+        """Not if another generation like the last would leave halving under half of its share."""
         spent, most = self._simulator.spent, self._settings.iterations or np.inf
         fits = spent + self._last_generation_steps < (self._end + self._simulator.budget) / 2
         return spent < self._end and fits and self._generations < most

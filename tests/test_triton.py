@@ -1,6 +1,7 @@
 """What can be known of the Triton kernels without a GPU."""
 
 import os
+import struct
 
 import numpy as np
 import pytest
@@ -71,6 +72,15 @@ def rollout_ptx(plant, bits, purpose, capability, regions=1):
 def test_rollouts_compile_with_fused_multiply_add(plant, bits, purpose, capability):
     code = rollout_ptx(plant, bits, purpose, capability)
     assert f"fma.rn.f{bits}" in code and "st.shared" not in code
+
+
+def test_the_compiler_keeps_every_weight_of_a_runge_kutta_step():
+    """The weights move through variables, of which some start equal. The interpreter keeps them."""
+    plant = builtin_plant("swing_up")
+    step = plant.interface.dt / plant.stepping.substeps
+    code = rollout_ptx(plant, 64, "cost", 90)
+    for weight in step / 6, step / 3, step / 2, step:
+        assert f"0d{struct.pack('>d', weight).hex().upper()}" in code
 
 
 @pytest.mark.parametrize("capability", [80, 90])

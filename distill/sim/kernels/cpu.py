@@ -20,6 +20,7 @@ _DIALECT: Dialect = {
     **{op: f"{op}({{}})" for op in ("abs", "sqrt", "log", "rint", "shift_to_exponent")},
     **{op: f"{op}({{}}, {{}})" for op in ("add", "sub", "mul", "div", "min", "max")},
     **{op: f"{op}({{}}, {{}})" for op in ("lesser", "greater")},
+    "copy": "{}",
     "if_ge": "if_ge({}, {}, {}, {})",
     "sin": series.sin,
     "cos": series.cos,

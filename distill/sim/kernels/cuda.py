@@ -17,6 +17,9 @@ from distill.sim.kernels.rollout import Purpose
 from distill.sim.kernels.signals import Signals
 
 _DIALECT: Dialect = {
+    # Triton carries a variable round a loop only if the first pass gives it another value than it
+    # came with. Of two that start equal, `a = b` would leave `a` fixed for good. A product is new.
+    "copy": "{} * 1",
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",

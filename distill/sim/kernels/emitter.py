@@ -55,10 +55,9 @@ class Emitter:
 
     def _assign(self, names: Any, values: Any) -> str:
         """All at once. Both are scalars, nested alike."""
-        pairs = [
-            (a, self._name(b)) for a, b in zip(_flat(names), _flat(values), strict=True) if a != b
-        ]
-        return f"{', '.join(a for a, _ in pairs)}, = {', '.join(b for _, b in pairs)},"
+        changed = {a: b for a, b in zip(_flat(names), _flat(values), strict=True) if a != b}
+        copies = [str(self.dialect["copy"]).format(self._name(b)) for b in changed.values()]
+        return f"{', '.join(changed)}, = {', '.join(copies)},"
 
     def _name(self, value: str | float) -> str:
         return value if isinstance(value, str) else self.const(value)

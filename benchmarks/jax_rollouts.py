@@ -15,6 +15,7 @@ from distill.sim.kernels.codegen import generate, indent
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")
 DIALECT = {
+    "copy": "{}",
     "add": "{} + {}",
     "sub": "{} - {}",
     "mul": "{} * {}",

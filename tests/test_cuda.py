@@ -74,8 +74,12 @@ def test_the_rollout_kernel_agrees_with_torch(plant, dtype):
 
 
 @needs_triton
-def test_so_it_does_for_several_laws():
-    agree(random_plant(0), CudaKernel, torch.float64, CUDA, regions=3)
+@pytest.mark.parametrize("law", [{"regions": 3}, {"memory": 2}], ids=str)
+@pytest.mark.parametrize(
+    "plant", [random_plant(0), watched_plant(1), builtin_plant("swing_up"), RIG]
+)
+def test_so_it_does_for_several_laws_and_for_a_memory(plant, law):
+    agree(plant, CudaKernel, torch.float64, CUDA, **law)
 
 
 @needs_triton
